@@ -1,0 +1,57 @@
+"""Fine-tune and run prompted speech-to-text models. The names in `__all__` are the public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nemo_like.api import SpeechModel, evaluate, export, load, transcribe
+    from nemo_like.data.batch import PromptedAudioToTextMiniBatch
+    from nemo_like.data.dataset import PromptedAudioToTextLhotseDataset
+    from nemo_like.errors import InputError
+    from nemo_like.inference.transcriber import Transcript
+    from nemo_like.training.datamodule import SpeechDataModule
+    from nemo_like.training.module import SpeechModule
+    from nemo_like.training.run import train
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "InputError",
+    "PromptedAudioToTextLhotseDataset",
+    "PromptedAudioToTextMiniBatch",
+    "SpeechDataModule",
+    "SpeechModel",
+    "SpeechModule",
+    "Transcript",
+    "evaluate",
+    "export",
+    "load",
+    "train",
+    "transcribe",
+]
+
+# Imported on first use, so that `import nemo_like` and `--help` do not wait for torch.
+_HOMES = {
+    "InputError": "errors",
+    "PromptedAudioToTextLhotseDataset": "data.dataset",
+    "PromptedAudioToTextMiniBatch": "data.batch",
+    "SpeechDataModule": "training.datamodule",
+    "SpeechModel": "api",
+    "SpeechModule": "training.module",
+    "Transcript": "inference.transcriber",
+    "evaluate": "api",
+    "export": "api",
+    "load": "api",
+    "train": "training.run",
+    "transcribe": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nemo_like' has no attribute {name!r}")
+    return getattr(import_module(f"nemo_like.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

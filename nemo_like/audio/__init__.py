@@ -1,0 +1,3 @@
+"""Reading media, resampling and chunking."""
+
+SAMPLE_RATE = 16_000

@@ -1,0 +1,55 @@
+"""Turns samples of any rate and channel count into what the models hear: mono float32 at 16 kHz."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import soxr
+import torch
+
+from nemo_like.audio import SAMPLE_RATE
+from nemo_like.errors import InputError
+
+# Below this a header is wrong, and resampling would blow a small file up to fill the memory.
+MIN_SAMPLE_RATE = 1_000
+MAX_CHANNELS = 64
+
+
+def to_model_audio(blocks: Iterable[np.ndarray], sample_rate: int) -> np.ndarray:
+    """Consecutive blocks (channels, samples) -> (samples,), with the channels averaged."""
+    if not sample_rate >= MIN_SAMPLE_RATE:
+        raise InputError(f"the sample rate is {sample_rate}. It must be in hertz, {MIN_SAMPLE_RATE} or more.")
+    pieces = (block.mean(axis=0, dtype=np.float32) for block in blocks)
+    if sample_rate == SAMPLE_RATE:
+        audio = np.concatenate(list(pieces))
+    else:
+        resampler = soxr.ResampleStream(sample_rate, SAMPLE_RATE, num_channels=1)
+        resampled = [resampler.resample_chunk(piece) for piece in pieces]
+        audio = np.concatenate([*resampled, resampler.resample_chunk(np.empty(0, np.float32), last=True)])
+    if not len(audio):
+        raise InputError("the audio has no samples. Record or export it again.")
+    if not np.isfinite(audio).all():
+        raise InputError("the audio has NaN or infinite samples. Export it again.")
+    return audio
+
+
+def from_array(samples: Any, sample_rate: int) -> np.ndarray:
+    """A caller's array or tensor: floats or integer PCM, with channels on its shorter axis if it has two."""
+    if isinstance(samples, torch.Tensor):
+        samples = samples.detach().cpu()
+        samples = samples.float() if samples.is_floating_point() else samples
+    array = np.asarray(samples)
+    channels = np.atleast_2d(array)
+    if array.ndim == 2 and channels.shape[0] > channels.shape[1] > 0:
+        channels = channels.T
+    if array.ndim not in (1, 2) or not 0 < len(channels) <= MAX_CHANNELS or array.dtype.kind not in "fiu":
+        raise InputError(
+            f"samples of shape {array.shape} and type {array.dtype} are not audio. "
+            f"Give numbers of shape (samples,), or (channels, samples) with up to {MAX_CHANNELS} channels."
+        )
+    if array.dtype.kind != "f":
+        if array.itemsize > 4:
+            raise InputError("64-bit integer samples have no usual scale. Give floats between -1 and 1.")
+        half_range = 2.0 ** (8 * array.itemsize - 1)
+        channels = channels / half_range - (array.dtype.kind == "u")
+    return to_model_audio([channels], sample_rate)

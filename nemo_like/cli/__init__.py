@@ -1,0 +1,54 @@
+"""The `nemo-like` command. Each subcommand parses, calls the Python function of its name, and prints."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from nemo_like import __version__
+from nemo_like.cli import evaluate, export, train, transcribe
+from nemo_like.errors import InputError
+from nemo_like.progress import printable
+
+_COMMANDS = {"train": train, "transcribe": transcribe, "evaluate": evaluate, "export": export}
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="nemo-like",
+        description="Fine-tune and run speech-to-text models on your own recordings.",
+        epilog="Exit codes: 0 done; 1 finished, but some inputs failed; 2 the request cannot be carried out.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"nemo-like {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, command in _COMMANDS.items():
+        # No abbreviations: a flag added later would make them ambiguous, and break scripts.
+        subparser = subparsers.add_parser(
+            name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
+        )
+        subparser.set_defaults(run=command.run)
+        command.add_arguments(subparser)
+        if arguments[:1] == [name]:
+            # Lets inputs and settings come after flags too, which argparse refuses through a subparser.
+            return subparser.parse_intermixed_args(arguments[1:])
+    return parser.parse_args(arguments)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    try:
+        return arguments.run(arguments)
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (InputError, OSError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130

@@ -1,0 +1,35 @@
+"""Fine-tune a model, and report how much better it got."""
+
+import argparse
+
+import nemo_like
+
+_SETTINGS = """\
+example:
+  nemo-like train model.pretrained=openai/whisper-tiny data.train=train.jsonl out=run
+
+common settings (docs/training.md lists them all):
+  model.pretrained=MODEL   the model to start from
+  data.train=DATA          the recordings to learn from
+  out=DIR                  the run's folder; the same command again continues the run
+  data.val=DATA            picks the best model (default: 5% of data.train)
+  data.test=DATA           scored once, at the end
+  data.language=CODE       for rows that name none (default: detected)
+  data.batch_duration=S    padded seconds in a batch; lower it if memory runs out
+  optim.lr=RATE            default: follows the model's size
+  trainer.max_epochs=N     or any other argument of Lightning's Trainer
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.epilog = _SETTINGS
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+    parser.add_argument(
+        "--config", metavar="FILE", help="a YAML file of settings, which the overrides outrank"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    nemo_like.train(arguments.settings, config=arguments.config)
+    return 0

@@ -1,0 +1,97 @@
+"""What a cut says: its custom fields, prompt slots and text. Mixed cuts keep these in other places."""
+
+import copy
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from lhotse import SupervisionSegment
+from lhotse.cut import Cut, MixedCut
+
+from nemo_like.text.protocols import Slots
+from nemo_like.text.scripts import with_leading_space
+
+WHERE_FIELD = "nemo_like_where"
+TOKEN_FIELDS = ("input_ids", "context_ids", "answer_ids")
+_MIXED_CUT_FIELDS = {field.name for field in dataclasses.fields(MixedCut)}
+
+
+def leaves(cut: Cut) -> Iterator[Cut]:
+    if isinstance(cut, MixedCut):
+        for track in cut.tracks:
+            yield from leaves(track.cut)
+    else:
+        yield cut
+
+
+def custom_fields(cut: Cut) -> dict[str, Any]:
+    if not isinstance(cut, MixedCut):
+        return dict(cut.custom or {})
+    fields: dict[str, Any] = {}
+    # The first track wins: later ones are usually noise, whose language is not the speech's.
+    for track in reversed(cut.tracks):
+        fields |= custom_fields(track.cut)
+    # A field set on the mixed cut itself is an ordinary attribute.
+    own = {name: value for name, value in vars(cut).items() if name not in _MIXED_CUT_FIELDS}
+    return fields | (own.pop("custom", None) or {}) | own
+
+
+def with_fields(cut: Cut, **fields: Any) -> Cut:
+    # Not Lhotse's fastcopy, which fails on a mixed cut that has attributes of its own.
+    changed = copy.copy(cut)
+    if isinstance(cut, MixedCut):
+        vars(changed).update(fields)
+    else:
+        changed.custom = custom_fields(cut) | fields
+    return changed
+
+
+def without_audio_in_memory(cut: Cut) -> Cut:
+    if not isinstance(cut, MixedCut):
+        return cut.drop_in_memory_data()
+    light = copy.copy(cut)
+    light.tracks = [
+        dataclasses.replace(track, cut=without_audio_in_memory(track.cut)) for track in cut.tracks
+    ]
+    return light
+
+
+def where_is(cut: Cut) -> str:
+    return custom_fields(cut).get(WHERE_FIELD) or f"cut {cut.id}"
+
+
+def is_tokenized(cut: Cut) -> bool:
+    fields = custom_fields(cut)
+    return all(fields.get(name) is not None for name in TOKEN_FIELDS)
+
+
+def in_time_order(cut: Cut) -> list[SupervisionSegment]:
+    return sorted(cut.supervisions, key=lambda supervision: supervision.start)
+
+
+def text_of(cut: Cut) -> str | None:
+    """None when there is no transcript, which is not the same as an empty one."""
+    texts = [supervision.text for supervision in in_time_order(cut) if supervision.text is not None]
+    return "".join(with_leading_space(text.strip()) for text in texts).strip() if texts else None
+
+
+def slots_of(cut: Cut, language: str | None = None, target_language: str | None = None) -> Slots:
+    """The cut's prompt fields. The languages given here override its own."""
+    supervisions = in_time_order(cut)
+    fields = ((supervisions[0].custom or {}) if supervisions else {}) | custom_fields(cut)
+    slots = {name: value for name, value in fields.items() if not _is_blank(value)}
+    spoken = [slots.get(name) for name in ("source_lang", "lang", "language")]
+    spoken += [supervision.language for supervision in supervisions]
+    source = next((code for code in spoken if not _is_blank(code)), None)
+    target = slots.get("target_lang")
+    if language is not None and str(target).lower() == str(source).lower():
+        target = None  # The row is a transcription, and stays one in the new language.
+    return slots | {
+        "source_lang": source if language is None else language,
+        "target_lang": target if target_language is None else target_language,
+        "task": slots.get("task", slots.get("taskname")),
+    }
+
+
+def _is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())

@@ -1,0 +1,108 @@
+"""Turns cuts into the tensors of a batch."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lhotse import CutSet
+from lhotse.cut import Cut
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import Dataset
+
+from nemo_like.audio import SAMPLE_RATE
+from nemo_like.audio.chunking import plan_chunks
+from nemo_like.data import cuts as cut_tools
+from nemo_like.data.batch import PromptedAudioToTextMiniBatch
+from nemo_like.data.loading import load_audio
+from nemo_like.errors import InputError, Problem
+from nemo_like.progress import warn
+from nemo_like.text.protocols import PromptFormat, Tokenizer
+
+
+@dataclass(frozen=True)
+class Tokens:
+    prompt: list[int]
+    transcript: list[int]
+    prompted_transcript: list[int]
+
+
+def tokenize(cut: Cut, tokenizer: Tokenizer, prompt: PromptFormat) -> Tokens:
+    if cut_tools.is_tokenized(cut):
+        fields = cut_tools.custom_fields(cut)
+        names = ("context_ids", "answer_ids", "input_ids")
+        try:
+            return Tokens(*([int(token) for token in fields[name]] for name in names))
+        except (TypeError, ValueError):
+            raise InputError(f"{', '.join(names)} must be lists of token ids. Mend or remove them.") from None
+    slots = prompt.resolve(cut_tools.slots_of(cut))
+    prompt_ids = prompt.encode(slots)
+    is_translation = slots["source_lang"] != slots["target_lang"]
+    transcript = []
+    for supervision in cut_tools.in_time_order(cut):
+        language = slots["target_lang"] if is_translation else supervision.language or slots["target_lang"]
+        transcript += tokenizer.encode(supervision.text or "", language)
+    return Tokens(prompt_ids, transcript, [*prompt_ids, *transcript, tokenizer.eos_id])
+
+
+def collate(rows: Sequence[Any], padding: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Rows padded on the right (rows, longest), and their lengths."""
+    lengths = torch.tensor([len(row) for row in rows], dtype=torch.long)
+    if not rows:
+        return torch.empty(0, 0, dtype=dtype), lengths
+    tensors = [torch.as_tensor(row, dtype=dtype) for row in rows]
+    return pad_sequence(tensors, batch_first=True, padding_value=padding), lengths
+
+
+class PromptedAudioToTextLhotseDataset(Dataset):
+    """`dataset[cuts]` is a batch. A cut whose audio does not load is left out, and listed in `skipped`."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: PromptFormat, enable_chunking: bool = False) -> None:
+        self.tokenizer = tokenizer
+        self.prompt = prompt
+        self.enable_chunking = enable_chunking
+        self._warned: set[Problem] = set()
+
+    def __getitem__(self, cuts: Iterable[Cut]) -> PromptedAudioToTextMiniBatch:
+        kept, audio, tokens, skipped = [], [], [], []
+        for cut in cuts:
+            try:
+                audio.append(load_audio(cut))
+            except InputError as error:
+                skipped.append(Problem(cut_tools.where_is(cut), str(error)))
+                continue
+            try:
+                tokens.append(tokenize(cut, self.tokenizer, self.prompt))
+            except InputError as error:
+                raise InputError(f"{cut_tools.where_is(cut)}: {error}") from None
+            kept.append(cut_tools.without_audio_in_memory(cut))
+        for problem in skipped:
+            if problem not in self._warned:
+                self._warned.add(problem)
+                warn(f"skipped {problem}")
+
+        prompts = [item.prompt for item in tokens]
+        chunk_cut_index = chunk_offset = None
+        if self.enable_chunking:
+            chunks = [
+                (index, start, end)
+                for index, samples in enumerate(audio)
+                for start, end in plan_chunks(len(samples), self.prompt.chunk_seconds)
+            ]
+            audio = [audio[index][start:end] for index, start, end in chunks]
+            prompts = [prompts[index] for index, _, _ in chunks]
+            chunk_cut_index = torch.tensor([index for index, _, _ in chunks], dtype=torch.long)
+            chunk_offset = torch.tensor([start / SAMPLE_RATE for _, start, _ in chunks], dtype=torch.float32)
+
+        pad_id = self.tokenizer.pad_id
+        return PromptedAudioToTextMiniBatch(
+            *collate(audio, 0.0, torch.float32),
+            *collate([item.transcript for item in tokens], pad_id, torch.long),
+            *collate(prompts, pad_id, torch.long),
+            *collate([item.prompted_transcript for item in tokens], pad_id, torch.long),
+            cuts=CutSet.from_cuts(kept),
+            chunk_cut_index=chunk_cut_index,
+            chunk_offset=chunk_offset,
+            skipped=skipped,
+        )

@@ -1,0 +1,103 @@
+"""Loads a cut's audio as the models hear it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lhotse.audio import backend
+from lhotse.cut import Cut
+from lhotse.cut.data import DataCut
+
+from nemo_like.audio import media
+from nemo_like.audio.samples import to_model_audio
+from nemo_like.data.cuts import leaves
+from nemo_like.errors import InputError, first_line
+
+# Long recordings are read in blocks, so that only their 16 kHz mono form is ever whole in memory.
+_BLOCK_SECONDS = 300
+
+
+class NemoLikeBackend(backend.LibsndfileBackend):
+    """Lhotse's own backends call a system ffmpeg for m4a and video."""
+
+    def is_applicable(self, path_or_fd: Any) -> bool:
+        return True
+
+    def read_audio(
+        self,
+        path_or_fd: Any,
+        offset: float = 0.0,
+        duration: float | None = None,
+        force_opus_sampling_rate: int | None = None,
+    ) -> tuple[np.ndarray, int]:
+        return media.read(_as_source(path_or_fd), offset, duration)
+
+    def info(self, path_or_fd: Any, force_opus_sampling_rate: int | None = None) -> Any:
+        info = media.probe(_as_source(path_or_fd))
+        return backend.LibsndfileCompatibleAudioInfo(
+            info.num_channels, info.num_samples, info.sample_rate, info.duration
+        )
+
+
+def _as_source(path_or_file: Any) -> media.Source:
+    return Path(path_or_file) if isinstance(path_or_file, str) else path_or_file
+
+
+def refuse_unless_stored(kind: object) -> None:
+    """Lhotse runs a `command` source in a shell, and also a `url` source that starts with `pipe:`."""
+    if kind in ("command", "url"):
+        raise InputError(
+            f"its audio comes from a {kind}, and nemo_like neither runs nor fetches what data names. "
+            "Save the audio to a file and point the cut at that."
+        )
+
+
+def _blocks(cut: Cut) -> Iterator[np.ndarray]:
+    if not isinstance(cut, DataCut) or cut.duration <= _BLOCK_SECONDS:
+        yield cut.load_audio()
+        return
+    count = int(cut.duration // _BLOCK_SECONDS)
+    for index in range(count):
+        start = index * _BLOCK_SECONDS
+        duration = _BLOCK_SECONDS if index < count - 1 else cut.duration - start
+        yield cut.recording.load_audio(cut.channel, cut.start + start, duration)
+
+
+def require_audio(cut: Cut) -> None:
+    if not cut.has_recording:
+        raise InputError("the cut has no recording. Stored features cannot be used, so attach its audio.")
+    for leaf in leaves(cut):
+        for source in leaf.recording.sources if isinstance(leaf, DataCut) and leaf.has_recording else []:
+            refuse_unless_stored(source.type)
+
+
+def load_audio(cut: Cut) -> np.ndarray:
+    """Mono float32 at 16 kHz. Any failure is an InputError."""
+    require_audio(cut)
+    # Set here rather than on import, so that it also holds in workers.
+    if not isinstance(backend.CURRENT_AUDIO_BACKEND, NemoLikeBackend):
+        backend.set_current_audio_backend(NemoLikeBackend())
+    try:
+        return to_model_audio(_blocks(cut), cut.sampling_rate)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise InputError(_explain(error)) from error
+
+
+def _explain(error: BaseException) -> str:
+    # Lhotse raises each error again at every level, with the whole cut appended to its message.
+    while "[extra info]" in str(error) and error.__context__ is not None:
+        error = error.__context__
+    if isinstance(error, InputError):
+        return str(error)
+    if isinstance(error, ImportError | OSError) and ("torchaudio" in str(error) or "libc10" in str(error)):
+        return (
+            f"Lhotse needs torchaudio for this cut, and it does not load ({first_line(error)}). "
+            "Install the build that matches your torch, or run `pip uninstall torchaudio`."
+        )
+    return (
+        f"its audio did not load ({first_line(error).split(' (offset')[0]}). "
+        "Check that the file is whole, and that the row's duration, rate and channels are true."
+    )

@@ -1,0 +1,18 @@
+"""One entry of a source: its cut, or the reason why it has none."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from lhotse.cut import Cut
+
+
+@dataclass(frozen=True)
+class Row:
+    # The file and row, as messages name them.
+    where: str
+    # The row as the user wrote it, which a result repeats.
+    fields: dict[str, Any] = field(default_factory=dict)
+    cut: Cut | None = None
+    problem: str | None = None
+    # The row as a manifest in any other folder would need it: with absolute paths.
+    portable: dict[str, Any] = field(default_factory=dict)

@@ -1,0 +1,61 @@
+"""Decides from metadata alone whether a cut can be scored or trained on."""
+
+from lhotse.cut import Cut
+
+from nemo_like.data.cuts import is_tokenized, text_of
+from nemo_like.data.dataset import Tokens, tokenize
+from nemo_like.data.loading import require_audio
+from nemo_like.errors import InputError
+from nemo_like.files import NOT_UNICODE, is_unicode
+from nemo_like.model import Model
+
+_OVERHANG_SECONDS = 0.5
+# No token is this long, so a longer text can be refused without the cost of tokenising it.
+_MAX_CHARS_PER_TOKEN = 64
+
+
+def require_reference(cut: Cut) -> str:
+    text = text_of(cut)
+    if text is None:
+        raise InputError(
+            'it has no transcript. Give the row a "text" field, or put a .txt file beside a file in a folder.'
+        )
+    if not is_unicode(text):
+        raise InputError(NOT_UNICODE)
+    for supervision in cut.supervisions:
+        if max(-supervision.start, supervision.end - cut.duration) > _OVERHANG_SECONDS and supervision.text:
+            raise InputError(
+                f"supervision {supervision.id} runs past the cut's edge, so some of its words are not in "
+                "the audio. Cut at the supervisions' boundaries."
+            )
+    return text
+
+
+def why_too_long(model: Model, seconds: float, num_tokens: int) -> str | None:
+    if seconds > model.max_seconds:
+        return (
+            f"the audio lasts {seconds:.2f} s, and the model trains on at most {model.max_seconds:g} s. "
+            "Split it into rows with offset and duration, each with its own text."
+        )
+    if num_tokens > model.max_tokens:
+        return (
+            f"the text is too long: with the prompt, it is over the model's {model.max_tokens} tokens. "
+            "Split the row into shorter ones."
+        )
+    return None
+
+
+def screen(cut: Cut, model: Model, *, for_training: bool) -> Tokens:
+    """The cut's tokens, or an InputError. Rows that are only scored may be of any length."""
+    require_audio(cut)
+    text = "" if is_tokenized(cut) else require_reference(cut)
+    if for_training and (reason := why_too_long(model, cut.duration, len(text) // _MAX_CHARS_PER_TOKEN)):
+        raise InputError(reason)
+    tokens = tokenize(cut, model.tokenizer, model.prompt)
+    sequence = tokens.prompted_transcript
+    if for_training and (reason := why_too_long(model, cut.duration, len(sequence))):
+        raise InputError(reason)
+    vocab_size = model.network.decoder.config.vocab_size
+    if len(sequence) <= max(len(tokens.prompt), 1) or not all(0 <= token < vocab_size for token in sequence):
+        raise InputError("its token ids do not fit this model. Tokenise it with the model's own tokenizer.")
+    return tokens

@@ -1,0 +1,1 @@
+"""Search over one batch of windows. Imports only torch and the networks."""

@@ -1,0 +1,148 @@
+"""Greedy and beam search, and the one-step choice that detects a language."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nemo_like.decoding.filters import LogitFilter
+from nemo_like.nn.cache import CrossCache, SelfCache
+from nemo_like.nn.decoder import Decoder
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """`tokens` leaves out the prompt and the end token. `truncated` means that no end token came."""
+
+    tokens: list[int]
+    truncated: bool
+
+
+class _LiveClips:
+    """The clips still being decoded, each with `width` neighbouring rows in the cache."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        cross: CrossCache,
+        prompts: Sequence[Sequence[int]],
+        filters: Sequence[LogitFilter],
+        width: int,
+    ) -> None:
+        self.decoder, self.cross, self.filters, self.width = decoder, cross, filters, width
+        self.device = cross.keys[0].device
+        self.clips = list(range(len(prompts)))
+        self.limits = [decoder.config.max_positions - len(prompt) for prompt in prompts]
+        if min(self.limits) < 1:
+            raise ValueError(f"A prompt fills all {decoder.config.max_positions} positions of the decoder.")
+        longest = max(map(len, prompts))
+        rows = [prompt for prompt in prompts for _ in range(width)]
+        self.cache = SelfCache(cross, [longest - len(row) for row in rows], longest + max(self.limits))
+        padded = [[0] * (longest - len(row)) + list(row) for row in rows]
+        self.pending = torch.tensor(padded, device=self.device)
+        self.num_generated = 0
+
+    def next_logits(self) -> Tensor:
+        """(rows, vocabulary)."""
+        logits = self.decoder.logits(self.decoder(self.pending, self.cross, self.cache)[:, -1])
+        for apply in self.filters:
+            apply(logits, self.num_generated)
+        self.num_generated += 1
+        return logits
+
+    def is_at_limit(self, clip: int) -> bool:
+        return self.num_generated >= self.limits[clip]
+
+    def advance(self, tokens: Tensor, done: list[bool], parents: Tensor | None = None) -> list[int]:
+        """Feeds `tokens` (clips, width) to the beams `parents`, and drops the clips that are `done`.
+
+        Returns the old places of the clips that stay, in their new order.
+        """
+        num_left = done.count(False)
+        # The last clips fill the gaps, so the others' caches need not be copied.
+        fillers = (place for place in range(num_left, len(done)) if not done[place])
+        order = [next(fillers) if done[place] else place for place in range(num_left)]
+        if num_left < len(done) or parents is not None:
+            index = torch.tensor(order, dtype=torch.long, device=self.device)
+            rows = index if parents is None else (index[:, None] * self.width + parents[index]).flatten()
+            self.cache.select(rows)
+            self.cross.select(index)
+            self.clips = [self.clips[place] for place in order]
+            tokens = tokens[index]
+        self.pending = tokens.reshape(-1, 1)
+        return order
+
+
+def _hypothesis(tokens: list[int], eos_id: int) -> Hypothesis:
+    return Hypothesis(tokens[: tokens.index(eos_id)], False) if eos_id in tokens else Hypothesis(tokens, True)
+
+
+def _greedy(live: _LiveClips, eos_id: int) -> list[Hypothesis]:
+    generated: list[list[int]] = [[] for _ in live.clips]
+    while live.clips:
+        tokens = live.next_logits().argmax(dim=-1, keepdim=True)
+        for clip, token in zip(live.clips, tokens[:, 0].tolist(), strict=True):
+            generated[clip].append(token)
+        live.advance(tokens, [generated[clip][-1] == eos_id or live.is_at_limit(clip) for clip in live.clips])
+    return [_hypothesis(tokens, eos_id) for tokens in generated]
+
+
+def _best_beam(beams: list[list[int]], scores: list[float], eos_id: int) -> Hypothesis:
+    """The best log-probability per token. A beam that ended beats a cut-off one, which is often a loop."""
+
+    def merit(candidate: tuple[Hypothesis, float]) -> tuple[bool, bool, float]:
+        hypothesis, score = candidate
+        return score > -torch.inf, not hypothesis.truncated, score / (len(hypothesis.tokens) + 1)
+
+    return max(zip((_hypothesis(beam, eos_id) for beam in beams), scores, strict=True), key=merit)[0]
+
+
+def _beam(live: _LiveClips, eos_id: int) -> list[Hypothesis]:
+    """Beams rank by summed log-probability. One that has ended keeps its place until others beat it."""
+    num_clips, width = len(live.clips), live.width
+    results: dict[int, Hypothesis] = {}
+    scores = torch.full((num_clips, width), -torch.inf, device=live.device)
+    scores[:, 0] = 0.0
+    ended = torch.zeros_like(scores, dtype=torch.bool)
+    history = torch.empty(num_clips, width, 0, dtype=torch.long, device=live.device)
+    while live.clips:
+        log_probs = live.next_logits().log_softmax(dim=-1).unflatten(0, (-1, width))
+        log_probs.masked_fill_(ended[..., None], -torch.inf)
+        log_probs[..., eos_id].masked_fill_(ended, 0.0)
+        scores, choices = log_probs.add_(scores[..., None]).flatten(1).topk(width)
+        parents, tokens = choices // log_probs.shape[-1], choices % log_probs.shape[-1]
+        history = torch.cat([history.take_along_dim(parents[..., None], dim=1), tokens[..., None]], dim=2)
+        ended = (tokens == eos_id) | scores.isneginf()
+        all_ended = ended.all(dim=1).tolist()
+        done = [all_ended[place] or live.is_at_limit(clip) for place, clip in enumerate(live.clips)]
+        for place, clip in enumerate(live.clips):
+            if done[place]:
+                results[clip] = _best_beam(history[place].tolist(), scores[place].tolist(), eos_id)
+        order = live.advance(tokens, done, parents)
+        scores, ended, history = scores[order], ended[order], history[order]
+    return [results[clip] for clip in range(num_clips)]
+
+
+@torch.no_grad()
+def search(
+    decoder: Decoder,
+    cross: CrossCache,
+    prompts: Sequence[Sequence[int]],
+    *,
+    eos_id: int,
+    beam: int = 1,
+    filters: Sequence[LogitFilter] = (),
+) -> list[Hypothesis]:
+    """One hypothesis for each clip. Prompts may differ in length. `cross` is used up."""
+    live = _LiveClips(decoder, cross, prompts, filters, beam)
+    return _greedy(live, eos_id) if beam == 1 else _beam(live, eos_id)
+
+
+@torch.no_grad()
+def likeliest_next(
+    decoder: Decoder, cross: CrossCache, prefix: Sequence[int], candidates: Sequence[int]
+) -> list[int]:
+    """For each clip, the index of the candidate token that best follows `prefix`."""
+    tokens = torch.tensor(prefix, device=cross.keys[0].device).expand(len(cross.keys[0]), -1)
+    return decoder.logits(decoder(tokens, cross)[:, -1])[:, list(candidates)].argmax(dim=-1).tolist()

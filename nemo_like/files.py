@@ -1,0 +1,153 @@
+"""Reading text as people save it, and writing files that appear whole or not at all."""
+
+import codecs
+import gzip
+import io
+import json
+import os
+import re
+import shutil
+import uuid
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from nemo_like.errors import InputError, first_line
+
+PathLike = str | os.PathLike[str]
+
+MAX_TEXT_CHARS = 16_000_000
+NOT_UNICODE = "the text is not valid UTF-8 or UTF-16. Save the file as UTF-8."
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def is_unicode(text: str) -> bool:
+    return _SURROGATE.search(text) is None
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """UTF-8 or UTF-16, gzipped or not, with any line ending. Bad bytes fail `is_unicode`."""
+    try:
+        with path.open("rb") as file:
+            stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            head = stream.peek(2)[:2]
+            if head in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+                encoding = "utf-16"
+            elif head.count(0) == 1 and len(head) == 2:
+                encoding = "utf-16-be" if head[0] == 0 else "utf-16-le"
+            else:
+                encoding = "utf-8-sig"
+            yield io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist. Check the path.") from None
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise InputError(
+            f"{path} cannot be read ({first_line(error)}). Check that it is a whole, readable text file."
+        ) from None
+
+
+def read_text(path: Path) -> str:
+    with open_text(path) as file:
+        text = file.read(MAX_TEXT_CHARS + 1)
+    if len(text) > MAX_TEXT_CHARS:
+        raise InputError(f"{path} has over {MAX_TEXT_CHARS:,} characters. Check that it is the right file.")
+    if not is_unicode(text):
+        raise InputError(f"{path}: {NOT_UNICODE}")
+    return text
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged ({first_line(error)}). Restore it from a good copy.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object. Restore it from a good copy.")
+    return content
+
+
+def require_version(stored: Mapping[str, Any], newest: int, path: Path) -> None:
+    version = stored.get("format_version")
+    if not isinstance(version, int):
+        raise InputError(f"{path} has no format_version, so it is damaged. Restore it from a good copy.")
+    if version > newest:
+        raise InputError(
+            f"{path} has format version {version}, and this release reads up to {newest}. Upgrade nemo_like."
+        )
+
+
+def require_writable(path: Path) -> None:
+    """Fails before the long work whose result would have nowhere to go."""
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(path if path.is_dir() else folder, os.W_OK):
+        raise InputError(f"{path} cannot be written: {folder} is not a writable folder. Choose another path.")
+
+
+def is_vacant(folder: Path) -> bool:
+    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+
+
+def _sync(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def _staging_name() -> str:
+    return f".{uuid.uuid4().hex[:12]}.partial"
+
+
+@contextmanager
+def staged_file(path: Path) -> Iterator[Path]:
+    """Yields a path to write, which then replaces `path`. It lies beside it, so the rename is atomic."""
+    if path.exists() and not path.is_file():
+        yield path  # A device or a pipe, such as /dev/null, must not be replaced.
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    staging = path.with_name(_staging_name())
+    try:
+        yield staging
+        _sync(staging)
+        staging.replace(path)
+    finally:
+        staging.unlink(missing_ok=True)
+
+
+@contextmanager
+def staged_folder(folder: Path) -> Iterator[Path]:
+    """Yields a folder to fill. If `folder` exists, only the files of the same names are replaced."""
+    existed = folder.is_dir()
+    staging = (folder if existed else folder.parent) / _staging_name()
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+        files = sorted(staging.iterdir())
+        for file in files:
+            # safetensors writes files that only their owner can read, whatever the umask.
+            file.chmod(staging.stat().st_mode & 0o666)
+            _sync(file)
+        if existed:
+            for file in files:
+                file.replace(folder / file.name)
+        else:
+            staging.rename(folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def to_json(content: object, *, indent: int | None = None) -> str:
+    """JSON that keeps every script readable, and escapes what a terminal or a line splitter acts on."""
+    text = json.dumps(content, ensure_ascii=False, indent=indent)
+    return re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def write_lines(path: Path, lines: Iterable[str]) -> None:
+    with staged_file(path) as staging, staging.open("w", encoding="utf-8", newline="\n") as file:
+        file.writelines(f"{line}\n" for line in lines)
+
+
+def write_json(path: Path, content: object) -> None:
+    write_lines(path, [to_json(content, indent=2)])

@@ -1,0 +1,60 @@
+"""Reads weights without running anything in them, and fits them to a network."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from nemo_like.errors import InputError, first_line
+from nemo_like.nn.decoder import Decoder, DecoderConfig
+from nemo_like.nn.network import EncoderDecoder
+from nemo_like.nn.whisper_encoder import WhisperEncoder
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns whatever a damaged file makes a parser raise into a message that names the file."""
+    try:
+        yield
+    except InputError as error:
+        raise (error if str(path) in str(error) else InputError(f"{path}: {error}")) from None
+    except MemoryError:
+        raise
+    except Exception as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
+        raise InputError(f"{path} is damaged or incomplete ({cause}). Download or save it again.") from error
+
+
+def read_tensors(path: Path) -> dict[str, Any]:
+    with reading(path):
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    save_file(on_cpu, path, metadata={"format": "pt"})
+
+
+def build_network(
+    encoder_type: type[WhisperEncoder], encoder: Any, decoder: DecoderConfig, weights: Mapping[str, Tensor]
+) -> EncoderDecoder:
+    # On the meta device, no time or memory goes on random weights that would be replaced.
+    with torch.device("meta"):
+        network = EncoderDecoder(encoder_type(encoder), Decoder(decoder))
+    expected = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
+    found = {name: tuple(tensor.shape) for name, tensor in weights.items()}
+    if misfits := sorted(name for name in expected | found if expected.get(name) != found.get(name)):
+        name = misfits[0]
+        raise InputError(
+            f"the weights do not fit the config in {len(misfits)} places: {name} is "
+            f"{found.get(name, 'missing')} and should be {expected.get(name, 'absent')}. "
+            "Use a config and weights that were saved together."
+        )
+    network.load_state_dict({name: tensor.float() for name, tensor in weights.items()}, assign=True)
+    return network.eval()

@@ -1,0 +1,1 @@
+"""Audio in, transcripts and scores out. Validation decodes through here too."""

@@ -1,0 +1,40 @@
+"""Which device and number format to compute in."""
+
+import torch
+
+from nemo_like.errors import InputError, first_line, require_choice
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS = ("auto", *_DTYPES)
+
+
+def pick_device(name: str | torch.device) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(
+            f"The device {name} cannot be used ({first_line(error).split('. ')[0]}). Choose auto, cpu or cuda:N."
+        ) from None
+    return device
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Without hardware for it, bf16 is emulated and far slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    checks = (
+        getattr(torch.cpu, name, None) for name in ("_is_amx_tile_supported", "_is_avx512_bf16_supported")
+    )
+    return device.type == "cpu" and any(check() for check in checks if check is not None)
+
+
+def decoding_autocast(precision: str, device: torch.device) -> torch.autocast:
+    require_choice("precision", precision, PRECISIONS)
+    if precision == "auto":
+        precision = "fp32" if device.type != "cuda" else "bf16" if has_fast_bf16(device) else "fp16"
+    if precision == "fp32":
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, dtype=_DTYPES[precision])

@@ -1,0 +1,75 @@
+"""Scores a model on rows that have references."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nemo_like.data.rows import Row
+from nemo_like.data.screening import require_reference
+from nemo_like.errors import InputError, Problem
+from nemo_like.inference.results import Result, transcribe_rows
+from nemo_like.inference.transcriber import Clip, DecodeOptions, Transcript
+from nemo_like.model import Model
+from nemo_like.text.scoring import Utterance, score
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    scores: dict[str, Any]
+    results: list[Result]
+    utterances: list[Utterance]
+
+    @property
+    def problems(self) -> list[Problem]:
+        return [result.outcome for result in self.results if isinstance(result.outcome, Problem)]
+
+
+def as_utterance(model: Model, clip: Clip, reference: str, transcript: Transcript) -> Utterance:
+    slots = model.prompt.resolve({**clip.slots, "source_lang": transcript.language})
+    return Utterance(clip.where, reference, transcript.text, slots["target_lang"])
+
+
+def evaluate_rows(
+    model: Model,
+    rows: Sequence[Row],
+    options: DecodeOptions,
+    *,
+    normalizer: str = "auto",
+    language: str | None = None,
+    target_language: str | None = None,
+    stage: str = "Evaluating",
+) -> Evaluation:
+    """A row that fails is counted in `num_failed`, and left out of the rates."""
+    rows, references = list(rows), {}
+    for index, row in enumerate(rows):
+        try:
+            if row.cut is not None:
+                references[index] = require_reference(row.cut)
+        except InputError as error:
+            rows[index] = dataclasses.replace(row, problem=str(error))
+
+    started = time.perf_counter()
+    results = transcribe_rows(
+        model, rows, options, language=language, target_language=target_language, stage=stage
+    )
+    elapsed = time.perf_counter() - started
+
+    utterances, seconds, num_truncated = [], 0.0, 0
+    for index, result in enumerate(results):
+        if result.clip is not None and isinstance(result.outcome, Transcript):
+            utterances.append(as_utterance(model, result.clip, references[index], result.outcome))
+            seconds += result.clip.duration
+            num_truncated += result.outcome.truncated
+    scores = {
+        "format_version": FORMAT_VERSION,
+        **score(utterances, normalizer),
+        "num_failed": len(rows) - len(utterances),
+        "num_truncated": num_truncated,
+        "audio_seconds": round(seconds, 2),
+        "rtfx": round(seconds / elapsed, 2),
+    }
+    return Evaluation(scores, results, utterances)

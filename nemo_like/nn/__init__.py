@@ -1,0 +1,1 @@
+"""The networks: maths and nothing else. They import only torch."""

@@ -1,0 +1,70 @@
+"""What the decoder keeps between steps. It lives outside the modules, so they hold no state."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+def _gather_in_place(tensors: list[Tensor], order: Tensor, length: int | None = None) -> list[Tensor]:
+    """Makes row i hold row `order[i]`, copying only the rows that move and their first `length` slots."""
+    moved = (order != torch.arange(len(order), device=order.device)).nonzero()[:, 0]
+    if len(moved):
+        sources = order[moved]
+        for tensor in tensors:
+            tensor[moved, :, :length] = tensor[sources, :, :length]
+    return [tensor[: len(order)] for tensor in tensors]
+
+
+@dataclass
+class CrossCache:
+    """Each layer's keys and values for the audio, (clips, heads, frames, head width). Beams share a row."""
+
+    keys: list[Tensor]
+    values: list[Tensor]
+    mask: Tensor | None
+
+    def select(self, order: Tensor) -> None:
+        self.keys = _gather_in_place(self.keys, order)
+        self.values = _gather_in_place(self.values, order)
+        if self.mask is not None:
+            self.mask = self.mask[order]
+
+
+class SelfCache:
+    """Preallocated keys and values for the text, (rows, heads, capacity, head width) for each layer.
+
+    Prompts are padded on the left, so every row writes to the same slot. `padding` counts those slots.
+    """
+
+    def __init__(self, cross: CrossCache, padding: list[int], capacity: int) -> None:
+        like = cross.keys[0]
+        shape = (len(padding), like.shape[1], capacity, like.shape[3])
+        self.keys = [like.new_empty(shape) for _ in cross.keys]
+        self.values = [like.new_empty(shape) for _ in cross.keys]
+        self.padding = torch.tensor(padding, device=like.device)
+        self.is_padded = any(padding)
+        self.length = 0
+
+    def positions_and_mask(self, num_new: int) -> tuple[Tensor, Tensor | None]:
+        """For the next tokens: positions (rows, new), and the slots each may see (rows, 1, new, slots)."""
+        slots = torch.arange(self.length + num_new, device=self.padding.device)
+        new = slots[self.length :]
+        positions = (new - self.padding[:, None]).clamp(min=0)
+        if num_new == 1 and not self.is_padded:
+            return positions, None
+        # A padding slot sees itself, since a row that sees nothing is NaN in some kernels.
+        first_visible = torch.minimum(self.padding[:, None], new)[:, None, :, None]
+        return positions, (slots >= first_visible) & (slots <= new[:, None])
+
+    def write(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Stores the new tokens' keys and values, and returns views of all so far."""
+        end = self.length + keys.shape[2]
+        self.keys[layer][:, :, self.length : end] = keys
+        self.values[layer][:, :, self.length : end] = values
+        return self.keys[layer][:, :, :end], self.values[layer][:, :, :end]
+
+    def select(self, order: Tensor) -> None:
+        self.keys = _gather_in_place(self.keys, order, self.length)
+        self.values = _gather_in_place(self.values, order, self.length)
+        self.padding = self.padding[order]

@@ -1,0 +1,56 @@
+"""The defaults that follow from the model, the data and the hardware."""
+
+import math
+import os
+
+import numpy as np
+import torch
+
+from nemo_like.inference.devices import has_fast_bf16
+
+_TINY_PARAMETERS = 37e6
+_CLIPS_PER_BATCH = 8
+_WANTED_STEPS = 600
+
+
+def learning_rate(num_parameters: int) -> float:
+    """1e-4 for whisper-tiny, falling to 7e-6 for the large models."""
+    return float(f"{1e-4 * min(1.0, _TINY_PARAMETERS / num_parameters) ** 0.7:.1e}")
+
+
+def warmup_steps(total_steps: float) -> int:
+    return math.ceil(min(total_steps / 10, 500))
+
+
+def rate_factor(step: int, warmup: int, total_steps: float) -> float:
+    """A straight rise over the warm-up, then a straight fall that would reach zero after the last step."""
+    if step < warmup:
+        return (step + 1) / warmup
+    return 1.0 if math.isinf(total_steps) else max(0.0, (total_steps - step) / max(1, total_steps - warmup))
+
+
+def batch_duration(padded_seconds: np.ndarray) -> float:
+    """It does not follow the hardware, so that a command trains the same way everywhere."""
+    return float(math.ceil(max(30.0, _CLIPS_PER_BATCH * padded_seconds.mean())))
+
+
+def max_epochs(steps_per_epoch: int) -> int:
+    """A small corpus needs more passes to get enough steps, and overfits past about ten."""
+    return min(max(2, math.ceil(_WANTED_STEPS / steps_per_epoch)), 10)
+
+
+def steps_between_validations(total_steps: int) -> int:
+    """About four validations, evenly spaced so that one falls at or just after the last step."""
+    count = max(min(4, total_steps // 50), math.ceil(total_steps / 1_000), 1)
+    return math.ceil(total_steps / count)
+
+
+def precision(device: torch.device) -> str:
+    if has_fast_bf16(device):
+        return "bf16-mixed"
+    return "16-mixed" if device.type == "cuda" else "32-true"
+
+
+def num_workers(device: torch.device) -> int:
+    # On a processor, workers would only take cores from the network.
+    return 0 if device.type == "cpu" else min(4, os.cpu_count() or 1)

@@ -1,0 +1,96 @@
+"""report.json, and the before-and-after table that ends a run."""
+
+import heapq
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from nemo_like.progress import counted
+from nemo_like.text.scoring import Utterance, count_errors, words_of
+
+FORMAT_VERSION = 1
+HISTORY_KEYS = ("step", "window", "wer", "cer", "loss", "wer_by_window")
+
+_NUM_EXAMPLES = 3
+_MAX_EXAMPLE_CHARS = 300
+_FEW_WORDS = 200
+_LABELS = {"wer": "WER", "cer": "CER", "raw_wer": "raw WER", "loss": "loss"}
+
+
+def corrected_examples(
+    before: Sequence[Utterance], after: Sequence[Utterance], normalizer: str
+) -> list[dict[str, str]]:
+    """Short utterances that training improved: first those now right, then by the errors removed."""
+    earlier = {utterance.where: utterance for utterance in before}
+    ranked = []
+    for new in after:
+        old = earlier.get(new.where)
+        if old is not None and max(len(old.prediction), len(new.reference)) <= _MAX_EXAMPLE_CHARS:
+            old_errors, new_errors = (count_errors(*words_of(u, normalizer))[0] for u in (old, new))
+            if new_errors < old_errors:
+                example = {"reference": new.reference, "before": old.prediction, "after": new.prediction}
+                ranked.append(((new_errors == 0, old_errors - new_errors), example))
+    return [example for _, example in heapq.nlargest(_NUM_EXAMPLES, ranked, key=lambda item: item[0])]
+
+
+def verdict(history: Sequence[dict[str, Any]], metric: str) -> str:
+    """How the best trained model compares with the starting one on validation."""
+    start, trained = history[0][metric], min(scores[metric] for scores in history[1:])
+    return "better" if trained < start else "worse" if trained > start else "same"
+
+
+def _table(report: dict[str, Any]) -> Iterator[str]:
+    validation, test = report["validation"], report["test"]
+    rows = [("Validation", "before", validation["before"])]
+    if report["best_step"]:
+        rows.append(("", f"after (step {report['best_step']})", validation["after"]))
+    if report["best_step"] != report["steps"]:
+        rows.append(("", f"last step ({report['steps']})", validation["last"]))
+    if test is not None:
+        rows += [("Test", "before", test["before"]), ("", "after", test["after"])]
+    has_raw = any("raw_wer" in scores for _, _, scores in rows)
+    yield f"{'':31}{'WER':>8}  {'95% interval':16}{'CER':>7}" + (f"{'Raw WER':>10}" if has_raw else "")
+    for data, label, scores in rows:
+        if scores["wer"] is None:
+            continue
+        interval = "{:.1f} to {:.1f}".format(*scores["wer_interval"])
+        raw = f"{scores['raw_wer']:9.2f}%" if "raw_wer" in scores else ""
+        yield f"{data:12}{label:19}{scores['wer']:7.2f}%  {interval:16}{scores['cer']:6.2f}%{raw}"
+    sizes = [f"{counted(validation['after']['num_utterances'], 'validation utterance')}"]
+    sizes += [] if test is None else [counted(test["after"]["num_utterances"], "test utterance")]
+    yield f"From {' and '.join(sizes)}. Normaliser: {validation['after']['normalizer']}."
+
+
+def _cautions(report: dict[str, Any]) -> Iterator[str]:
+    metric, test = _LABELS[report["metric"]], report["test"]
+    if report["verdict"] == "worse":
+        yield f"Training made the validation {metric} worse, so the model kept is the starting one."
+        yield "Check that the texts match their audio, or try a lower optim.lr or more data."
+    elif report["verdict"] == "same":
+        yield f"Training did not change the validation {metric}."
+    if test is not None and (test["after"]["wer"] or 0) > (test["before"]["wer"] or 0):
+        yield "Training made the test WER worse."
+    if (num_words := report["validation"]["after"]["num_words"]) < _FEW_WORDS:
+        yield f"Validation has only {counted(num_words, 'word')}, so its figures are rough."
+    for setting, problems in report["skipped"].items():
+        if problems:
+            yield f"Skipped {counted(len(problems), 'row')} of {setting}. report.json names each."
+
+
+def describe(report: dict[str, Any], out: Path) -> Iterator[str]:
+    yield ""
+    yield from _table(report)
+    for example in report["examples"]:
+        yield ""
+        yield from (f"  {name + ':':11}{example[name]}" for name in ("reference", "before", "after"))
+    yield ""
+    yield from _cautions(report)
+    yield f"The best model is in {out / 'model'}, and the figures in {out / 'report.json'}. Next:"
+    yield f"  {next_command(report, out)}"
+
+
+def next_command(report: dict[str, Any], out: Path) -> str:
+    language = [] if report["language"] is None else ["--language", report["language"]]
+    folder = f"./{out}" if str(out).startswith("-") else str(out)
+    return shlex.join(["nemo-like", "transcribe", folder, "YOUR_AUDIO", *language])

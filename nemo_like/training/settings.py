@@ -1,0 +1,97 @@
+"""The types and allowed values of a run's settings. Their defaults are in conf/."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+from lightning import Trainer
+
+from nemo_like.errors import InputError, require_at_least, require_choice
+
+# The run supplies these itself, or cannot pick a best model under them.
+_RESERVED = {"self", "logger", "callbacks", "plugins", "default_root_dir", "enable_checkpointing"} | {
+    "barebones",
+    "fast_dev_run",
+    "overfit_batches",
+    "model_registry",
+}
+TRAINER_KEYS = frozenset(inspect.signature(Trainer.__init__).parameters) - _RESERVED
+
+
+@dataclass
+class ModelSettings:
+    pretrained: str | None
+    window: str
+    decode_window: str
+    spec_augment: dict[str, float]
+
+
+@dataclass
+class DataSettings:
+    train: Any
+    val: Any
+    test: Any
+    language: str | None
+    batch_duration: float | None
+    num_workers: int | None
+
+
+@dataclass
+class OptimSettings:
+    lr: float | None
+    warmup_steps: int | None
+    weight_decay: float
+
+
+@dataclass
+class ValidationSettings:
+    metric: str
+    normalizer: str
+
+
+@dataclass
+class CheckpointSettings:
+    every_n_steps: int | None
+
+
+@dataclass
+class LoggerSettings:
+    name: str
+
+
+@dataclass
+class Settings:
+    model: ModelSettings
+    data: DataSettings
+    optim: OptimSettings
+    validation: ValidationSettings
+    checkpoint: CheckpointSettings
+    logger: LoggerSettings
+    trainer: dict[str, Any]
+    seed: int
+    out: str | None
+
+
+def check(settings: Settings) -> None:
+    """The settings that only a run has. The Lightning modules check their own arguments."""
+    required = {
+        "model.pretrained=openai/whisper-tiny": settings.model.pretrained,
+        "data.train=train.jsonl": settings.data.train,
+        "out=run": settings.out,
+    }
+    if missing := [example for example, value in required.items() if value in (None, "", [])]:
+        names = " and ".join(example.split("=")[0] for example in missing)
+        raise InputError(f"{names} must be set. Add, for example: {' '.join(missing)}")
+    require_choice("logger.name", settings.logger.name, ["csv"])
+    require_at_least("checkpoint.every_n_steps", settings.checkpoint.every_n_steps, 1)
+
+    trainer = settings.trainer
+    require_choice("trainer.strategy", trainer.get("strategy", "auto"), ["auto", "ddp"])
+    for key in ("max_epochs", "max_steps", "accumulate_grad_batches", "log_every_n_steps"):
+        value = trainer.get(key)
+        is_unset = key.startswith("max_") and value in (None, -1)
+        if key in trainer and not is_unset and not (type(value) is int and value >= 1):
+            raise InputError(f"trainer.{key} cannot be {value}. Give a whole number of 1 or more.")
+    for key in ("limit_val_batches", "limit_train_batches", "val_check_interval"):
+        if trainer.get(key) == 0:
+            raise InputError(f"trainer.{key} cannot be 0: a run trains, then validates to pick its model.")

@@ -1,0 +1,81 @@
+"""Decodes validation batches, scores them, and chooses the window to decode with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from nemo_like.audio import SAMPLE_RATE
+from nemo_like.data.batch import PromptedAudioToTextMiniBatch
+from nemo_like.data.cuts import slots_of, text_of, where_is
+from nemo_like.errors import InputError, Problem
+from nemo_like.inference.evaluation import as_utterance
+from nemo_like.inference.transcriber import Clip, DecodeOptions, transcribe_clips
+from nemo_like.model import Model
+from nemo_like.text.scoring import Utterance, score
+
+METRICS = ("wer", "cer", "raw_wer", "loss")
+
+
+@dataclass
+class Tally:
+    """One rank's share of a validation, in one window."""
+
+    utterances: list[Utterance] = field(default_factory=list)
+    summed_loss: float = 0.0
+    num_targets: int = 0
+
+
+@dataclass(frozen=True)
+class Validation:
+    # The figures in the chosen window, with `step`, `window`, `loss` and `wer_by_window`.
+    scores: dict[str, Any]
+    utterances: list[Utterance]
+
+
+def decode_batch(model: Model, batch: PromptedAudioToTextMiniBatch, window: str) -> list[Utterance]:
+    if batch.cuts is None:
+        raise InputError("Validation needs the batch's cuts, for their references and languages.")
+    clips, references = [], []
+    for index, cut in enumerate(batch.cuts):
+        audio = batch.audio[index, : batch.audio_lens[index]].float().cpu().numpy()
+        clips.append(Clip(where_is(cut), len(audio) / SAMPLE_RATE, audio.copy, slots_of(cut)))
+        text = text_of(cut)
+        if text is None:
+            text = model.tokenizer.decode(batch.transcript[index, : batch.transcript_lens[index]].tolist())
+        references.append(text)
+    utterances = []
+    outcomes = transcribe_clips(model, clips, DecodeOptions(window=window))
+    for clip, reference, outcome in zip(clips, references, outcomes, strict=True):
+        if isinstance(outcome, Problem):
+            raise InputError(str(outcome))
+        utterances.append(as_utterance(model, clip, reference, outcome))
+    return utterances
+
+
+def choose_window(scores: dict[str, dict[str, Any]], metric: str) -> str:
+    """`fit` is several times faster, so it wins unless it falls outside the interval of `full`."""
+    if len(scores) == 1:
+        return next(iter(scores))
+    rate = "wer" if metric == "loss" else metric
+    return "fit" if scores["fit"][rate] <= scores["full"][f"{rate}_interval"][1] else "full"
+
+
+def conclude(ranks: Sequence[dict[str, Tally]], *, step: int, metric: str, normalizer: str) -> Validation:
+    utterances = {window: [u for rank in ranks for u in rank[window].utterances] for window in ranks[0]}
+    if not all(utterances.values()):
+        raise InputError("No validation row could be loaded. Mend the rows named above, or set data.val.")
+    scores = {
+        window: score(spoken, normalizer, always_raw=metric == "raw_wer")
+        for window, spoken in utterances.items()
+    }
+    window = choose_window(scores, metric)
+    num_targets = sum(rank[window].num_targets for rank in ranks)
+    if metric == "loss" and not num_targets:
+        raise InputError("Every validation row is too long to have a loss. Set validation.metric=wer.")
+    summary = {
+        "step": step,
+        "window": window,
+        "loss": sum(rank[window].summed_loss for rank in ranks) / num_targets if num_targets else None,
+        "wer_by_window": {name: figures["wer"] for name, figures in scores.items()},
+    }
+    return Validation(summary | scores[window], utterances[window])
