@@ -66,10 +66,10 @@ class Progress:
             self._task = self._bar.add_task(f"{done}/{total}", total=total, completed=done)
             self._bar.start()
 
-    def advance(self, detail: str = "", *, always: bool = False) -> None:
-        """Counts one item. `always` writes the plain line even if the last one was a moment ago."""
-        self._done += 1
-        if not self._enabled:
+    def advance(self, count: int = 1, detail: str = "", *, always: bool = False) -> None:
+        """`always` writes the plain line even if the last one was a moment ago."""
+        self._done += count
+        if not self._enabled or self._done == self._done_at_start:
             return
         now = time.monotonic()
         left = (now - self._started) / (self._done - self._done_at_start) * max(self._total - self._done, 0)

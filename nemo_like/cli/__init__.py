@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from nemo_like import __version__
 from nemo_like.cli import evaluate, export, train, transcribe
+from nemo_like.cli.allocator import keep_freed_memory
 from nemo_like.errors import InputError
 from nemo_like.progress import printable
 
@@ -40,6 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
+    keep_freed_memory()
     try:
         return arguments.run(arguments)
     except BrokenPipeError:

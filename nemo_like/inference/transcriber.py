@@ -137,12 +137,13 @@ def transcribe_clips(
     def decode_next_batch() -> None:
         batch, waiting[:batch_size] = waiting[:batch_size], []
         _decode(model, batch, options)
+        num_before = len(results)
         for job, _ in batch:
             if len(job.hypotheses) == job.num_chunks and job.index not in results:
                 text = merge_texts(model.tokenizer.decode(hypothesis.tokens) for hypothesis in job.hypotheses)
                 truncated = any(hypothesis.truncated for hypothesis in job.hypotheses)
                 results[job.index] = Transcript(text, job.slots["source_lang"], truncated)
-                progress.advance()
+        progress.advance(len(results) - num_before)
 
     with (
         Progress(stage or "", len(clips), enabled=bool(stage)) as progress,

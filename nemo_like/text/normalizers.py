@@ -16,6 +16,8 @@ _PUNCTUATION = regex.compile(r"(?![#%&@])(?!(?<=[\p{L}\p{M}])'\p{L})\p{P}")
 _INVISIBLE = regex.compile(r"\p{Cf}")
 _OTHER_SCRIPT = regex.compile(r"(?![\p{Latin}\p{Common}])\p{L}")
 _BRACKETS = regex.compile(r"[()\[\]<>]")
+# Whisper's normaliser leaves the last dot of an ellipsis, which would count as a word.
+_STRAY_DOT = regex.compile(r"\.(?!\d)")
 
 
 def _fold(text: str) -> str:
@@ -47,7 +49,7 @@ def english(text: str) -> str:
         except (ValueError, AssertionError):
             # Its number parser gives up on some strings of digits, such as a looping model writes.
             runs.append(basic(run))
-    return " ".join(runs)
+    return _STRAY_DOT.sub(" ", " ".join(runs))
 
 
 def choose_normalizer(normalizer: str, language: str | None) -> str:

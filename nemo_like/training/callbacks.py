@@ -137,7 +137,7 @@ class ShowProgress(Callback):
         loss = _speech(pl_module).step_loss
         self._loss = 0.8 * self._loss + 0.2 * loss if math.isfinite(self._loss) else loss
         self._progress.advance(
-            f"loss {self._loss:.3f}  {self._audio_seconds / self._busy_seconds:.0f} s of audio/s",
+            detail=f"loss {self._loss:.3f}  {self._audio_seconds / self._busy_seconds:.0f} s of audio/s",
             always=self._step in (self._first_step + 1, self._total),
         )
 

@@ -80,6 +80,7 @@ class SpeechDataModule(LightningDataModule):
             language = resolve_language(language, model.prompt.languages, "data.language")
         self._model, self._batch_duration, self._num_workers = model, batch_duration, num_workers
         self._seed = seed
+        self._resumed_step = 0
 
         self.train_corpus = Corpus("data.train", train, model)
         self.val_corpus = self.train_corpus if val is None else Corpus("data.val", val, model)
@@ -122,6 +123,10 @@ class SpeechDataModule(LightningDataModule):
             return 0, 1, 1
         return trainer.global_rank, trainer.world_size, trainer.accumulate_grad_batches
 
+    def _step(self) -> int:
+        # Workers start to prefetch before Lightning has restored its own count from a checkpoint.
+        return max(self.trainer.global_step if self.trainer else 0, self._resumed_step)
+
     def _loader(self, deal: Callable[[], Iterator[_Order]], length: int) -> DataLoader:
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
         workers = defaults.num_workers(device) if self._num_workers is None else self._num_workers
@@ -143,7 +148,7 @@ class SpeechDataModule(LightningDataModule):
 
         def deal() -> Iterator[_Order]:
             # The step count is the only state, so a resumed run starts at its next batch and reads no other.
-            number, step = divmod(trainer.global_step if trainer else 0, steps_per_pass)
+            number, step = divmod(self._step(), steps_per_pass)
             for place in range(step * step_size + rank, steps_per_pass * step_size, num_ranks):
                 index = number * stream.batches_per_pass + place
                 rows = stream[index] if place < stream.batches_per_pass else []
@@ -169,15 +174,20 @@ class SpeechDataModule(LightningDataModule):
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        corpora = {"train": self.train_corpus, "val": self.val_corpus}
         return {
-            name: [[p.where, p.reason] for p in corpus.skipped.values()] for name, corpus in corpora.items()
+            "step": self._step(),
+            "skipped": {
+                corpus.setting: {where: problem.reason for where, problem in corpus.skipped.items()}
+                for corpus in (self.train_corpus, self.val_corpus)
+            },
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for name, corpus in (("train", self.train_corpus), ("val", self.val_corpus)):
-            # Rows under another path were screened again, and must not count twice.
-            here = {row.where for row in corpus.rows}
-            corpus.count_skipped(
-                Problem(where, reason) for where, reason in state_dict[name] if where in here
-            )
+        self._resumed_step = state_dict["step"]
+        for corpus in (self.train_corpus, self.val_corpus):
+            stored = state_dict["skipped"].get(corpus.setting, {})
+            # Only rows that passed the screening: the others have just been counted again.
+            corpus.count_skipped(Problem(r.where, stored[r.where]) for r in corpus.rows if r.where in stored)
+
+    def teardown(self, stage: str) -> None:
+        self._resumed_step = 0

@@ -8,14 +8,14 @@ import torch
 
 from nemo_like.inference.devices import has_fast_bf16
 
-_TINY_PARAMETERS = 37e6
+_TINY_PARAMETERS = 38e6
 _CLIPS_PER_BATCH = 8
 _WANTED_STEPS = 600
 
 
 def learning_rate(num_parameters: int) -> float:
-    """1e-4 for whisper-tiny, falling to 7e-6 for the large models."""
-    return float(f"{1e-4 * min(1.0, _TINY_PARAMETERS / num_parameters) ** 0.7:.1e}")
+    """5e-5 for whisper-tiny, falling to 5e-6 for the large models. Higher learns no more, and forgets more."""
+    return float(f"{5e-5 * min(1.0, _TINY_PARAMETERS / num_parameters) ** 0.6:.1e}")
 
 
 def warmup_steps(total_steps: float) -> int:

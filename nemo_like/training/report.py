@@ -21,17 +21,19 @@ _LABELS = {"wer": "WER", "cer": "CER", "raw_wer": "raw WER", "loss": "loss"}
 def corrected_examples(
     before: Sequence[Utterance], after: Sequence[Utterance], normalizer: str
 ) -> list[dict[str, str]]:
-    """Short utterances that training improved: first those now right, then by the errors removed."""
+    """Short, different sentences that training improved: first those now right, then by the errors removed."""
     earlier = {utterance.where: utterance for utterance in before}
-    ranked = []
+    ranked: dict[str, tuple[tuple[bool, int], dict[str, str]]] = {}
     for new in after:
         old = earlier.get(new.where)
         if old is not None and max(len(old.prediction), len(new.reference)) <= _MAX_EXAMPLE_CHARS:
             old_errors, new_errors = (count_errors(*words_of(u, normalizer))[0] for u in (old, new))
             if new_errors < old_errors:
                 example = {"reference": new.reference, "before": old.prediction, "after": new.prediction}
-                ranked.append(((new_errors == 0, old_errors - new_errors), example))
-    return [example for _, example in heapq.nlargest(_NUM_EXAMPLES, ranked, key=lambda item: item[0])]
+                ranked.setdefault(new.reference, ((new_errors == 0, old_errors - new_errors), example))
+    return [
+        example for _, example in heapq.nlargest(_NUM_EXAMPLES, ranked.values(), key=lambda item: item[0])
+    ]
 
 
 def verdict(history: Sequence[dict[str, Any]], metric: str) -> str:

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+OUT ?= runs/demo
+
+.PHONY: install demo test lint bench check-install demo-corpus
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml setup.py
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -e '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/nemo-like train model.pretrained=openai/whisper-tiny data.train=examples/demo/train.jsonl \
+		data.test=examples/demo/test.jsonl trainer.max_epochs=4 out=$(OUT)
+
+test: install
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# DATA is a manifest of short clips.
+bench: install
+	$(BIN)/python benchmarks/training_step.py $(DATA)
+
+check-install: install
+	$(BIN)/python tests/check_install.py
+
+demo-corpus: install
+	$(BIN)/python -m pip install piper-tts
+	$(BIN)/python examples/demo/make_corpus.py

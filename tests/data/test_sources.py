@@ -1,0 +1,169 @@
+import gzip
+import json
+
+import numpy as np
+import pytest
+from lhotse import CutSet, Recording, SupervisionSegment
+
+from nemo_like import InputError
+from nemo_like.data.cuts import slots_of, text_of
+from nemo_like.data.loading import load_audio
+from nemo_like.data.sources import read_rows
+from tests.helpers import RATE, sound, write_rows, write_wav
+
+ROWS = [
+    {"audio_filepath": "clips/a é.wav", "text": "grüß dich", "lang": "de", "duration": 3.0},
+    {"audio_filepath": "clips/a é.wav", "text": "x\u2028y", "lang": "en", "offset": 1.5, "duration": 1.0},
+]
+CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_wav(tmp_path / "clips" / "a é.wav", sound(3))
+    return tmp_path
+
+
+def summary(path):
+    cuts = [row.cut for row in read_rows(path, with_text=True)]
+    return [(cut.start, cut.duration, text_of(cut), slots_of(cut)["source_lang"]) for cut in cuts]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode(),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-be"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("\n", "\r").encode(),
+        ("\n \n" + CLEAN.replace("\n", "\n\t\n")).encode(),
+        CLEAN.replace("\n", "\n\ufeff").encode(),
+        CLEAN.replace("\n", ",\n").encode(),
+        CLEAN.replace('"text"', '"Text"').replace('"audio_filepath"', '"AUDIO_FILEPATH "').encode(),
+        CLEAN.replace("clips/", "clips\\\\").encode(),
+        CLEAN.replace("1.5", '"1,5"').replace("3.0", '"3"').encode(),
+        CLEAN.replace("3.0", "NaN").encode(),
+        gzip.compress(CLEAN.encode()),
+        json.dumps(ROWS, indent=2).encode(),
+    ],
+    ids=range(15),
+)
+def test_a_manifest_as_people_save_it_reads_like_a_clean_one(folder, content):
+    (folder / "m.jsonl").write_bytes(content)
+    assert summary(folder / "m.jsonl") == [(0, 3, "grüß dich", "de"), (1.5, 1, "x\u2028y", "en")]
+
+
+@pytest.mark.parametrize(
+    ("fields", "start", "end"),
+    [
+        ({}, 0, 3),
+        ({"duration": 1.25}, 0, 1.25),
+        ({"duration": 2.9}, 0, 3),
+        ({"duration": 3.4}, 0, 3),
+        ({"duration": 2.9, "offset": 0}, 0, 2.9),
+        ({"offset": 2}, 2, 3),
+        ({"offset": 2, "duration": 1.1}, 2, 3),
+    ],
+)
+def test_offset_and_duration_select_the_audio(folder, fields, start, end):
+    [row] = read_rows(
+        write_rows(folder / "m.jsonl", [{"audio_filepath": "clips/a é.wav"} | fields]), with_text=False
+    )
+    np.testing.assert_array_equal(load_audio(row.cut), sound(3)[round(start * RATE) : round(end * RATE)])
+
+
+@pytest.mark.parametrize(
+    ("bad", "reason"),
+    [
+        ('{"audio_filepath": "a', "not valid JSON"),
+        ("[1, 2]", "not a JSON object"),
+        ('{"a": ' * 100 + "1" + "}" * 100, "nests over"),
+        ('{"a": ' * 100_000, "not valid JSON"),
+        ({"path": "a.wav"}, "names no audio file"),
+        ({"audio_filepath": "gone.wav"}, "gone.wav does not exist"),
+        ({"audio_filepath": "clips"}, "cannot be read"),
+        ({"audio_filepath": "x" * 5000}, "cannot be read"),
+        (ROWS[0] | {"duration": -1}, "duration is '-1'"),
+        (ROWS[0] | {"duration": "1,500"}, "duration is '1,500'"),
+        (ROWS[0] | {"duration": True}, "duration is 'True'"),
+        (ROWS[0] | {"duration": 3000}, "ends at 3.00 s"),
+        (ROWS[0] | {"offset": 5}, "ends at 3.00 s"),
+        (ROWS[0] | {"text": ["a"]}, "one string"),
+        ({"type": "MonoCut", "id": "x"}, "not a valid Lhotse cut"),
+    ],
+    ids=range(15),
+)
+def test_a_broken_row_is_named_by_its_line_and_spoils_only_itself(folder, bad, reason):
+    path = write_rows(folder / "m.jsonl", [ROWS[0], "", bad, ROWS[1]])
+    first, broken, last = read_rows(path, with_text=True)
+    assert first.cut is not None and last.cut is not None and broken.cut is None
+    assert broken.where == f"{path} row 3" and reason in broken.problem
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reason"),
+    [
+        ("m.jsonl", None, "does not exist"),
+        ("m.jsonl", b"\n", "has no rows"),
+        ("m.jsonl", b"path,text\na.wav,hi\n", "No row of"),
+        ("m.jsonl", CLEAN.splitlines()[0].encode("cp1252"), "Save the file as UTF-8"),
+        ("m.jsonl", b"x" * 16_000_001, "characters long"),
+        ("m.jsonl.gz", gzip.compress(CLEAN.encode())[:40], "cannot be read"),
+        ("m.csv", b"path,text\n", "Convert it to JSON Lines"),
+    ],
+    ids=range(7),
+)
+def test_a_source_that_is_unusable_as_a_whole(folder, name, content, reason):
+    if content is not None:
+        (folder / name).write_bytes(content)
+    with pytest.raises(InputError, match=reason) as caught:
+        read_rows(folder / name, with_text=True)
+    assert name in str(caught.value)
+
+
+def test_a_folder_gives_its_media_in_order_with_the_text_beside_it(folder):
+    write_wav(folder / "B.WAV", sound(1))
+    (folder / "B.txt").write_bytes("\ufeffone\r\ntwo\r\n".encode())
+    (folder / "._B.wav").write_bytes(b"resource fork")
+    assert summary(folder) == [(0, 1, "one two", None), (0, 3, None, None)]
+
+
+def lhotse_cut(folder):
+    cut = Recording.from_file(folder / "clips" / "a é.wav").to_cut()
+    cut.supervisions = [SupervisionSegment("s", cut.recording_id, 0, 3, text="hallo", language="German")]
+    return cut
+
+
+def test_lhotse_cuts_with_paths_from_where_their_recipe_ran(folder):
+    cut = lhotse_cut(folder)
+    cut.recording.sources[0].source = "clips/a é.wav"
+    (folder / "manifests").mkdir()
+    CutSet.from_cuts([cut, cut.pad(4)]).to_file(folder / "manifests" / "cuts.jsonl.gz")
+    rows = read_rows(folder / "manifests" / "cuts.jsonl.gz", with_text=True)
+    assert [(len(load_audio(row.cut)), row.fields["text"]) for row in rows] == [
+        (48_000, "hallo"),
+        (64_000, "hallo"),
+    ]
+
+
+@pytest.mark.parametrize(("kind", "prefix"), [("command", ""), ("url", "pipe:")])
+def test_a_command_in_a_cut_is_never_run(folder, kind, prefix):
+    cut = lhotse_cut(folder)
+    cut.recording.sources[0].type = kind
+    cut.recording.sources[0].source = f"{prefix}touch {folder / 'ran'}"
+    [row] = read_rows(write_rows(folder / "cuts.jsonl", [cut.pad(4).to_dict()]), with_text=True)
+    assert "neither runs nor fetches" in row.problem
+    with pytest.raises(InputError, match="neither runs"):
+        load_audio(cut.pad(4))
+    assert not (folder / "ran").exists()
+
+
+def test_public_lhotse_manifests(test_data):
+    fixtures = test_data / "formats/manifests/lhotse/test/fixtures"
+    for name in ("libri/cuts.json", "ljspeech/cuts.json", "mix_cut_test/overlayed_audio_cut_manifest.json"):
+        for row in read_rows(fixtures / name, with_text=True):
+            assert len(load_audio(row.cut)) == pytest.approx(row.cut.duration * RATE, abs=1)
+    [row] = read_rows(fixtures / "libri/cuts_no_recording.json", with_text=True)
+    assert "has no recording" in row.problem

@@ -1,0 +1,75 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import nemo_like
+from nemo_like.data.dataset import collate
+from nemo_like.decoding.filters import suppress
+from nemo_like.decoding.search import Hypothesis, search
+from tests.helpers import make_whisper, sound
+
+EOS = 256
+POSITIONS = 14
+
+
+@pytest.fixture(scope="module")
+def network(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("short")
+    make_whisper(folder, max_target_positions=POSITIONS, init_std=0.4)
+    return nemo_like.load(folder, device="cpu").network.requires_grad_(False)
+
+
+def listen(network, seeds):
+    return network.listen(*collate([sound(0.3 + s / 10, s) for s in seeds], 0.0, torch.float32), "fit")
+
+
+def favour_the_end(logits, step):
+    """Makes a random model stop at varied lengths."""
+    logits[:, EOS] += 1.2 * step
+
+
+def plain_search(network, seed, prompt, width):
+    """The same rules with no cache, batch or tensors of beams."""
+    cross = listen(network, [seed])
+    beams = [(0.0, [])]
+    for step in range(POSITIONS - len(prompt)):
+        candidates = [beam for beam in beams if EOS in beam[1]]
+        for score, tokens in (beam for beam in beams if EOS not in beam[1]):
+            logits = network.decoder.logits(network.decoder(torch.tensor([prompt + tokens]), cross)[:, -1])
+            favour_the_end(logits, step)
+            top = logits[0].log_softmax(-1).topk(width)
+            candidates += [(score + float(p), [*tokens, int(t)]) for p, t in zip(*top, strict=True)]
+        beams = sorted(candidates, reverse=True)[:width]
+    _, best = max(beams, key=lambda beam: (EOS in beam[1], beam[0] / (len(beam[1]) + (EOS not in beam[1]))))
+    return Hypothesis([token for token in best if token != EOS], truncated=EOS not in best)
+
+
+@pytest.mark.parametrize("width", [1, 3])
+@settings(max_examples=12)
+@given(st.lists(st.lists(st.integers(0, 255), min_size=1, max_size=POSITIONS - 1), min_size=1, max_size=5))
+def test_batched_search_equals_a_plain_one(network, width, prompts):
+    seeds = range(len(prompts))
+    found = search(
+        network.decoder, listen(network, seeds), prompts, eos_id=EOS, beam=width, filters=[favour_the_end]
+    )
+    assert found == [plain_search(network, seed, prompts[seed], width) for seed in seeds]
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_finished_rows_leave_and_only_the_last_position_is_projected(network, monkeypatch, width):
+    shapes, project = [], network.decoder.logits
+    monkeypatch.setattr(network.decoder, "logits", lambda x: shapes.append(tuple(x.shape)) or project(x))
+    cross = listen(network, [0, 1])
+    never_end = suppress([EOS], torch.device("cpu"))
+    found = search(network.decoder, cross, [[1] * 12, [1] * 10], eos_id=EOS, beam=width, filters=[never_end])
+    assert shapes == [(2 * width, 32)] * 2 + [(width, 32)] * 2
+    assert [(len(h.tokens), h.truncated) for h in found] == [(2, True), (4, True)]
+
+
+def test_a_beam_wider_than_the_tokens_allowed_returns_a_real_one(network):
+    cpu = torch.device("cpu")
+    others = suppress([t for t in range(network.decoder.config.vocab_size) if t not in (7, EOS)], cpu)
+    filters = [others, suppress([EOS], cpu, only_first=True)]
+    [found] = search(network.decoder, listen(network, [0]), [[1]], eos_id=EOS, beam=5, filters=filters)
+    assert set(found.tokens) == {7} and not found.truncated

@@ -1,0 +1,111 @@
+"""Tiny random Whisper models made by transformers, and small files to feed them."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import soundfile
+import tokenizers
+import torch
+import transformers
+
+ROOT = Path(__file__).parents[1]
+DEMO = ROOT / "examples" / "demo"
+RATE = 16_000
+
+
+def write_tokenizer(folder, languages, text_vocab=256):
+    """Single bytes, then Whisper's special tokens in Whisper's order."""
+    pieces = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    pieces += [f"filler{index}" for index in range(text_vocab - len(pieces))]
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    bpe.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = tokenizers.decoders.ByteLevel()
+    tasks = ["translate", "transcribe", "startoflm", "startofprev", "nocaptions", "notimestamps"]
+    bpe.add_special_tokens([f"<|{name}|>" for name in ("endoftext", "startoftranscript", *languages, *tasks)])
+    bpe.add_tokens([f"<|{step * 0.02:.2f}|>" for step in range(4)])
+    bpe.save(str(folder / "tokenizer.json"))
+    return bpe
+
+
+def make_whisper(
+    folder, *, languages=("en", "de", "ja", "hi"), multilingual=True, text_vocab=256, shard="1GB", **sizes
+):
+    """Saves a random model in `folder`, and returns it as transformers has it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    bpe = write_tokenizer(folder, languages, text_vocab)
+    eos, start = bpe.token_to_id("<|endoftext|>"), bpe.token_to_id("<|startoftranscript|>")
+    ids = {"bos_token_id": eos, "eos_token_id": eos, "pad_token_id": eos, "decoder_start_token_id": start}
+    defaults = {
+        "vocab_size": bpe.get_vocab_size(),
+        "d_model": 32,
+        "max_target_positions": 48,
+        "init_std": 0.2,
+        **{f"{side}_layers": 2 for side in ("encoder", "decoder")},
+        **{f"{side}_attention_heads": 2 for side in ("encoder", "decoder")},
+        **{f"{side}_ffn_dim": 48 for side in ("encoder", "decoder")},
+    }
+    torch.manual_seed(0)
+    model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**defaults | ids | sizes))
+    with torch.no_grad():
+        # Biases start at zero and norms at one, which would hide a weight loaded into the wrong place.
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(0.1 * torch.randn_like(parameter))
+    model.save_pretrained(folder, max_shard_size=shard)
+    generation = {
+        **ids,
+        "is_multilingual": multilingual,
+        "suppress_tokens": [bpe.token_to_id("/"), bpe.token_to_id("#"), start],
+        "begin_suppress_tokens": [eos],
+        "alignment_heads": [[1, 0]],
+    }
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    return model.eval()
+
+
+def sound(seconds, seed=0, rate=RATE):
+    """A gliding tone that is different for each seed, in faint noise."""
+    generator = np.random.default_rng(seed)
+    time = np.arange(round(seconds * rate)) / rate
+    tone = np.sin(
+        2 * np.pi * generator.uniform(200, 2000) * time + 40 * np.sin(generator.uniform(1, 9) * time)
+    )
+    return (0.3 * tone + 0.01 * generator.standard_normal(len(time))).astype(np.float32)
+
+
+def write_wav(path, samples, rate=RATE):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(path, samples, rate, subtype="FLOAT")
+    return path
+
+
+def write_rows(path, rows):
+    lines = (row if isinstance(row, str) else json.dumps(row, ensure_ascii=False) for row in rows)
+    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def make_rows(folder, count, texts=("yes", "no", "go on", "1/2")):
+    """Each text has a sound of its own, so a tiny model can learn them."""
+    rows = []
+    for index in range(count):
+        kind = index % len(texts)
+        write_wav(folder / f"{index}.wav", sound(0.4 + 0.03 * (index % 7), seed=kind))
+        rows.append({"audio_filepath": f"{index}.wav", "text": texts[kind], "lang": "en"})
+    return rows
+
+
+def assert_close(ours, theirs, tolerance=1e-4):
+    """To `tolerance` of the values' scale."""
+    assert ours.shape == theirs.shape
+    assert (ours - theirs).abs().max() <= tolerance * theirs.abs().max()
+
+
+def same_weights(first, second):
+    ours, theirs = first.network.state_dict(), second.network.state_dict()
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)

@@ -1,0 +1,69 @@
+import dataclasses
+import inspect
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nemo_like import InputError, SpeechDataModule, SpeechModule
+from nemo_like.nn.spec_augment import SpecAugment
+from nemo_like.training.config import compose_settings, conf_folder, read_config_file
+
+REQUIRED = ["model.pretrained=m", "data.train=t", "out=o"]
+
+
+@pytest.mark.parametrize("path", sorted(conf_folder().glob("*/*.yaml")), ids=lambda path: path.stem)
+def test_every_config_composes(path):
+    composed = compose_settings(REQUIRED, f"{path.parent.name}={path.stem}")
+    assert composed.trainer["accelerator"] == (path.stem if path.parent.name == "trainer" else "auto")
+
+
+def test_the_classes_have_the_same_defaults_as_the_command():
+    composed = dataclasses.asdict(compose_settings(REQUIRED))
+    flat = composed | composed["model"] | composed["data"] | composed["optim"] | composed["validation"]
+    assert SpecAugment(**flat["spec_augment"]) == SpecAugment()
+    for kind in (SpeechModule, SpeechDataModule):
+        for name, parameter in inspect.signature(kind).parameters.items():
+            if name not in ("model", "train", "spec_augment"):
+                assert flat[name] == parameter.default, name
+
+
+@settings(max_examples=25)
+@given(st.text(" ,'\"\\=:()[]{}é日本*#-.a1", max_size=10).map(lambda text: f"x{text}"))
+def test_any_path_needs_no_quoting(path):
+    assert compose_settings(REQUIRED, f"data.train={path}").data.train == path
+    assert compose_settings(REQUIRED, {"data": {"val": [{"path": path}]}}).data.val == [{"path": path}]
+
+
+def test_strings_mappings_and_files_mean_the_same(tmp_path):
+    (tmp_path / "c.yaml").write_bytes(
+        b"\xef\xbb\xbfoptim:\r\n  lr: 1e-5\r\ntrainer: {max_time: '00:01:00:00'}\r\n"
+    )
+    expected = compose_settings(REQUIRED, "optim.lr=1e-5", "trainer.max_time=00:01:00:00")
+    assert expected.optim.lr == 1e-5 and expected.trainer["max_time"] == "00:01:00:00"
+    assert compose_settings(REQUIRED, "optim.lr=1e-5", "+trainer.max_time=00:01:00:00") == expected
+    assert compose_settings(REQUIRED, read_config_file(tmp_path / "c.yaml")) == expected
+    assert compose_settings(REQUIRED, {"out": Path("2024")}, "seed=3", {"seed": 4}).out == "2024"
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.trian=x", "data.trian is not a setting. Did you mean data.train"),
+        ("+optim.momentum=1", "optim.momentum is not a setting"),
+        ("trainer.max_epoch=1", "Did you mean trainer.max_epochs"),
+        ("train.jsonl", "Write KEY=VALUE"),
+        ("trainer=tpu", "Choose from: auto, cpu, gpu"),
+        ("optim.lr=fast", "optim.lr is not valid"),
+        ("optim.lr=1,2", "not valid"),
+        ("trainer.max_epochs=0", "1 or more"),
+        ("trainer.limit_val_batches=0", "cannot be 0"),
+        ("data.train=[a b(.jsonl]", "cannot be parsed"),
+        ("out=${nowhere}", "not valid"),
+        ("out=null", "out must be set"),
+    ],
+)
+def test_a_bad_setting_is_named(override, message):
+    with pytest.raises(InputError, match=message):
+        compose_settings(REQUIRED, override)

@@ -1,0 +1,154 @@
+import subprocess
+import sys
+
+import lightning
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import nemo_like
+from nemo_like import InputError, PromptedAudioToTextLhotseDataset, SpeechDataModule, SpeechModule
+from nemo_like.data.sources import read_rows
+from nemo_like.training import defaults
+from nemo_like.training.validation import choose_window
+from tests.helpers import RATE, assert_close, make_whisper, same_weights, sound, write_rows, write_wav
+
+NO_AUGMENTATION = {"freq_masks": 0, "time_masks": 0}
+
+
+def make_trainer(**options):
+    quiet = dict.fromkeys(
+        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+    )
+    return lightning.Trainer(**{"accelerator": "cpu", "limit_val_batches": 0} | quiet | options)
+
+
+def batches(model, manifest, *groups, **options):
+    cuts = [row.cut for row in read_rows(manifest, with_text=True)]
+    dataset = PromptedAudioToTextLhotseDataset(model.tokenizer, model.prompt, **options)
+    return DataLoader(
+        dataset, sampler=[[cuts[index] for index in group] for group in groups], batch_size=None
+    )
+
+
+class Gradients(lightning.Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        self.values = {
+            name: p.grad.clone() for name, p in module.network.named_parameters() if p.grad is not None
+        }
+
+
+def test_the_loss_and_gradient_are_per_token_over_the_whole_step(tmp_path, manifest):
+    theirs = make_whisper(tmp_path / "model")
+    model = nemo_like.load(tmp_path / "model")
+    [whole] = batches(model, manifest, range(5))
+    inputs, targets = whole.get_decoder_inputs_outputs()
+    labels = torch.full_like(targets, -100)
+    for row, end in enumerate(whole.prompted_transcript_lens):
+        labels[row, 3 : end - 1] = targets[row, 3 : end - 1]
+    features, _ = model.network.encoder.extract(whole.audio, whole.audio_lens, "full")
+    expected = theirs(features, decoder_input_ids=inputs, labels=labels).loss
+    expected.backward()
+
+    gradients = Gradients()
+    trainer = make_trainer(max_steps=1, accumulate_grad_batches=3, callbacks=[gradients])
+    module = SpeechModule(model, window="full", spec_augment=NO_AUGMENTATION)
+    trainer.fit(module, batches(model, manifest, [0], [], [1, 2, 3, 4]))
+    assert float(trainer.callback_metrics["train_loss"]) == pytest.approx(expected.item(), rel=1e-4)
+    assert_close(gradients.values["encoder.conv1.weight"], theirs.model.encoder.conv1.weight.grad, 1e-3)
+    assert_close(
+        gradients.values["decoder.positions"], theirs.model.decoder.embed_positions.weight.grad, 1e-3
+    )
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_gradients_are_clipped(model, manifest, precision):
+    gradients = Gradients()
+    trainer = make_trainer(max_steps=1, precision=precision, gradient_clip_val=0.01, callbacks=[gradients])
+    trainer.fit(SpeechModule(model), SpeechDataModule(model, manifest))
+    assert float(torch.cat([g.flatten() for g in gradients.values.values()]).norm()) == pytest.approx(
+        0.01, rel=0.01
+    )
+
+
+def test_a_step_with_no_rows_moves_nothing(tiny, manifest):
+    plain, interrupted = nemo_like.load(tiny), nemo_like.load(tiny)
+    for model, groups in ((plain, [[0]]), (interrupted, [[0], []])):
+        module = SpeechModule(model, spec_augment=NO_AUGMENTATION)
+        make_trainer(max_epochs=1).fit(module, batches(model, manifest, *groups))
+    assert same_weights(plain, interrupted) and not same_weights(plain, nemo_like.load(tiny))
+
+
+@pytest.mark.parametrize("own_loader", [False, True])
+def test_only_the_tokens_in_the_training_text_stop_being_suppressed(model, manifest, own_loader):
+    slash, hash_sign = (model.tokenizer.encode(sign)[1] for sign in "/#")
+    assert slash in model.suppressed_tokens
+    data = (
+        batches(model, manifest, [3]) if own_loader else SpeechDataModule(model, manifest, batch_duration=1)
+    )
+    make_trainer(max_steps=1).fit(SpeechModule(model), data)
+    assert slash not in model.suppressed_tokens and hash_sign in model.suppressed_tokens
+    assert model.suppressed_first_tokens == [model.tokenizer.eos_id]
+
+
+def test_chunked_and_overlong_batches_are_refused(model, tmp_path):
+    write_wav(tmp_path / "a.wav", sound(31))
+    path = write_rows(tmp_path / "m.jsonl", [{"audio_filepath": "a.wav", "text": "a", "lang": "en"}])
+    for chunking, message in ((True, "enable_chunking=False"), (False, "at most 30 s")):
+        with pytest.raises(InputError, match=message):
+            make_trainer(max_steps=1).fit(
+                SpeechModule(model), batches(model, path, [0], enable_chunking=chunking)
+            )
+
+
+def test_a_plain_trainer_learns_validates_and_writes_a_checkpoint_that_is_a_model(model, manifest, tmp_path):
+    trainer = make_trainer(max_epochs=40, limit_val_batches=1.0, check_val_every_n_epoch=40)
+    trainer.fit(SpeechModule(model, lr=5e-3), SpeechDataModule(model, manifest, manifest, batch_duration=8))
+    assert trainer.callback_metrics["val_wer"] == 0 and model.window == "fit"
+    trainer.save_checkpoint(tmp_path / "plain.ckpt")
+    assert (
+        nemo_like.load(tmp_path / "plain.ckpt").transcribe(sound(0.5, 3), RATE, language="en").text == "1/2"
+    )
+
+
+def test_workers_do_not_change_the_result(tiny, manifest):
+    models = [nemo_like.load(tiny), nemo_like.load(tiny)]
+    for model, workers in zip(models, (0, 2), strict=True):
+        data = SpeechDataModule(model, manifest, batch_duration=4, num_workers=workers)
+        make_trainer(max_epochs=2).fit(SpeechModule(model), data)
+    assert same_weights(*models)
+
+
+def test_two_ranks_train_as_one_rank_that_accumulates(tiny, manifest, tmp_path):
+    common = [f"model.pretrained={tiny}", f"data.train={manifest}", "data.batch_duration=3", "optim.lr=1e-3"]
+    common += ["trainer=cpu", "trainer.max_epochs=2", "trainer.precision=32"]
+    one = nemo_like.train(common, "trainer.accumulate_grad_batches=2", out=tmp_path / "one")
+    command = [
+        sys.executable,
+        "-m",
+        "nemo_like",
+        "train",
+        *common,
+        "trainer.devices=2",
+        f"out={tmp_path / 'two'}",
+    ]
+    output = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True).stdout
+    assert output.count("From 1 validation utterance.") == 1 and one["steps"] > 2
+    first, second = (nemo_like.load(tmp_path / name / "checkpoints/last.ckpt") for name in ("one", "two"))
+    for ours, theirs in zip(first.network.parameters(), second.network.parameters(), strict=True):
+        assert_close(ours, theirs)
+
+
+def test_the_rate_follows_the_size_and_the_schedule_the_length():
+    rates = [defaults.learning_rate(int(size)) for size in (1e6, 37e6, 240e6, 1540e6)]
+    assert rates[0] == rates[1] > rates[2] > rates[3] and 4e-6 < rates[3] < 1e-5
+    factors = [defaults.rate_factor(step, defaults.warmup_steps(100), 100) for step in range(101)]
+    assert factors[0] == 0.1 and factors[9] == factors[10] == 1 and factors[99] > 0 == factors[100]
+    assert defaults.rate_factor(0, defaults.warmup_steps(1), 1) == 1
+
+
+@pytest.mark.parametrize(("fit", "expected"), [(2.0, "fit"), (7.0, "fit"), (7.1, "full")])
+def test_fit_is_chosen_within_the_interval_of_full(fit, expected):
+    assert (
+        choose_window({"fit": {"wer": fit}, "full": {"wer": 5.0, "wer_interval": [3, 7]}}, "wer") == expected
+    )
