@@ -65,9 +65,7 @@ def main() -> int:
             )
 
     print(f"{arguments.model} beside transformers {transformers.__version__}, {len(clips)} clips")
-    print(
-        f"largest gap, as a share of the scale: features {feature_gap:.1e}, logits (every 10th) {logit_gap:.1e}"
-    )
+    print(f"largest relative gap: features {feature_gap:.1e}, logits (every 10th clip) {logit_gap:.1e}")
     print(f"same text as transformers: {num_equal}; same text alone as in a batch: {num_equal_alone}")
     return int(max(feature_gap, logit_gap) > TOLERANCE or min(num_equal, num_equal_alone) < len(clips))
 

@@ -15,9 +15,8 @@ def pick_device(name: str | torch.device) -> torch.device:
         device = torch.device(name)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(
-            f"The device {name} cannot be used ({first_line(error).split('. ')[0]}). Choose auto, cpu or cuda:N."
-        ) from None
+        cause = first_line(error).split(". ")[0]
+        raise InputError(f"The device {name} cannot be used ({cause}). Choose auto, cpu or cuda:N.") from None
     return device
 
 

@@ -27,7 +27,7 @@ def resolve_language(written: object, known: Collection[str], field: str) -> str
     """`en`, `EN`, `en-US`, `English` and `<|en|>` all give `en`."""
     whole = str(written).strip().removeprefix("<|").removesuffix("|>").lower()
     head = re.split(r"[-_ ]", whole)[0]
-    for code in (whole, head, _ALIASES.get(head)):
+    for code in (whole, head, _ALIASES.get(head, head)):
         if code in known:
             return code
     raise InputError(

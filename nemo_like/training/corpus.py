@@ -7,7 +7,7 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 from lhotse import CutSet
 from lhotse.cut import Cut
@@ -22,8 +22,8 @@ from nemo_like.inference.transcriber import detect_languages
 from nemo_like.model import Model
 from nemo_like.progress import counted, is_first_process, notice, warn
 
-Source = Data | Mapping[str, Any]
-Sources = Source | Sequence[Source]
+Source: TypeAlias = Data | Mapping[str, Any]
+Sources: TypeAlias = Source | Sequence[Source]
 
 _MAX_UNUSABLE_SHARE = 0.1
 _NUM_WARNINGS = 10
@@ -32,7 +32,7 @@ _MIN_AGREEMENT = 2 / 3
 
 
 def _read_source(source: Source, setting: str) -> list[Row]:
-    entry = dict(source) if isinstance(source, Mapping) else {"path": source}
+    entry: dict[str, Any] = dict(source) if isinstance(source, Mapping) else {"path": source}
     if unknown := sorted(entry.keys() - {"path", "language"}):
         raise InputError(f"{setting} has a source with {unknown[0]}. A source takes only path and language.")
     if not isinstance(entry.get("path"), str | os.PathLike | CutSet):
@@ -95,8 +95,8 @@ class Corpus:
                 f'(it heard {heard}). Set data.language, or give each row a "lang" field.'
             )
         notice(
-            f"{self.setting}: {language} was detected in {count} of {counted(len(audio), 'clip')}, and is used "
-            f"for the {counted(len(cuts), 'row')} with no language. Set data.language if that is wrong."
+            f"{self.setting}: {language} was detected in {count} of {counted(len(audio), 'clip')}, and is "
+            f"used for the {counted(len(cuts), 'row')} with no language. Set data.language if that is wrong."
         )
         return language
 

@@ -86,7 +86,8 @@ class SpeechDataModule(LightningDataModule):
         self.val_corpus = self.train_corpus if val is None else Corpus("data.val", val, model)
         self.language = self.train_corpus.fill_language(language)
         self.train_corpus.drop_unusable(for_training=True)
-        self.train_rows, self.held_out_by = self.train_corpus.rows, None
+        self.train_rows = self.train_corpus.rows
+        self.held_out_by: str | None = None
         if val is None:
             self._hold_out()
         else:

@@ -14,7 +14,7 @@ _WANTED_STEPS = 600
 
 
 def learning_rate(num_parameters: int) -> float:
-    """5e-5 for whisper-tiny, falling to 5e-6 for the large models. Higher learns no more, and forgets more."""
+    """5e-5 for whisper-tiny, falling to 5e-6 for the large models. Higher rates forget much more."""
     return float(f"{5e-5 * min(1.0, _TINY_PARAMETERS / num_parameters) ** 0.6:.1e}")
 
 

@@ -98,7 +98,7 @@ class RunFolder:
             write_lines(path, (to_json(row.portable) for row in rows))
 
     def metrics_logger(self, resumed_step: int | None) -> CSVLogger:
-        """Lightning's logger deletes the file that it finds, so rows up to the checkpoint are logged again."""
+        """Lightning's logger deletes the file that it finds, so rows up to the checkpoint are logged anew."""
         logger = _MetricsLogger(self.path, name="", version="")
         if resumed_step is not None and self._metrics.exists():
             with self._metrics.open(newline="", encoding="utf-8") as file:

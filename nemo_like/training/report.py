@@ -21,7 +21,7 @@ _LABELS = {"wer": "WER", "cer": "CER", "raw_wer": "raw WER", "loss": "loss"}
 def corrected_examples(
     before: Sequence[Utterance], after: Sequence[Utterance], normalizer: str
 ) -> list[dict[str, str]]:
-    """Short, different sentences that training improved: first those now right, then by the errors removed."""
+    """Short sentences that training improved, each once: those now right, then by errors removed."""
     earlier = {utterance.where: utterance for utterance in before}
     ranked: dict[str, tuple[tuple[bool, int], dict[str, str]]] = {}
     for new in after:

@@ -75,7 +75,7 @@ class _Run:
             "model.pretrained": model_digest(self.model),
             "data.train": self.data.train_corpus.digest,
             "data.val": None if self.data.held_out_by else self.data.val_corpus.digest,
-            "data.test": self.test and self.test.digest,
+            "data.test": self.test.digest if self.test else None,
         }
         self.identity = identity(settings, contents)
         self.folder.require_same_run(self.identity)
@@ -96,8 +96,8 @@ class _Run:
             f"validating on {len(data.val_rows):,}{origin}."
         )
         notice(
-            f"{counted(total_steps, 'step')} of up to {resolved.data.batch_duration:g} s a batch, at a peak rate "
-            f"of {resolved.optim.lr:g}, with the {self.module.window} window, "
+            f"{counted(total_steps, 'step')} of up to {resolved.data.batch_duration:g} s a batch, "
+            f"at a peak rate of {resolved.optim.lr:g}, with the {self.module.window} window, "
             f"on {trainer.strategy.root_device} in {trainer.precision}."
         )
 

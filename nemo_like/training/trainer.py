@@ -48,7 +48,8 @@ def lightning_session() -> Iterator[None]:
         raise InputError(f"A trainer setting is not valid: {first_line(error)}.") from None
     except torch.OutOfMemoryError:
         raise InputError(
-            "The device ran out of memory. Halve data.batch_duration and double trainer.accumulate_grad_batches."
+            "The device ran out of memory. "
+            "Halve data.batch_duration, and double trainer.accumulate_grad_batches."
         ) from None
     finally:
         for name, level in levels.items():
@@ -56,9 +57,11 @@ def lightning_session() -> Iterator[None]:
 
 
 def build_trainer(options: dict[str, Any], **own: Any) -> Trainer:
-    fixed = {"enable_progress_bar": False, "enable_checkpointing": False}
+    quiet: dict[str, Any] = {"enable_model_summary": False, "num_sanity_val_steps": 0}
+    # The run has its own callbacks for these two.
+    replaced: dict[str, Any] = {"enable_progress_bar": False, "enable_checkpointing": False}
     try:
-        return Trainer(**{"enable_model_summary": False, "num_sanity_val_steps": 0} | options | fixed | own)
+        return Trainer(**(quiet | options | replaced | own))
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise InputError(f"A trainer setting is not valid: {first_line(error)}.") from None
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
+from typing import TypeAlias
 
 from lhotse import CutSet
 
@@ -17,7 +18,7 @@ from nemo_like.errors import InputError
 from nemo_like.files import PathLike
 from nemo_like.progress import Progress
 
-Data = PathLike | CutSet
+Data: TypeAlias = PathLike | CutSet
 
 _MANIFEST_SUFFIXES = (".jsonl", ".json", ".ndjson", ".manifest", ".gz")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".yaml", ".yml")

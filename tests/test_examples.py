@@ -1,0 +1,123 @@
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import nemo_like
+from tests.helpers import DEMO, ROOT, read_jsonl, write_rows
+
+EXAMPLES = ROOT / "examples"
+
+
+def run(*command, cwd, **environment):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    env = os.environ | {"PATH": path} | environment
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_demo_corpus_is_small_and_its_test_sentences_are_new():
+    assert sum(path.stat().st_size for path in DEMO.rglob("*") if path.is_file()) <= 2_000_000
+    texts = {}
+    for split in ("train", "test"):
+        texts[split] = {row["text"] for row in read_jsonl(DEMO / f"{split}.jsonl")}
+        assert texts[split] == set((DEMO / f"{split}.txt").read_text().splitlines())
+    assert not texts["train"] & texts["test"]
+
+
+def test_the_hydra_script(tiny, manifest, tmp_path):
+    (tmp_path / "terms.txt").write_text("go on")
+    settings = [
+        f"train.model.pretrained={tiny}",
+        f"train.data.train={manifest}",
+        f"train.data.test={manifest}",
+    ]
+    output = run(
+        sys.executable, EXAMPLES / "hydra_script/finetune.py", *settings, "terms=terms.txt", cwd=tmp_path
+    )
+    assert "of 5 terms" in output and (tmp_path / "runs/hydra/report.json").exists()
+
+
+def test_the_plain_lightning_script(tiny, manifest, tmp_path):
+    options = ["--model", tiny, "--train", manifest, "--test", manifest, "--epochs", 1]
+    assert "Test WER" in run(sys.executable, EXAMPLES / "plain_lightning.py", *options, cwd=tmp_path)
+    assert nemo_like.load(tmp_path / "runs/lightning/model").prompt.name == "whisper"
+
+
+def test_the_notebook_twice_in_one_kernel(tiny, manifest, tmp_path):
+    notebook = nbformat.read(EXAMPLES / "notebook.ipynb", as_version=4)
+    [parameters] = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
+    parameters.source += f"\nMODEL, OUT, EPOCHS = {str(tiny)!r}, 'run', 1\nTRAIN = TEST = {str(manifest)!r}"
+    code = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    another_run = [source.replace("'run'", "'other'") for source in code]
+    notebook.cells = [nbformat.v4.new_code_cell(source) for source in code + code + another_run]
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.outputs)
+    assert printed.count("Test WER:") == 3 and printed.count("already finished") == 1
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), flags=re.DOTALL)
+
+
+def test_the_readmes_commands_with_the_real_model(tmp_path):
+    (tmp_path / "examples").symlink_to(EXAMPLES)
+    rows = read_jsonl(DEMO / "train.jsonl")[::48]
+    rows = [row | {"audio_filepath": str(DEMO / row["audio_filepath"])} for row in rows]
+    write_rows(tmp_path / "train.jsonl", rows)
+    commands = [line.split("#")[0].strip() for block in blocks("sh") for line in block.splitlines()]
+    outputs = {}
+    for command in commands:
+        if command == "make demo":
+            make = [
+                "make",
+                "-f",
+                ROOT / "Makefile",
+                "-o",
+                "install",
+                "demo",
+                f"BIN={Path(sys.executable).parent}",
+            ]
+            outputs["demo"] = run(*make, cwd=tmp_path)
+        elif command.startswith("nemo-like"):
+            outputs[command.split()[1]] = run("sh", "-c", command, cwd=tmp_path)
+        else:
+            assert command in ("make test", "source .venv/bin/activate", "pip install .")
+    assert outputs.keys() == {"demo", "train", "transcribe", "evaluate", "export"}
+    before, after = re.search(r"Test +before +([\d.]+)%.*\n +after +([\d.]+)%", outputs["demo"]).groups()
+    assert float(after) < float(before) / 3 and "reference:" in outputs["demo"]
+    assert "140/80" in outputs["transcribe"] and f"{after}%" in outputs["evaluate"]
+    [program] = blocks("python")
+    assert "140/80" in run(sys.executable, "-c", program, cwd=tmp_path)
+
+
+@pytest.fixture
+def unpacked_wheel(tmp_path):
+    source = tmp_path / "source"
+    for name in ("nemo_like", "conf"):
+        shutil.copytree(ROOT / name, source / name)
+    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source, cwd=tmp_path)
+    with zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    return tmp_path / "site"
+
+
+def test_a_wheel_holds_its_configs_and_trains(unpacked_wheel, tiny, manifest, tmp_path):
+    """With this environment's dependencies. `make check-install` uses fresh ones."""
+    program = (
+        "import sys, nemo_like; from nemo_like.training.config import conf_folder; "
+        "nemo_like.train(sys.argv[1:]); print(conf_folder())"
+    )
+    settings = [f"model.pretrained={tiny}", f"data.train={manifest}", "trainer.max_steps=1", "out=run"]
+    output = run(sys.executable, "-c", program, *settings, cwd=tmp_path, PYTHONPATH=str(unpacked_wheel))
+    assert output.splitlines()[-1] == str(unpacked_wheel / "nemo_like/conf")
