@@ -20,9 +20,9 @@ def _random_spans(extents: Tensor, size: int, count: int, max_share: float) -> T
 class SpecAugment:
     """Widths are the largest share of the mel bins, or of the clip, that one mask covers."""
 
-    freq_masks: int = 2
-    freq_width: float = 0.15
-    time_masks: int = 2
+    freq_masks: int = 1
+    freq_width: float = 0.12
+    time_masks: int = 1
     time_width: float = 0.05
 
     def __call__(self, features: Tensor, speech_frames: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from nemo_like.inference.devices import has_fast_bf16
 
 _TINY_PARAMETERS = 38e6
-_CLIPS_PER_BATCH = 8
+_CLIPS_PER_BATCH = 12
 _WANTED_STEPS = 600
 
 
