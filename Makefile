@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+NEMO_VENV ?= .venv-nemo
 OUT ?= runs/demo
 
-.PHONY: install demo test lint bench check-install demo-corpus
+.PHONY: install demo test lint bench check-install check-nemo demo-corpus
 
 install: $(VENV)/.installed
 
@@ -31,6 +32,12 @@ bench: install
 
 check-install: install
 	$(BIN)/python tests/check_install.py
+
+# NeMo pins another Lightning, so it has an environment of its own.
+check-nemo: install
+	test -x $(NEMO_VENV)/bin/python || $(PYTHON) -m venv $(NEMO_VENV)
+	$(NEMO_VENV)/bin/python -m pip install --quiet 'nemo_toolkit[asr]==3.0.0'
+	$(BIN)/python tests/check_nemo.py $(NEMO_VENV)/bin/python
 
 demo-corpus: install
 	$(BIN)/python -m pip install piper-tts

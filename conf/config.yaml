@@ -1,11 +1,12 @@
 # null stands for a default that is worked out from the model, the data or the hardware.
 defaults:
   - _self_
-  - model: whisper
+  - model: pretrained
   - data: default
   - optim: adamw
   - trainer: auto
   - logger: csv
+  - recipe: null
 
 out: null
 seed: 0

@@ -9,6 +9,9 @@ if TYPE_CHECKING:
     from nemo_like.data.dataset import PromptedAudioToTextLhotseDataset
     from nemo_like.errors import InputError
     from nemo_like.inference.transcriber import Transcript
+    from nemo_like.nn.encoder import Encoder
+    from nemo_like.parts import register_encoder, register_prompt_format
+    from nemo_like.text.protocols import PromptFormat
     from nemo_like.training.datamodule import SpeechDataModule
     from nemo_like.training.module import SpeechModule
     from nemo_like.training.run import train
@@ -16,7 +19,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Encoder",
     "InputError",
+    "PromptFormat",
     "PromptedAudioToTextLhotseDataset",
     "PromptedAudioToTextMiniBatch",
     "SpeechDataModule",
@@ -26,13 +31,17 @@ __all__ = [
     "evaluate",
     "export",
     "load",
+    "register_encoder",
+    "register_prompt_format",
     "train",
     "transcribe",
 ]
 
 # Imported on first use, so that `import nemo_like` and `--help` do not wait for torch.
 _HOMES = {
+    "Encoder": "nn.encoder",
     "InputError": "errors",
+    "PromptFormat": "text.protocols",
     "PromptedAudioToTextLhotseDataset": "data.dataset",
     "PromptedAudioToTextMiniBatch": "data.batch",
     "SpeechDataModule": "training.datamodule",
@@ -42,6 +51,8 @@ _HOMES = {
     "evaluate": "api",
     "export": "api",
     "load": "api",
+    "register_encoder": "parts",
+    "register_prompt_format": "parts",
     "train": "training.run",
     "transcribe": "api",
 }

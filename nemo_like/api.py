@@ -20,7 +20,7 @@ from nemo_like.formats.models import export_model, load_model, require_exportabl
 from nemo_like.inference.devices import pick_device
 from nemo_like.inference.evaluation import evaluate_rows
 from nemo_like.inference.results import FORMATS, format_lines, transcribe_rows
-from nemo_like.inference.transcriber import Clip, DecodeOptions, Transcript, transcribe_clips
+from nemo_like.inference.transcriber import Clip, DecodeOptions, Transcript, requested_slots, transcribe_clips
 from nemo_like.model import Model
 from nemo_like.progress import warn
 from nemo_like.text.normalizers import NORMALIZERS
@@ -62,7 +62,7 @@ class SpeechModel(Model):
     @overload
     def transcribe(self, audio: Audio, sample_rate: int | None = None, **options: Any) -> Transcript: ...
 
-    def transcribe(  # type: ignore[misc]
+    def transcribe(
         self,
         audio: Audio | list[Any],
         sample_rate: int | None = None,
@@ -72,16 +72,17 @@ class SpeechModel(Model):
         beam: int = 1,
         batch_size: int | None = None,
         precision: str = "auto",
+        **slots: Any,
     ) -> Transcript | list[Transcript]:
         """Takes a path, samples and their rate, or a list of either. Raises InputError if any fails."""
         options = DecodeOptions(beam, batch_size, precision)
-        slots = self.prompt.resolve({"source_lang": language, "target_lang": target_language})
+        asked = requested_slots(self, language, target_language, slots)
         if isinstance(audio, list):
             clips = [
-                _as_clip(item, sample_rate, slots, f"audio[{index}]") for index, item in enumerate(audio)
+                _as_clip(item, sample_rate, asked, f"audio[{index}]") for index, item in enumerate(audio)
             ]
         else:
-            clips = [_as_clip(audio, sample_rate, slots, "audio")]
+            clips = [_as_clip(audio, sample_rate, asked, "audio")]
         transcripts = []
         for outcome in transcribe_clips(self, clips, options):
             if isinstance(outcome, Problem):
@@ -99,7 +100,7 @@ class SpeechModel(Model):
 
 
 def load(model: PathLike, *, device: str | torch.device = "auto") -> SpeechModel:
-    """`model` is a Hub id, a transformers folder, a saved folder, a run's folder or a .ckpt file."""
+    """`model` is a Hub id, a transformers folder, a saved folder, a run's folder, or a .nemo or .ckpt file."""
     device = pick_device(device)
     return SpeechModel(**vars(load_model(model))).to(device)
 
@@ -143,6 +144,7 @@ def transcribe(
     batch_size: int | None = None,
     device: str | None = None,
     precision: str = "auto",
+    **slots: Any,
 ) -> list[dict[str, Any]]:
     """One result for each file or row, in order. One that failed has `error` in place of `pred_text`."""
     options = DecodeOptions(beam, batch_size, precision)
@@ -151,8 +153,9 @@ def transcribe(
     sources = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
     rows = [row for source in sources for row in read_rows(source, with_text=False)]
     path = _checked_output(output, sources, rows)
+    loaded = _ready(model, device)
     outcomes = transcribe_rows(
-        _ready(model, device), rows, options, language=language, target_language=target_language
+        loaded, rows, options, overrides=requested_slots(loaded, language, target_language, slots)
     )
     results = [result.to_dict() for result in outcomes]
     if path is not None:
@@ -173,6 +176,7 @@ def evaluate(
     batch_size: int | None = None,
     device: str | None = None,
     precision: str = "auto",
+    **slots: Any,
 ) -> dict[str, Any]:
     """The object that `nemo-like evaluate --json` prints. `output` receives each row's result."""
     options = DecodeOptions(beam, batch_size, precision)
@@ -180,14 +184,9 @@ def evaluate(
     term_list = None if terms is None else read_terms(Path(terms).expanduser())
     rows = read_rows(data, with_text=True)
     path = _checked_output(output, [data, terms], rows)
-    evaluation = evaluate_rows(
-        _ready(model, device),
-        rows,
-        options,
-        normalizer=normalizer,
-        language=language,
-        target_language=target_language,
-    )
+    loaded = _ready(model, device)
+    overrides = requested_slots(loaded, language, target_language, slots)
+    evaluation = evaluate_rows(loaded, rows, options, normalizer=normalizer, overrides=overrides)
     if path is not None:
         write_lines(path, format_lines([result.to_dict() for result in evaluation.results], "jsonl"))
     if term_list is None:
@@ -196,14 +195,14 @@ def evaluate(
 
 
 def export(model: SpeechModel | PathLike, out: PathLike, *, to: str) -> Path:
-    """Writes `model` for another runtime, into a new or empty folder."""
+    """Writes `model` for another runtime, and returns the folder or archive. `out` must be new or empty."""
     folder = Path(out).expanduser()
     require_exportable(folder, to)
     loaded = model if isinstance(model, SpeechModel) else load_model(model)
-    export_model(loaded, folder, to)
-    if loaded.window == "fit":
+    written = export_model(loaded, folder, to)
+    if loaded.window == "fit" and "full" in loaded.network.encoder.windows:
         warn(
             f"this model was chosen with the fitted window, and {to} always pads to the full one, "
             f"which can be less accurate. `nemo-like evaluate {folder} DATA` measures it that way."
         )
-    return folder
+    return written

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +10,24 @@ import torch
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.nn.network import EncoderDecoder
 from nemo_like.text.protocols import PromptFormat, Tokenizer
+
+
+@dataclass(frozen=True)
+class SearchRules:
+    """The defaults are Whisper's."""
+
+    # Whether the beam that wins is the likeliest for each token, rather than as a whole.
+    per_token: bool = True
+    # How many more tokens than encoder frames the prompt and text may have. None is no limit.
+    token_allowance: int | None = None
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """A file that travels with a model unread: `path` itself, or a member of the archive there."""
+
+    path: Path
+    member: str | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -20,6 +39,8 @@ class Model:
     window: str = "full"
     suppressed_tokens: list[int] = field(default_factory=list)
     suppressed_first_tokens: list[int] = field(default_factory=list)
+    search: SearchRules = field(default_factory=SearchRules)
+    attachments: dict[str, Attachment] = field(default_factory=dict)
     # Plain values that only an export needs, such as Whisper's alignment heads.
     extras: dict[str, Any] = field(default_factory=dict)
 
@@ -40,6 +61,13 @@ class Model:
         """The longest sequence: prompt, text and end token together."""
         return self.network.decoder.config.max_positions
 
+    def max_new_tokens(self, num_samples: int, prompt_length: int, beam: int) -> int:
+        frames, allowance = self.network.encoder.num_outputs(num_samples), self.search.token_allowance
+        if frames is None or allowance is None:
+            return self.max_tokens
+        # As in NeMo, where a beam takes one step more, except that a long context leaves the text its share.
+        return frames + max(allowance - prompt_length, 0) + (beam > 1)
+
     def allow_tokens_of(self, answers: Iterable[list[int]]) -> None:
         """Stops suppressing what the training text uses, or the model could never write it."""
         tokens, first_tokens = set(), set()
@@ -53,4 +81,4 @@ class Model:
 
     def __repr__(self) -> str:
         size = f"{self.num_parameters:,} parameters"
-        return f"{type(self).__name__}({self.prompt.name}, {size}, window={self.window}, {self.device})"
+        return f"{type(self).__name__}({type(self.network.encoder).__name__}, {size}, window={self.window}, {self.device})"

@@ -7,7 +7,7 @@ from hypothesis import settings
 import nemo_like
 from nemo_like.cli import main
 from nemo_like.cli.allocator import keep_freed_memory
-from tests.helpers import make_rows, make_whisper, write_rows
+from tests.helpers import SMALL_CANARY, make_rows, make_whisper, write_rows
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -56,3 +56,21 @@ def cli(capsys, caplog):
         return code, out, err + "\n".join(caplog.messages)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def canary_run(tmp_path_factory):
+    """A small Canary trained from scratch to transcribe and translate four sounds, and its manifest."""
+    folder = tmp_path_factory.mktemp("canary")
+    english = make_rows(folder, 16, ["Yes, we can.", "No.", "Go on, then.", "One half?"])
+    texts = ["Ja, wir können.", "Nein.", "Mach schon weiter.", "Eine Hälfte?"]
+    german = [row | {"text": texts[index % 4], "target_lang": "de"} for index, row in enumerate(english)]
+    manifest = write_rows(folder / "train.jsonl", english + german)
+    settings = {"data.train": manifest, "data.val": manifest, "trainer.max_steps": 250, "optim.lr": 6e-3}
+    nemo_like.train(SMALL_CANARY, settings, "trainer.val_check_interval=250", out=folder / "run")
+    return folder / "run", manifest
+
+
+@pytest.fixture
+def canary(canary_run):
+    return nemo_like.load(canary_run[0], device="cpu")

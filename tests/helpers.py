@@ -109,3 +109,15 @@ def assert_close(ours, theirs, tolerance=1e-4):
 def same_weights(first, second):
     ours, theirs = first.network.state_dict(), second.network.state_dict()
     return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
+
+
+SMALL_CANARY = [
+    "model=canary_tiny",
+    *(
+        f"model.{side}.{size}"
+        for side in ("encoder", "decoder")
+        for size in ("width=32", "inner_width=64", "num_layers=1")
+    ),
+    "model.encoder.subsampling_channels=8",
+    "model.decoder.max_positions=128",
+]

@@ -49,7 +49,7 @@ def test_the_hydra_script(tiny, manifest, tmp_path):
 def test_the_plain_lightning_script(tiny, manifest, tmp_path):
     options = ["--model", tiny, "--train", manifest, "--test", manifest, "--epochs", 1]
     assert "Test WER" in run(sys.executable, EXAMPLES / "plain_lightning.py", *options, cwd=tmp_path)
-    assert nemo_like.load(tmp_path / "runs/lightning/model").prompt.name == "whisper"
+    assert nemo_like.load(tmp_path / "runs/lightning/model").prompt.languages[0] == "en"
 
 
 def test_the_notebook_twice_in_one_kernel(tiny, manifest, tmp_path):

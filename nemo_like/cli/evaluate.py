@@ -51,6 +51,10 @@ def _describe(scores: dict[str, Any]) -> Iterator[str]:
             low, high = scores[f"{key}_interval"]
             note = "; case and punctuation count" if key == "raw_wer" else ""
             yield f"{label:8} {scores[key]:6.2f}%  95% interval {low:.2f} to {high:.2f}{note}"
+    if "bleu" in scores:
+        translations = counted(scores["num_translations"], "translation")
+        yield f"BLEU     {scores['bleu']:6.2f}   over {translations}, tokenised by {scores['bleu_tokenizer']}"
+        yield f"chrF     {scores['chrf']:6.2f}"
     if "terms" in scores:
         yield from _describe_terms(scores["terms"])
     yield ""

@@ -6,15 +6,20 @@ import nemo_like
 from nemo_like.cli import options
 from nemo_like.progress import printable
 
+_LOADERS = {
+    "transformers": "transformers.AutoModelForSpeechSeq2Seq.from_pretrained",
+    "nemo": "nemo.collections.asr.models.ASRModel.restore_from",
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    parser.add_argument("out", metavar="OUT", help="a new or empty folder")
-    parser.add_argument("--to", required=True, choices=("transformers",), help="the runtime")
+    parser.add_argument("out", metavar="OUT", help="a new or empty folder, or a new .nemo file")
+    parser.add_argument("--to", required=True, choices=tuple(_LOADERS), help="the runtime")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    folder = nemo_like.export(arguments.model, arguments.out, to=arguments.to)
-    print(printable(f"Wrote {folder}. Load it with:"))
-    print(printable(f"  transformers.pipeline('automatic-speech-recognition', model={str(folder)!r})"))
+    written = nemo_like.export(arguments.model, arguments.out, to=arguments.to)
+    print(printable(f"Wrote {written}. Load it with:"))
+    print(printable(f"  {_LOADERS[arguments.to]}({str(written)!r})"))
     return 0

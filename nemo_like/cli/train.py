@@ -1,4 +1,4 @@
-"""Fine-tune a model, and report how much better it got."""
+"""Fine-tune or train a model, and report how much better it got."""
 
 import argparse
 
@@ -10,12 +10,14 @@ example:
 
 common settings (docs/training.md lists them all):
   model.pretrained=MODEL   the model to start from
+  model=canary_tiny        or canary_180m or canary_1b, to start from scratch instead
   data.train=DATA          the recordings to learn from
   out=DIR                  the run's folder; the same command again continues the run
   data.val=DATA            picks the best model (default: 5% of data.train)
   data.test=DATA           scored once, at the end
   data.language=CODE       for rows that name none (default: detected)
   data.batch_duration=S    padded seconds in a batch; lower it if memory runs out
+  model.add_languages=[tw] with recipe=new_language, for a language that the model lacks
   optim.lr=RATE            default: follows the model's size
   trainer.max_epochs=N     or any other argument of Lightning's Trainer
 """

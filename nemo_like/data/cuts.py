@@ -75,8 +75,9 @@ def text_of(cut: Cut) -> str | None:
     return "".join(with_leading_space(text.strip()) for text in texts).strip() if texts else None
 
 
-def slots_of(cut: Cut, language: str | None = None, target_language: str | None = None) -> Slots:
-    """The cut's prompt fields. The languages given here override its own."""
+def slots_of(cut: Cut, overrides: Slots | None = None) -> Slots:
+    """The cut's prompt fields. The `overrides` that are not None outrank them."""
+    given = {name: value for name, value in (overrides or {}).items() if value is not None}
     supervisions = in_time_order(cut)
     fields = ((supervisions[0].custom or {}) if supervisions else {}) | custom_fields(cut)
     slots = {name: value for name, value in fields.items() if not _is_blank(value)}
@@ -84,13 +85,10 @@ def slots_of(cut: Cut, language: str | None = None, target_language: str | None 
     spoken += [supervision.language for supervision in supervisions]
     source = next((code for code in spoken if not _is_blank(code)), None)
     target = slots.get("target_lang")
-    if language is not None and str(target).lower() == str(source).lower():
-        target = None  # The row is a transcription, and stays one in the new language.
-    return slots | {
-        "source_lang": source if language is None else language,
-        "target_lang": target if target_language is None else target_language,
-        "task": slots.get("task", slots.get("taskname")),
-    }
+    task = slots.get("task", slots.get("taskname"))
+    if str(target).lower() == str(source).lower() and given.keys() & {"source_lang", "task"}:
+        target = None  # It only repeats the row's language, so it follows the overrides.
+    return slots | {"source_lang": source, "target_lang": target, "task": task} | given
 
 
 def _is_blank(value: object) -> bool:

@@ -37,12 +37,13 @@ def tokenize(cut: Cut, tokenizer: Tokenizer, prompt: PromptFormat) -> Tokens:
         except (TypeError, ValueError):
             raise InputError(f"{', '.join(names)} must be lists of token ids. Mend or remove them.") from None
     slots = prompt.resolve(cut_tools.slots_of(cut))
+    prompt.require_language(slots)
     prompt_ids = prompt.encode(slots)
     is_translation = slots["source_lang"] != slots["target_lang"]
     transcript = []
     for supervision in cut_tools.in_time_order(cut):
         language = slots["target_lang"] if is_translation else supervision.language or slots["target_lang"]
-        transcript += tokenizer.encode(supervision.text or "", language)
+        transcript += prompt.encode_text(supervision.text or "", language, slots)
     return Tokens(prompt_ids, transcript, [*prompt_ids, *transcript, tokenizer.eos_id])
 
 

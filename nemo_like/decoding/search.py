@@ -29,6 +29,7 @@ class _LiveClips:
         prompts: Sequence[Sequence[int]],
         filters: Sequence[LogitFilter],
         width: int,
+        max_new_tokens: Sequence[int] | None,
     ) -> None:
         self.decoder, self.cross, self.filters, self.width = decoder, cross, filters, width
         self.device = cross.keys[0].device
@@ -36,6 +37,8 @@ class _LiveClips:
         self.limits = [decoder.config.max_positions - len(prompt) for prompt in prompts]
         if min(self.limits) < 1:
             raise ValueError(f"A prompt fills all {decoder.config.max_positions} positions of the decoder.")
+        if max_new_tokens is not None:
+            self.limits = [min(pair) for pair in zip(self.limits, max_new_tokens, strict=True)]
         longest = max(map(len, prompts))
         rows = [prompt for prompt in prompts for _ in range(width)]
         self.cache = SelfCache(cross, [longest - len(row) for row in rows], longest + max(self.limits))
@@ -78,17 +81,17 @@ def _hypothesis(tokens: list[int], eos_id: int) -> Hypothesis:
     return Hypothesis(tokens[: tokens.index(eos_id)], False) if eos_id in tokens else Hypothesis(tokens, True)
 
 
-def _greedy(live: _LiveClips, eos_id: int) -> list[Hypothesis]:
+def _greedy(live: _LiveClips, eos_id: int, pad_id: int) -> list[Hypothesis]:
     generated: list[list[int]] = [[] for _ in live.clips]
     while live.clips:
         tokens = live.next_logits().argmax(dim=-1, keepdim=True)
         for clip, token in zip(live.clips, tokens[:, 0].tolist(), strict=True):
-            generated[clip].append(token)
+            generated[clip].append(eos_id if token == pad_id else token)
         live.advance(tokens, [generated[clip][-1] == eos_id or live.is_at_limit(clip) for clip in live.clips])
     return [_hypothesis(tokens, eos_id) for tokens in generated]
 
 
-def _best_beam(beams: list[list[int]], scores: list[float], eos_id: int) -> Hypothesis:
+def _best_per_token(beams: list[list[int]], scores: list[float], eos_id: int) -> Hypothesis:
     """The best log-probability per token. A beam that ended beats a cut-off one, which is often a loop."""
 
     def merit(candidate: tuple[Hypothesis, float]) -> tuple[bool, bool, float]:
@@ -98,7 +101,7 @@ def _best_beam(beams: list[list[int]], scores: list[float], eos_id: int) -> Hypo
     return max(zip((_hypothesis(beam, eos_id) for beam in beams), scores, strict=True), key=merit)[0]
 
 
-def _beam(live: _LiveClips, eos_id: int) -> list[Hypothesis]:
+def _beam(live: _LiveClips, eos_id: int, pad_id: int, per_token: bool) -> list[Hypothesis]:
     """Beams rank by summed log-probability. One that has ended keeps its place until others beat it."""
     num_clips, width = len(live.clips), live.width
     results: dict[int, Hypothesis] = {}
@@ -112,13 +115,15 @@ def _beam(live: _LiveClips, eos_id: int) -> list[Hypothesis]:
         log_probs[..., eos_id].masked_fill_(ended, 0.0)
         scores, choices = log_probs.add_(scores[..., None]).flatten(1).topk(width)
         parents, tokens = choices // log_probs.shape[-1], choices % log_probs.shape[-1]
+        tokens.masked_fill_(tokens == pad_id, eos_id)
         history = torch.cat([history.take_along_dim(parents[..., None], dim=1), tokens[..., None]], dim=2)
         ended = (tokens == eos_id) | scores.isneginf()
         all_ended = ended.all(dim=1).tolist()
         done = [all_ended[place] or live.is_at_limit(clip) for place, clip in enumerate(live.clips)]
         for place, clip in enumerate(live.clips):
             if done[place]:
-                results[clip] = _best_beam(history[place].tolist(), scores[place].tolist(), eos_id)
+                beams = history[place, : width if per_token else 1].tolist()
+                results[clip] = _best_per_token(beams, scores[place, : len(beams)].tolist(), eos_id)
         order = live.advance(tokens, done, parents)
         scores, ended, history = scores[order], ended[order], history[order]
     return [results[clip] for clip in range(num_clips)]
@@ -131,12 +136,19 @@ def search(
     prompts: Sequence[Sequence[int]],
     *,
     eos_id: int,
+    pad_id: int | None = None,
     beam: int = 1,
+    per_token: bool = True,
+    max_new_tokens: Sequence[int] | None = None,
     filters: Sequence[LogitFilter] = (),
 ) -> list[Hypothesis]:
-    """One hypothesis for each clip. Prompts may differ in length. `cross` is used up."""
-    live = _LiveClips(decoder, cross, prompts, filters, beam)
-    return _greedy(live, eos_id) if beam == 1 else _beam(live, eos_id)
+    """One hypothesis for each clip. Prompts may differ in length. `cross` is used up.
+
+    `pad_id` ends a text too. The beam that wins is the likeliest for each token, or else as a whole.
+    """
+    live = _LiveClips(decoder, cross, prompts, filters, beam, max_new_tokens)
+    pad_id = eos_id if pad_id is None else pad_id
+    return _greedy(live, eos_id, pad_id) if beam == 1 else _beam(live, eos_id, pad_id, per_token)
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nemo_like.errors import InputError, first_line
 from nemo_like.files import read_json
-from nemo_like.formats import native, transformers_import
+from nemo_like.formats import native, transformers_folder
 from nemo_like.progress import notice
 
 
@@ -14,28 +14,36 @@ def is_hub_id(name: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, flags=re.ASCII) is not None
 
 
+def _archives(available: Collection[str]) -> list[str]:
+    """An archive is preferred to the same model for transformers, which leaves out its aligner."""
+    return sorted(name for name in available if name.endswith(".nemo") and "/" not in name)
+
+
 def _needed_files(available: Collection[str], folder: Path) -> Iterator[str]:
     """Names in order. A file that lists others is read from `folder` only after it has been yielded."""
     if native.DESCRIPTION_FILE in available:
         yield native.DESCRIPTION_FILE
-        yield from read_json(folder / native.DESCRIPTION_FILE)["tokenizer"]["files"]
-        yield native.WEIGHTS_FILE
+        yield from native.other_files(read_json(folder / native.DESCRIPTION_FILE))
         return
-    yield transformers_import.CONFIG_FILE
+    if archives := _archives(available):
+        yield archives[0]
+        return
+    yield transformers_folder.CONFIG_FILE
     # Refuses another kind of model before its weights are downloaded.
-    transformers_import.read_config(folder / transformers_import.CONFIG_FILE)
-    yield transformers_import.GENERATION_FILE
-    yield from transformers_import.tokenizer_files(available)
-    entry = transformers_import.weights_entry(available)
+    transformers_folder.read_config(folder / transformers_folder.CONFIG_FILE)
+    yield transformers_folder.GENERATION_FILE
+    yield from (name for name in transformers_folder.FEATURE_FILES if name in available)
+    yield from transformers_folder.tokenizer_files(available)
+    entry = transformers_folder.weights_entry(available)
     yield entry or native.WEIGHTS_FILE
     if entry is not None:
-        yield from transformers_import.weight_files(folder / entry)
+        yield from transformers_folder.weight_files(folder / entry)
 
 
 def _cached_folder(repo_id: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    for marker in (native.DESCRIPTION_FILE, transformers_import.CONFIG_FILE):
+    for marker in (native.DESCRIPTION_FILE, f"{repo_id.split('/')[1]}.nemo", transformers_folder.CONFIG_FILE):
         if isinstance(path := try_to_load_from_cache(repo_id, marker), str):
             return Path(path).parent
     return None
@@ -45,11 +53,11 @@ def _download(repo_id: str) -> Path:
     from huggingface_hub import hf_hub_download, list_repo_files
 
     available = list_repo_files(repo_id)
-    markers = [
-        name for name in (native.DESCRIPTION_FILE, transformers_import.CONFIG_FILE) if name in available
-    ]
-    if not markers:
-        raise InputError(f"{repo_id} on the Hub has no config.json. Give a Whisper model for transformers.")
+    candidates = (native.DESCRIPTION_FILE, *_archives(available), transformers_folder.CONFIG_FILE)
+    if not (markers := [name for name in candidates if name in available]):
+        raise InputError(
+            f"{repo_id} on the Hub has no config.json or .nemo file. Give a speech-to-text model."
+        )
     notice(f"Downloading {repo_id} from the Hugging Face Hub.")
     folder = Path(hf_hub_download(repo_id, markers[0])).parent
     for name in _needed_files(available, folder):
@@ -72,7 +80,7 @@ def fetch(repo_id: str) -> Path:
     except InputError:
         raise
     except Exception as error:  # The client raises its own errors and those of its HTTP library.
-        if cached is not None and missing == {transformers_import.GENERATION_FILE}:
+        if cached is not None and missing == {transformers_folder.GENERATION_FILE}:
             return cached  # Older models have no such file.
         raise InputError(
             f"{repo_id} is not a folder here, and the Hub did not supply it ({first_line(error)}). "

@@ -7,64 +7,70 @@ from typing import Any
 
 from torch import Tensor
 
+from nemo_like import parts
 from nemo_like.errors import InputError, require_choice
 from nemo_like.files import is_vacant, read_json, require_version, require_writable, staged_folder, write_json
+from nemo_like.formats.attachments import copy_attachment
 from nemo_like.formats.weights import build_network, read_tensors, reading, write_tensors
-from nemo_like.model import Model
+from nemo_like.model import Attachment, Model, SearchRules
 from nemo_like.nn.decoder import DecoderConfig
-from nemo_like.nn.whisper_encoder import WINDOWS, WhisperEncoder, WhisperEncoderConfig
-from nemo_like.text.whisper_prompt import WhisperPrompt
-from nemo_like.text.whisper_tokenizer import WhisperTokenizer
 
 FORMAT_VERSION = 1
 DESCRIPTION_FILE = "nemo_like.json"
 WEIGHTS_FILE = "model.safetensors"
+RUN_MODEL_FOLDER = "model"
 CHECKPOINT_KEY = "nemo_like"
 _CHECKPOINT_PREFIX = "network."
 
-# A description names its parts from these tables, so loading one never imports or calls what it says.
-ENCODERS = {"whisper": (WhisperEncoder, WhisperEncoderConfig)}
-TOKENIZERS = {"whisper": WhisperTokenizer}
-PROMPTS = {"whisper": WhisperPrompt}
-
 
 def _describe(model: Model) -> dict[str, Any]:
-    encoder = model.network.encoder
-    encoder_name = next(name for name, (kind, _) in ENCODERS.items() if isinstance(encoder, kind))
+    encoder, tokenizer = model.network.encoder, model.tokenizer
     return {
         "format_version": FORMAT_VERSION,
-        "encoder": {"name": encoder_name, "settings": asdict(encoder.config)},
+        "encoder": {"name": parts.name_of(encoder, parts.ENCODERS), "settings": encoder.settings},
         "decoder": asdict(model.network.decoder.config),
-        "tokenizer": {"name": model.tokenizer.name, "files": sorted(model.tokenizer.files())},
-        "prompt": {"name": model.prompt.name, "settings": model.prompt.settings()},
+        "tokenizer": {"name": parts.name_of(tokenizer, parts.TOKENIZERS), "files": sorted(tokenizer.files())},
+        "prompt": {"name": parts.name_of(model.prompt, parts.PROMPTS), "settings": model.prompt.settings()},
         "window": model.window,
         "suppressed_tokens": model.suppressed_tokens,
         "suppressed_first_tokens": model.suppressed_first_tokens,
+        "search": asdict(model.search),
+        # Each file, and the name that it has in an archive.
+        "attachments": {f"attachment.{index}.bin": name for index, name in enumerate(model.attachments)},
         "extras": model.extras,
     }
 
 
+def other_files(description: Mapping[str, Any]) -> list[str]:
+    return [*description["tokenizer"]["files"], *description["attachments"], WEIGHTS_FILE]
+
+
 def restore_decoding(model: Model, description: Mapping[str, Any]) -> None:
     """Sets the parts of a description that training changes."""
-    require_choice("window", description["window"], WINDOWS)
+    require_choice("window", description["window"], model.network.encoder.windows)
     model.window = description["window"]
     model.suppressed_tokens = list(description["suppressed_tokens"])
     model.suppressed_first_tokens = list(description["suppressed_first_tokens"])
 
 
 def _build(
-    description: Mapping[str, Any], files: Mapping[str, bytes], weights: Mapping[str, Tensor]
+    description: Mapping[str, Any], files: Mapping[str, bytes], weights: Mapping[str, Tensor], folder: Path
 ) -> Model:
-    def part(kind: str, table: Mapping[str, Any]) -> Any:
-        require_choice(f"the {kind}", description[kind]["name"], table)
-        return table[description[kind]["name"]]
-
-    encoder_type, config_type = part("encoder", ENCODERS)
-    encoder_config = config_type(**description["encoder"]["settings"])
-    network = build_network(encoder_type, encoder_config, DecoderConfig(**description["decoder"]), weights)
-    tokenizer = part("tokenizer", TOKENIZERS).from_files(files)
-    prompt = part("prompt", PROMPTS)(tokenizer, **description["prompt"]["settings"])
-    model = Model(network, tokenizer, prompt, extras=description["extras"])
+    encoder, prompt = description["encoder"], description["prompt"]
+    encoder_type = parts.find(parts.ENCODERS, "encoder", encoder["name"])
+    prompt_type = parts.find(parts.PROMPTS, "prompt format", prompt["name"])
+    tokenizer = parts.find(parts.TOKENIZERS, "tokenizer", description["tokenizer"]["name"]).from_files(files)
+    model = Model(
+        build_network(encoder_type, encoder["settings"], DecoderConfig(**description["decoder"]), weights),
+        tokenizer,
+        prompt_type(tokenizer, **prompt["settings"]),
+        search=SearchRules(**description["search"]),
+        attachments={
+            name: Attachment(folder.resolve() / Path(file).name)
+            for file, name in description["attachments"].items()
+        },
+        extras=description["extras"],
+    )
     restore_decoding(model, description)
     return model
 
@@ -77,7 +83,10 @@ def save_folder(model: Model, folder: Path) -> None:
         write_tensors(staging / WEIGHTS_FILE, model.network.state_dict())
         for name, content in model.tokenizer.files().items():
             (staging / name).write_bytes(content)
-        write_json(staging / DESCRIPTION_FILE, _describe(model))
+        description = _describe(model)
+        for file, name in description["attachments"].items():
+            copy_attachment(model.attachments[name], staging / file)
+        write_json(staging / DESCRIPTION_FILE, description)
 
 
 def load_folder(folder: Path) -> Model:
@@ -85,7 +94,7 @@ def load_folder(folder: Path) -> Model:
     require_version(description, FORMAT_VERSION, folder / DESCRIPTION_FILE)
     with reading(folder):
         files = {name: (folder / Path(name).name).read_bytes() for name in description["tokenizer"]["files"]}
-        return _build(description, files, read_tensors(folder / WEIGHTS_FILE))
+        return _build(description, files, read_tensors(folder / WEIGHTS_FILE), folder)
 
 
 def checkpoint_entry(model: Model) -> dict[str, Any]:
@@ -105,4 +114,7 @@ def load_checkpoint(path: Path) -> Model:
             for name, tensor in checkpoint["state_dict"].items()
             if name.startswith(_CHECKPOINT_PREFIX)
         }
-        return _build(entry, entry["tokenizer_files"], weights)
+        # Attachments can be gigabytes, so a run keeps them only with its best model.
+        return _build(
+            entry, entry["tokenizer_files"], weights, path.absolute().parent.parent / RUN_MODEL_FOLDER
+        )

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from nemo_like.errors import InputError, first_line
 from nemo_like.nn.decoder import Decoder, DecoderConfig
+from nemo_like.nn.encoder import Encoder
 from nemo_like.nn.network import EncoderDecoder
-from nemo_like.nn.whisper_encoder import WhisperEncoder
 
 
 @contextmanager
@@ -41,12 +41,28 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     save_file(on_cpu, path, metadata={"format": "pt"})
 
 
+def drop_tied_output(weights: dict[str, Tensor], name: str) -> None:
+    output = weights.pop(name, None)
+    if output is not None and not torch.equal(weights.setdefault("decoder.embedding", output), output):
+        raise InputError(
+            "its output layer differs from the token embedding. Give a model where they are tied."
+        )
+
+
 def build_network(
-    encoder_type: type[WhisperEncoder], encoder: Any, decoder: DecoderConfig, weights: Mapping[str, Tensor]
+    encoder_type: type[Encoder],
+    encoder: Mapping[str, Any],
+    decoder: DecoderConfig,
+    weights: Mapping[str, Tensor],
 ) -> EncoderDecoder:
     # On the meta device, no time or memory goes on random weights that would be replaced.
-    with torch.device("meta"):
-        network = EncoderDecoder(encoder_type(encoder), Decoder(decoder))
+    with torch.device("meta" if encoder_type.is_all_state else "cpu"):
+        network = EncoderDecoder(encoder_type(**encoder), Decoder(decoder))
+    # Batch norm's step counters are not used, and some checkpoints leave them out.
+    counters = {
+        name: torch.tensor(0) for name in network.state_dict() if name.endswith("num_batches_tracked")
+    }
+    weights = counters | dict(weights)
     expected = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
     found = {name: tuple(tensor.shape) for name, tensor in weights.items()}
     if misfits := sorted(name for name in expected | found if expected.get(name) != found.get(name)):
@@ -56,5 +72,8 @@ def build_network(
             f"{found.get(name, 'missing')} and should be {expected.get(name, 'absent')}. "
             "Use a config and weights that were saved together."
         )
-    network.load_state_dict({name: tensor.float() for name, tensor in weights.items()}, assign=True)
+    in_fp32 = {
+        name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in weights.items()
+    }
+    network.load_state_dict(in_fp32, assign=True)
     return network.eval()

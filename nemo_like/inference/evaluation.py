@@ -12,6 +12,7 @@ from nemo_like.errors import InputError, Problem
 from nemo_like.inference.results import Result, transcribe_rows
 from nemo_like.inference.transcriber import Clip, DecodeOptions, Transcript
 from nemo_like.model import Model
+from nemo_like.text.protocols import Slots
 from nemo_like.text.scoring import Utterance, score
 
 FORMAT_VERSION = 1
@@ -30,7 +31,8 @@ class Evaluation:
 
 def as_utterance(model: Model, clip: Clip, reference: str, transcript: Transcript) -> Utterance:
     slots = model.prompt.resolve({**clip.slots, "source_lang": transcript.language})
-    return Utterance(clip.where, reference, transcript.text, slots["target_lang"])
+    target, plain = slots["target_lang"], model.prompt.plain_text(reference, slots)
+    return Utterance(clip.where, plain, transcript.text, target, is_translation=target != transcript.language)
 
 
 def evaluate_rows(
@@ -39,8 +41,7 @@ def evaluate_rows(
     options: DecodeOptions,
     *,
     normalizer: str = "auto",
-    language: str | None = None,
-    target_language: str | None = None,
+    overrides: Slots | None = None,
     stage: str = "Evaluating",
 ) -> Evaluation:
     """A row that fails is counted in `num_failed`, and left out of the rates."""
@@ -53,9 +54,7 @@ def evaluate_rows(
             rows[index] = dataclasses.replace(row, problem=str(error))
 
     started = time.perf_counter()
-    results = transcribe_rows(
-        model, rows, options, language=language, target_language=target_language, stage=stage
-    )
+    results = transcribe_rows(model, rows, options, overrides=overrides, stage=stage)
     elapsed = time.perf_counter() - started
 
     utterances, seconds, num_truncated = [], 0.0, 0

@@ -13,6 +13,7 @@ from nemo_like.files import to_json
 from nemo_like.inference.transcriber import Clip, DecodeOptions, Transcript, transcribe_clips
 from nemo_like.model import Model
 from nemo_like.progress import printable, warn
+from nemo_like.text.protocols import Slots
 
 FORMATS = ("txt", "jsonl")
 # An input row can be an earlier result.
@@ -38,19 +39,12 @@ def transcribe_rows(
     rows: Sequence[Row],
     options: DecodeOptions,
     *,
-    language: str | None = None,
-    target_language: str | None = None,
+    overrides: Slots | None = None,
     stage: str = "Transcribing",
 ) -> list[Result]:
     """Names each row that fails or is cut off in a warning, and carries on."""
-    model.prompt.resolve({"source_lang": language, "target_lang": target_language})
     clips = {
-        index: Clip(
-            row.where,
-            row.cut.duration,
-            partial(load_audio, row.cut),
-            slots_of(row.cut, language, target_language),
-        )
+        index: Clip(row.where, row.cut.duration, partial(load_audio, row.cut), slots_of(row.cut, overrides))
         for index, row in enumerate(rows)
         if row.cut is not None and row.problem is None
     }

@@ -103,6 +103,24 @@ def detect_languages(model: Model, audio: Sequence[np.ndarray]) -> list[str]:
         return [code for samples in starts for code in _detect(model, _listen(model, [samples], None))]
 
 
+def _checked_slots(model: Model, given: Slots) -> Slots:
+    slots = model.prompt.resolve(given)
+    if model.prompt.language_probe is None:
+        model.prompt.require_language(slots)
+        if len(model.prompt.encode(slots)) >= model.max_tokens:
+            raise InputError(f"its prompt fills the model's {model.max_tokens} tokens. Shorten its context.")
+    return slots
+
+
+def requested_slots(model: Model, language: str | None, target_language: str | None, slots: Slots) -> Slots:
+    """What flags or keywords ask of every clip, checked before any is decoded."""
+    for name in slots:
+        require_choice("A prompt slot of this model", name, model.prompt.slots)
+    requested = {**slots, "source_lang": language, "target_lang": target_language}
+    model.prompt.resolve(requested)
+    return requested
+
+
 def _decode(model: Model, windows: Sequence[_Window], options: DecodeOptions) -> None:
     jobs = [job for job, _ in windows]
     cross = _listen(model, [samples for _, samples in windows], options.window)
@@ -111,12 +129,19 @@ def _decode(model: Model, windows: Sequence[_Window], options: DecodeOptions) ->
         for job, language in zip(jobs, _detect(model, cross), strict=True):
             if job.slots["source_lang"] is None:
                 job.slots = model.prompt.resolve({**job.slots, "source_lang": language})
+    prompts = [model.prompt.encode(job.slots) for job in jobs]
     hypotheses = search(
         model.network.decoder,
         cross,
-        [model.prompt.encode(job.slots) for job in jobs],
+        prompts,
         eos_id=model.tokenizer.eos_id,
+        pad_id=model.tokenizer.pad_id,
         beam=options.beam,
+        per_token=model.search.per_token,
+        max_new_tokens=[
+            model.max_new_tokens(len(samples), len(prompt), options.beam)
+            for (_, samples), prompt in zip(windows, prompts, strict=True)
+        ],
         filters=[
             suppress(model.suppressed_tokens, model.device),
             suppress(model.suppressed_first_tokens, model.device, only_first=True),
@@ -153,7 +178,7 @@ def transcribe_clips(
         for index in sorted(range(len(clips)), key=lambda index: -clips[index].duration):
             clip = clips[index]
             try:
-                slots = model.prompt.resolve(clip.slots)
+                slots = _checked_slots(model, clip.slots)
                 audio = clip.load()
             except InputError as error:
                 results[index] = Problem(clip.where, str(error))

@@ -1,13 +1,15 @@
-"""The pre-norm Transformer text decoder, with its output tied to the token embedding."""
+"""The pre-norm Transformer text decoder, which every family shares."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemo_like.nn.cache import CrossCache, SelfCache
-from nemo_like.nn.layers import Attention, FeedForward, key_mask
+from nemo_like.nn.layers import Attention, FeedForward, key_mask, sinusoids
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,27 @@ class DecoderConfig:
     num_layers: int
     inner_width: int
     max_positions: int = 448
+    dropout: float = 0.0
+    # The defaults are Whisper's.
+    activation: str = "gelu"
+    key_bias: bool = False
+    learned_positions: bool = True
+    embedding_norm: bool = False
+    output_bias: bool = False
+    tied_output: bool = True
+
+
+CANARY_STYLE: dict[str, Any] = {
+    "activation": "relu",
+    "key_bias": True,
+    "learned_positions": False,
+    "embedding_norm": True,
+    "output_bias": True,
+}
+
+
+def fixed_positions(length: int, width: int) -> Tensor:
+    return sinusoids(torch.arange(length), width) / math.sqrt(width)
 
 
 class DecoderLayer(nn.Module):
@@ -25,34 +48,54 @@ class DecoderLayer(nn.Module):
         super().__init__()
         self.index = index
         self.self_attention_norm = nn.LayerNorm(config.width)
-        self.self_attention = Attention(config.width, config.num_heads)
+        self.self_attention = Attention(config.width, config.num_heads, key_bias=config.key_bias)
         self.cross_attention_norm = nn.LayerNorm(config.width)
-        self.cross_attention = Attention(config.width, config.num_heads)
+        self.cross_attention = Attention(config.width, config.num_heads, key_bias=config.key_bias)
         self.feed_forward_norm = nn.LayerNorm(config.width)
-        self.feed_forward = FeedForward(config.width, config.inner_width)
+        self.feed_forward = FeedForward(config.width, config.inner_width, config.activation)
+        self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, cross: CrossCache, cache: SelfCache | None, mask: Tensor | None) -> Tensor:
         normed = self.self_attention_norm(x)
         keys, values = self.self_attention.project(normed)
         if cache is not None:
             keys, values = cache.write(self.index, keys, values)
-        x = x + self.self_attention(normed, keys, values, mask, causal=cache is None)
+        x = x + self.dropout(self.self_attention(normed, keys, values, mask, causal=cache is None))
 
         # A clip's beams are neighbouring rows. Laid along time, they query one copy of its keys.
         keys, values = cross.keys[self.index], cross.values[self.index]
         by_clip = self.cross_attention_norm(x).reshape(len(keys), -1, x.shape[-1])
-        x = x + self.cross_attention(by_clip, keys, values, cross.mask).reshape(x.shape)
-        return x + self.feed_forward(self.feed_forward_norm(x))
+        x = x + self.dropout(self.cross_attention(by_clip, keys, values, cross.mask)).reshape(x.shape)
+        return x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))
 
 
 class Decoder(nn.Module):
+    positions: Tensor
+
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
+        if config.width % config.num_heads:
+            raise ValueError("width must be a multiple of num_heads")
         self.config = config
         self.embedding = nn.Parameter(torch.empty(config.vocab_size, config.width))
-        self.positions = nn.Parameter(torch.empty(config.max_positions, config.width))
+        positions = torch.empty(config.max_positions, config.width)
+        self.positions = nn.Parameter(positions) if config.learned_positions else nn.Buffer(positions)
+        self.embedding_norm = nn.LayerNorm(config.width) if config.embedding_norm else nn.Identity()
+        self.dropout = nn.Dropout(config.dropout)
         self.layers = nn.ModuleList(DecoderLayer(config, index) for index in range(config.num_layers))
         self.norm = nn.LayerNorm(config.width)
+        self.output_weight = None if config.tied_output else nn.Parameter(torch.empty_like(self.embedding))
+        self.output_bias = nn.Parameter(torch.zeros(config.vocab_size)) if config.output_bias else None
+
+    @torch.no_grad()
+    def initialize(self) -> None:
+        """Fills the tables that are left empty for a checkpoint. Tokens and positions get the same scale."""
+        self.positions.copy_(fixed_positions(*self.positions.shape))
+        for table in (self.embedding, self.output_weight):
+            if table is not None:
+                table.normal_(std=self.config.width**-0.5)
+        # A tied output would otherwise start out sure that each token repeats.
+        self.norm.weight.fill_(0.5)
 
     def listen(self, encoded: Tensor, lengths: Tensor) -> CrossCache:
         """Projects the encoder's output (clips, frames, width) for every layer, once."""
@@ -71,6 +114,7 @@ class Decoder(nn.Module):
         else:
             positions, mask = cache.positions_and_mask(tokens.shape[1])
         x = F.embedding(tokens, self.embedding) + F.embedding(positions, self.positions)
+        x = self.dropout(self.embedding_norm(x))
         for layer in self.layers:
             x = layer(x, cross, cache, mask)
         if cache is not None:
@@ -79,4 +123,5 @@ class Decoder(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """(..., width) -> (..., vocabulary) in fp32. The costliest product: pass only what is needed."""
-        return F.linear(hidden, self.embedding).float()
+        weight = self.embedding if self.output_weight is None else self.output_weight
+        return F.linear(hidden, weight, self.output_bias).float()

@@ -1,5 +1,7 @@
 """The pieces that encoders and the decoder share."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,6 +15,13 @@ def length_mask(lengths: Tensor, size: int) -> Tensor:
 def key_mask(lengths: Tensor, size: int) -> Tensor | None:
     """(batch, 1, 1, size), or None when nothing is padded, which allows the fastest attention kernels."""
     return None if bool((lengths == size).all()) else length_mask(lengths, size)[:, None, None]
+
+
+def sinusoids(positions: Tensor, width: int) -> Tensor:
+    """(time,) -> (time, width), with sines and cosines alternating."""
+    rates = torch.exp(torch.arange(0, width, 2, device=positions.device) * (-math.log(10_000) / width))
+    angles = positions[:, None] * rates
+    return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)
 
 
 class Attention(nn.Module):
@@ -43,10 +52,20 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, width: int, inner_width: int) -> None:
+    def __init__(
+        self,
+        width: int,
+        inner_width: int,
+        activation: str = "gelu",
+        dropout: float = 0.0,
+        *,
+        bias: bool = True,
+    ) -> None:
         super().__init__()
-        self.up = nn.Linear(width, inner_width)
-        self.down = nn.Linear(inner_width, width)
+        self.up = nn.Linear(width, inner_width, bias=bias)
+        self.activation = {"gelu": nn.GELU, "relu": nn.ReLU, "silu": nn.SiLU}[activation]()
+        self.dropout = nn.Dropout(dropout)
+        self.down = nn.Linear(inner_width, width, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(F.gelu(self.up(x)))
+        return self.down(self.dropout(self.activation(self.up(x))))

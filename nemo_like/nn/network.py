@@ -1,16 +1,17 @@
 """An audio encoder and the text decoder, as one module."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemo_like.nn.cache import CrossCache
 from nemo_like.nn.decoder import Decoder
+from nemo_like.nn.encoder import Encoder
 from nemo_like.nn.spec_augment import SpecAugment
-from nemo_like.nn.whisper_encoder import HOP, WhisperEncoder
 
 
 class EncoderDecoder(nn.Module):
-    def __init__(self, encoder: WhisperEncoder, decoder: Decoder) -> None:
+    def __init__(self, encoder: Encoder, decoder: Decoder) -> None:
         super().__init__()
         self.encoder = encoder
         self.decoder = decoder
@@ -21,11 +22,22 @@ class EncoderDecoder(nn.Module):
         """Zero-padded audio (batch, samples) -> what the decoder attends to."""
         features, frame_lens = self.encoder.extract(audio, audio_lens, window)
         if augment is not None:
-            features = augment(features, audio_lens // HOP)
+            features = augment(
+                features, frame_lens * audio_lens // self.encoder.padded_samples(audio_lens, window)
+            )
         return self.decoder.listen(*self.encoder(features, frame_lens))
 
-    def summed_loss(self, cross: CrossCache, tokens: Tensor, is_target: Tensor) -> Tensor:
-        """Cross-entropy summed over the `tokens` (batch, time) where `is_target` (batch, time) is true."""
-        hidden = self.decoder(tokens[:, :-1], cross)
-        wanted = is_target[:, 1:]
-        return F.cross_entropy(self.decoder.logits(hidden[wanted]), tokens[:, 1:][wanted], reduction="sum")
+    def summed_loss(self, cross: CrossCache, tokens: Tensor, is_target: Tensor, noise: float = 0.0) -> Tensor:
+        """Cross-entropy summed over the `tokens` (batch, time) where `is_target` (batch, time) is true.
+
+        A share `noise` of the earlier targets is shown to the decoder as other targets of the batch, so
+        that it listens instead of reciting a small corpus.
+        """
+        inputs, wanted = tokens[:, :-1], is_target[:, 1:]
+        targets = tokens[:, 1:][wanted]
+        if noise:
+            swapped = is_target[:, :-1] & (torch.rand(inputs.shape, device=inputs.device) < noise)
+            inputs = torch.where(swapped, targets[torch.randint_like(inputs, len(targets))], inputs)
+        return F.cross_entropy(
+            self.decoder.logits(self.decoder(inputs, cross)[wanted]), targets, reduction="sum"
+        )

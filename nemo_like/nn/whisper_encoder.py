@@ -1,17 +1,18 @@
 """Whisper's log-mel features and audio encoder, on the full window or one fitted to the clip."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nemo_like.nn.encoder import Encoder
 from nemo_like.nn.layers import Attention, FeedForward, key_mask, length_mask
 
 FFT_SIZE = 400
 HOP = 160
 SAMPLES_PER_POSITION = 2 * HOP
-WINDOWS = ("fit", "full")
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,14 @@ class EncoderLayer(nn.Module):
         return x + self.feed_forward(self.feed_forward_norm(x))
 
 
-class WhisperEncoder(nn.Module):
+class WhisperEncoder(Encoder):
+    windows = ("fit", "full")
+    is_all_state = True
     positions: Tensor
 
-    def __init__(self, config: WhisperEncoderConfig) -> None:
-        super().__init__()
+    def __init__(self, **settings: Any) -> None:
+        config = WhisperEncoderConfig(**settings)
+        super().__init__(**asdict(config))
         self.config = config
         self.max_samples = config.max_positions * SAMPLES_PER_POSITION
         self.features = WhisperFeatures(config.num_mels)
@@ -73,14 +77,12 @@ class WhisperEncoder(nn.Module):
         self.norm = nn.LayerNorm(config.width)
 
     def padded_samples(self, audio_lens: Tensor, window: str) -> Tensor:
-        """(batch,) -> (batch,): how many samples the encoder works on for each clip."""
         if window == "full":
             return torch.full_like(audio_lens, self.max_samples)
         positions = (audio_lens + SAMPLES_PER_POSITION - 1) // SAMPLES_PER_POSITION
         return ((positions + self.config.tail_positions) * SAMPLES_PER_POSITION).clamp(max=self.max_samples)
 
     def extract(self, audio: Tensor, audio_lens: Tensor, window: str) -> tuple[Tensor, Tensor]:
-        """Zero-padded audio (batch, samples) -> features (batch, mels, frames) and each row's frames."""
         if int(audio_lens.max()) > self.max_samples:
             raise ValueError(
                 f"A clip is longer than the encoder's {self.max_samples} samples. Chunk it first."

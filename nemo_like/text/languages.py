@@ -23,14 +23,28 @@ _NAMES = """
 _ALIASES = dict(pair.split(":") for pair in _NAMES.split())
 
 
+def _spellings(written: object) -> list[str]:
+    whole = str(written).strip().removeprefix("<|").removesuffix("|>").lower().replace("_", "-")
+    head = re.split(r"[- ]", whole)[0]
+    return [whole, head, _ALIASES.get(head, head)]
+
+
+def language_code(written: object) -> str | None:
+    """The code that a new model gives a language, if `written` can be one."""
+    _, head, named = _spellings(written)
+    code = head if len(head) <= 3 else named
+    return code if written is not None and re.fullmatch("[a-z]{2,3}", code) else None
+
+
 def resolve_language(written: object, known: Collection[str], field: str) -> str:
     """`en`, `EN`, `en-US`, `English` and `<|en|>` all give `en`."""
-    whole = str(written).strip().removeprefix("<|").removesuffix("|>").lower()
-    head = re.split(r"[-_ ]", whole)[0]
-    for code in (whole, head, _ALIASES.get(head, head)):
-        if code in known:
-            return code
+    if isinstance(written, str) and written in known:
+        return written
+    codes = {code.lower().split("-")[0]: code for code in known} | {code.lower(): code for code in known}
+    for spelling in _spellings(written):
+        if spelling in codes:
+            return codes[spelling]
     raise InputError(
         f"{field} is {str(written)[:40]!r}, a language that this model lacks. "
-        f"Use one of: {' '.join(sorted(known))}."
+        f"Use one of: {' '.join(sorted(known))}. Training can add one, with model.add_languages."
     )

@@ -2,15 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
+
+from nemo_like.errors import InputError
+from nemo_like.text.languages import resolve_language
 
 # A row's prompt fields. After `PromptFormat.resolve`, `source_lang` and `target_lang` are the model's
-# own codes, or None where they wait on language detection.
+# own codes, or None where they are not known yet.
 Slots = Mapping[str, Any]
+
+_IS_TRANSLATION = dict.fromkeys(("asr", "transcribe", "transcription"), False) | dict.fromkeys(
+    ("ast", "translate", "translation", "s2t_translation"), True
+)
 
 
 class Tokenizer(Protocol):
-    name: str
     eos_id: int
     pad_id: int
 
@@ -20,7 +26,11 @@ class Tokenizer(Protocol):
     def decode(self, ids: Sequence[int]) -> str:
         """Text without special tokens."""
 
-    def token_id(self, token: str) -> int: ...
+    def token_id(self, token: str) -> int:
+        """The id of a special token, such as `<|en|>`."""
+
+    def unknown_characters(self, text: str, language: str | None = None) -> list[str]:
+        """Those of `text` that would be encoded as the unknown token."""
 
     def files(self) -> dict[str, bytes]:
         """What a saved model needs to rebuild this tokenizer."""
@@ -34,18 +44,56 @@ class LanguageProbe:
     tokens: dict[str, int]
 
 
-class PromptFormat(Protocol):
-    name: str
-    languages: tuple[str, ...]
-    # The smallest and largest chunk of long audio. The largest is also the most that the model hears at once.
-    chunk_seconds: tuple[int, int]
-    language_probe: LanguageProbe | None
+class PromptFormat:
+    """Subclass it with `encode`, and list the tokens and the row fields that it uses."""
+
+    # A tokenizer that is built for a new model gets these, and a `<|code|>` for each language.
+    special_tokens: ClassVar[tuple[str, ...]] = ()
+    # The fields besides the languages that a flag or keyword may set.
+    slots: ClassVar[tuple[str, ...]] = ("task",)
+    language_probe: LanguageProbe | None = None
+    # Prompt tokens that are trained as targets, such as that of a language which detection must learn.
+    taught_tokens: tuple[int, ...] = ()
+
+    def __init__(self, tokenizer: Tokenizer, *, languages: Sequence[str], max_seconds: int = 40) -> None:
+        self.tokenizer = tokenizer
+        self.languages = tuple(languages)
+        # The smallest and largest chunk of long audio.
+        self.chunk_seconds = (max(2, max_seconds - 10), max_seconds)
+
+    def settings(self) -> dict[str, Any]:
+        """The keywords that rebuild this format beside its tokenizer."""
+        return {"languages": list(self.languages), "max_seconds": self.chunk_seconds[1]}
 
     def resolve(self, slots: Slots) -> Slots:
         """Checks the slots and fills in what follows from them. Raises InputError."""
+        source, target = (
+            None if slots.get(slot) is None else resolve_language(slots[slot], self.languages, label)
+            for slot, label in (("source_lang", "lang (source_lang)"), ("target_lang", "target_lang"))
+        )
+        if source is None and len(self.languages) == 1:
+            source = self.languages[0]
+        task = None if slots.get("task") is None else str(slots["task"]).strip().strip("<|>").lower()
+        if task is not None and task not in _IS_TRANSLATION:
+            raise InputError(f"task is {task[:40]!r}. Use transcribe or translate.")
+        if task is not None and _IS_TRANSLATION[task] and target is None:
+            target = resolve_language("en", self.languages, "With task=translate, target_lang")
+        return {**slots, "source_lang": source, "target_lang": target or source}
+
+    def require_language(self, slots: Slots) -> None:
+        if slots["source_lang"] is None:
+            raise InputError(
+                "it has no language. Give the row a lang or source_lang field, or set --language "
+                f"(data.language in training), to one of: {' '.join(sorted(self.languages))}."
+            )
 
     def encode(self, slots: Slots) -> list[int]:
-        """The prompt for resolved slots. Raises InputError if they lack a language."""
+        """The prompt, for resolved slots that have their languages."""
+        raise NotImplementedError
 
-    def settings(self) -> dict[str, Any]:
-        """The keyword arguments that rebuild this format beside its tokenizer."""
+    def encode_text(self, text: str, language: str | None, slots: Slots) -> list[int]:
+        return self.tokenizer.encode(text, language)
+
+    def plain_text(self, text: str, slots: Slots) -> str:
+        """A reference as it is scored: without any marks that `encode_text` turns into special tokens."""
+        return text

@@ -11,6 +11,7 @@ from rapidfuzz.distance import Levenshtein
 from nemo_like.text.alignment import align, word_diff
 from nemo_like.text.normalizers import choose_normalizer, has_case_or_punctuation, normalized_words
 from nemo_like.text.scripts import join_words
+from nemo_like.text.translation import score_translations
 
 _NUM_RESAMPLES = 1_000
 _NUM_WORST = 5
@@ -24,6 +25,7 @@ class Utterance:
     reference: str
     prediction: str
     language: str | None = None
+    is_translation: bool = False
 
 
 def percent(errors: float, total: float) -> float:
@@ -67,6 +69,9 @@ def score(
     scores: dict[str, Any] = {}
     for name, values in counts.items():
         scores[name], scores[f"{name}_interval"] = _rate_and_interval(values) if values else (None, None)
+
+    if translations := [(u.reference, u.prediction, u.language) for u in utterances if u.is_translation]:
+        scores |= score_translations(translations)
 
     edits = {"substitutions": 0, "deletions": 0, "insertions": 0}
     for stretch in (stretch for pair in pairs for stretch in align(*pair) if not stretch.is_correct):

@@ -1,17 +1,14 @@
 """Whisper's prompt: start, language, task, and no timestamps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nemo_like.errors import InputError
-from nemo_like.text.languages import resolve_language
-from nemo_like.text.protocols import LanguageProbe, Slots, Tokenizer
-
-_TRANSLATION_TASKS = ("translate", "translation", "ast", "s2t_translation")
+from nemo_like.text.protocols import LanguageProbe, PromptFormat, Slots, Tokenizer
 
 
-class WhisperPrompt:
-    name = "whisper"
+class WhisperPrompt(PromptFormat):
+    special_tokens = ("<|startoftranscript|>", "<|translate|>", "<|transcribe|>", "<|notimestamps|>")
 
     def __init__(
         self,
@@ -20,50 +17,37 @@ class WhisperPrompt:
         languages: Sequence[str],
         multilingual: bool = True,
         max_seconds: int = 30,
+        added: Mapping[str, str] | None = None,
     ) -> None:
-        self.languages = tuple(languages)
-        self.multilingual = multilingual
-        self.chunk_seconds = (max(2, max_seconds * 2 // 3), max_seconds)
-        self._tokenizer = tokenizer
+        """`added` maps each language that fine-tuning added to the code in its token: its own, or another's."""
+        super().__init__(tokenizer, languages=languages, max_seconds=max_seconds)
+        self.multilingual, self.added = multilingual, dict(added or {})
         self._start = tokenizer.token_id("<|startoftranscript|>")
         self._no_timestamps = tokenizer.token_id("<|notimestamps|>")
-        self.language_probe: LanguageProbe | None = None
         if multilingual:
-            tokens = {code: tokenizer.token_id(f"<|{code}|>") for code in languages}
+            tokens = {code: tokenizer.token_id(f"<|{self.added.get(code, code)}|>") for code in languages}
             self.language_probe = LanguageProbe([self._start], tokens)
+            self.taught_tokens = tuple(tokens[code] for code in self.added)
 
     def settings(self) -> dict[str, Any]:
-        return {
-            "languages": list(self.languages),
-            "multilingual": self.multilingual,
-            "max_seconds": self.chunk_seconds[1],
-        }
+        return super().settings() | {"multilingual": self.multilingual, "added": self.added}
 
     def resolve(self, slots: Slots) -> Slots:
-        source, target = (
-            resolve_language(slots[slot], self.languages, label) if slots.get(slot) is not None else None
-            for slot, label in (("source_lang", "the language"), ("target_lang", "the target language"))
-        )
-        if target is None and str(slots.get("task")).lower() in _TRANSLATION_TASKS:
-            target = "en"
-        if source is None and not self.multilingual:
-            source = "en"
+        resolved = dict(super().resolve(slots))
+        source, target = resolved["source_lang"], resolved["target_lang"]
         if target not in (None, "en"):
             # Whisper translates only into English, so any other target is also what is spoken.
-            source = source or target
-            if source != target:
+            if source not in (None, target):
                 raise InputError(
                     f"Whisper cannot translate {source} into {target}. "
                     "Set the target language to en, or leave it out."
                 )
-        return {"source_lang": source, "target_lang": target or source}
+            resolved["source_lang"] = target
+        return resolved
 
     def encode(self, slots: Slots) -> list[int]:
-        if not self.multilingual:
+        if self.language_probe is None:
             return [self._start, self._no_timestamps]
-        source = slots["source_lang"]
-        if source is None:
-            raise InputError('it has no language. Give it one, such as "lang": "en".')
-        task = "transcribe" if slots["target_lang"] == source else "translate"
-        language_and_task = [self._tokenizer.token_id(f"<|{name}|>") for name in (source, task)]
-        return [self._start, *language_and_task, self._no_timestamps]
+        task = "<|transcribe|>" if slots["target_lang"] == slots["source_lang"] else "<|translate|>"
+        language = self.language_probe.tokens[slots["source_lang"]]
+        return [self._start, language, self.tokenizer.token_id(task), self._no_timestamps]

@@ -13,8 +13,6 @@ _FILE = "tokenizer.json"
 
 
 class WhisperTokenizer:
-    name = "whisper"
-
     def __init__(self, definition: str) -> None:
         """`definition` is the content of a tokenizer.json."""
         self.definition = definition
@@ -48,6 +46,9 @@ class WhisperTokenizer:
     def encode(self, text: str, language: str | None = None) -> list[int]:
         # Whisper learnt transcripts that begin with a space. Without it, the first word has other ids.
         return self._bpe.encode(with_leading_space(" ".join(text.split())), add_special_tokens=False).ids
+
+    def unknown_characters(self, text: str, language: str | None = None) -> list[str]:
+        return []  # Its pieces are bytes.
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._bpe.decode([int(token) for token in ids], skip_special_tokens=True).strip()

@@ -20,7 +20,9 @@ from nemo_like.training.settings import TRAINER_KEYS, Settings, check
 
 Overrides = str | Sequence[str] | Mapping[str, Any]
 
-_PATH_KEYS = ("out", "model.pretrained", "data.train", "data.val", "data.test")
+_PATH_KEYS = ("out", "model.pretrained", "model.tokenizer", "data.train", "data.val", "data.test")
+# Their keys are the arguments of whichever part is chosen.
+_OPEN_SECTIONS = ("model.encoder.", "model.decoder.")
 
 
 def conf_folder() -> Path:
@@ -69,13 +71,18 @@ def _prepare(override: str, known: set[str]) -> str:
     if not equals and not written.startswith("~"):
         raise InputError(f"{override} is not a setting. Write KEY=VALUE, such as data.train=train.jsonl.")
     if key.isidentifier() and (conf_folder() / key).is_dir() and not value.startswith("{"):
-        require_choice(key, value.strip("'\""), sorted(p.stem for p in (conf_folder() / key).glob("*.yaml")))
+        options = sorted(path.stem for path in (conf_folder() / key).glob("*.yaml"))
+        for option in value.strip("[]").split(","):
+            require_choice(key, option.strip("'\" "), options)
         return f"{key}={value}"
-    if key not in known and not any(name.startswith(f"{key}.") for name in known):
+    is_section = any(name.startswith(f"{key}.") for name in known)
+    if key not in known and not is_section and not key.startswith(_OPEN_SECTIONS):
         raise InputError(f"{key} is not a setting.{suggest(key, known)} See `nemo-like train --help`.")
     if written.startswith("~"):
         return override
     is_grammar = value == "null" or (value[:1] + value[-1:]) in ("[]", "{}", "''", '""')
+    if key == "model.add_languages" and not value.startswith("["):
+        value = f"[{value}]"
     if key in _PATH_KEYS and not is_grammar:
         # Hydra's grammar refuses spaces, commas, brackets and letters beyond ASCII unless they are quoted.
         value = _quoted(value)

@@ -22,7 +22,7 @@ from nemo_like.inference.transcriber import detect_languages
 from nemo_like.model import Model
 from nemo_like.progress import counted, is_first_process, notice, warn
 
-Source: TypeAlias = Data | Mapping[str, Any]
+Source: TypeAlias = Data | Mapping[str, Any] | Row
 Sources: TypeAlias = Source | Sequence[Source]
 
 _MAX_UNUSABLE_SHARE = 0.1
@@ -32,6 +32,8 @@ _MIN_AGREEMENT = 2 / 3
 
 
 def _read_source(source: Source, setting: str) -> list[Row]:
+    if isinstance(source, Row):
+        return [source]
     entry: dict[str, Any] = dict(source) if isinstance(source, Mapping) else {"path": source}
     if unknown := sorted(entry.keys() - {"path", "language"}):
         raise InputError(f"{setting} has a source with {unknown[0]}. A source takes only path and language.")
@@ -43,10 +45,17 @@ def _read_source(source: Source, setting: str) -> list[Row]:
     return [_in_language(row, entry["language"]) for row in rows]
 
 
+def read_sources(setting: str, sources: Sources) -> list[Row]:
+    listed = sources if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
+    if not (rows := [row for source in listed for row in _read_source(source, setting)]):
+        raise InputError(f"{setting} has no rows. Give a manifest or a folder of audio.")
+    return rows
+
+
 def _in_language(row: Row, language: str) -> Row:
     if row.cut is None:
         return row
-    slots = slots_of(row.cut, language)
+    slots = slots_of(row.cut, {"source_lang": language})
     fields = {"source_lang": language, "target_lang": slots["target_lang"] or ""}
     # A saved split must name the language too, or `evaluate` would detect one.
     if "audio_filepath" in row.portable:
@@ -64,10 +73,7 @@ class Corpus:
     def __init__(self, setting: str, sources: Sources, model: Model) -> None:
         self.setting = setting
         self._model = model
-        listed = sources if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
-        self.rows = [row for source in listed for row in _read_source(source, setting)]
-        if not self.rows:
-            raise InputError(f"{setting} has no rows. Give a manifest or a folder of audio.")
+        self.rows = read_sources(setting, sources)
         self.num_read = len(self.rows)
         self.skipped: dict[str, Problem] = {}
         self.digest = ""
@@ -103,7 +109,7 @@ class Corpus:
     def fill_language(self, language: str | None) -> str | None:
         """Gives `language`, or else a detected one, to the rows that have none. Returns the one used."""
         lacking = {index: row.cut for index, row in enumerate(self.rows) if self._lacks_language(row.cut)}
-        if language is None:
+        if language is None and self._model.prompt.language_probe is not None:
             language = self._detect_language([cut for cut in lacking.values() if not is_tokenized(cut)])
         if language is not None:
             for index in lacking:

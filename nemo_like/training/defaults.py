@@ -10,7 +10,9 @@ from nemo_like.inference.devices import has_fast_bf16
 
 _TINY_PARAMETERS = 38e6
 _CLIPS_PER_BATCH = 12
-_WANTED_STEPS = 600
+# The steps to aim for, and the fewest and most passes over the data that may give them.
+_FINE_TUNING_LENGTH = (600, 2, 10)
+_NEW_MODEL_LENGTH = (3_000, 10, 100)
 
 
 def learning_rate(num_parameters: int) -> float:
@@ -18,8 +20,13 @@ def learning_rate(num_parameters: int) -> float:
     return float(f"{5e-5 * min(1.0, _TINY_PARAMETERS / num_parameters) ** 0.6:.1e}")
 
 
-def warmup_steps(total_steps: float) -> int:
-    return math.ceil(min(total_steps / 10, 500))
+def new_model_rate(num_parameters: int) -> float:
+    """1e-3 up to 10M parameters, falling to 3e-4 at 1B."""
+    return float(f"{1e-3 * min(1.0, 10e6 / num_parameters) ** 0.26:.1e}")
+
+
+def warmup_steps(total_steps: float, most: int = 500) -> int:
+    return math.ceil(min(total_steps / 10, most))
 
 
 def rate_factor(step: int, warmup: int, total_steps: float) -> float:
@@ -34,9 +41,12 @@ def batch_duration(padded_seconds: np.ndarray) -> float:
     return float(math.ceil(max(30.0, _CLIPS_PER_BATCH * padded_seconds.mean())))
 
 
-def max_epochs(steps_per_epoch: int) -> int:
-    """A small corpus needs more passes to get enough steps, and overfits past about ten."""
-    return min(max(2, math.ceil(_WANTED_STEPS / steps_per_epoch)), 10)
+def max_epochs(
+    steps_per_epoch: int, target_steps: int | None, max_passes: int | None, *, is_new: bool
+) -> int:
+    """A small corpus needs more passes to get enough steps, and overfits after too many."""
+    steps, fewest, most = _NEW_MODEL_LENGTH if is_new else _FINE_TUNING_LENGTH
+    return min(max(fewest, math.ceil((target_steps or steps) / steps_per_epoch)), max_passes or most)
 
 
 def steps_between_validations(total_steps: int) -> int:

@@ -21,14 +21,22 @@ from nemo_like.files import (
     write_json,
     write_lines,
 )
-from nemo_like.formats.models import RUN_MODEL_FOLDER
+from nemo_like.formats.native import RUN_MODEL_FOLDER
 from nemo_like.model import Model
 from nemo_like.training.settings import Settings
 
 FORMAT_VERSION = 1
 
 # These change where or how fast a run goes, and not what it learns. Paths are compared by content.
-_FREE_SETTINGS = {"out", "model.pretrained", "data.train", "data.val", "data.test", "data.num_workers"} | {
+_FREE_SETTINGS = {
+    "out",
+    "model.pretrained",
+    "model.tokenizer",
+    "data.train",
+    "data.val",
+    "data.test",
+    "data.num_workers",
+} | {
     "checkpoint.every_n_steps",
     "trainer.accelerator",
     "trainer.enable_progress_bar",

@@ -17,7 +17,6 @@ from nemo_like.formats import native
 from nemo_like.model import Model
 from nemo_like.nn.layers import length_mask
 from nemo_like.nn.spec_augment import SpecAugment
-from nemo_like.nn.whisper_encoder import WINDOWS
 from nemo_like.text.normalizers import NORMALIZERS
 from nemo_like.training import defaults, validation
 from nemo_like.training.datamodule import SpeechDataModule
@@ -51,6 +50,8 @@ class SpeechModule(LightningModule):
         window: str = "fit",
         decode_window: str = "auto",
         spec_augment: Mapping[str, float] | None = None,
+        token_noise: float = 0.0,
+        loss_on_prompt: bool = False,
         metric: str = "wer",
         normalizer: str = "auto",
     ) -> None:
@@ -58,8 +59,11 @@ class SpeechModule(LightningModule):
         require_at_least("optim.lr", lr, 0)
         require_at_least("optim.warmup_steps", warmup_steps, 0)
         require_at_least("optim.weight_decay", weight_decay, 0)
-        require_choice("model.window", window, WINDOWS)
-        require_choice("model.decode_window", decode_window, ("auto", *WINDOWS))
+        if not 0 <= token_noise < 1:
+            raise InputError(f"model.token_noise cannot be {token_noise}. Give a share from 0 to below 1.")
+        windows = model.network.encoder.windows
+        require_choice("model.window", window, windows)
+        require_choice("model.decode_window", decode_window, ("auto", *windows))
         require_choice("validation.metric", metric, validation.METRICS)
         require_choice("validation.normalizer", normalizer, NORMALIZERS)
         self.model = model
@@ -68,24 +72,30 @@ class SpeechModule(LightningModule):
         self.window, self.metric = window, metric
         self.last_validation: validation.Validation | None = None
         self.step_loss = math.nan
-        self._warmup_steps, self._weight_decay, self._normalizer = warmup_steps, weight_decay, normalizer
+        self.warmup_steps = warmup_steps
+        self._weight_decay, self._normalizer = weight_decay, normalizer
+        self._token_noise, self._loss_on_prompt = token_noise, loss_on_prompt
         self._augment = _spec_augment(spec_augment or {})
-        undecided = WINDOWS if window == "fit" else ("full",)
+        undecided = windows if window == "fit" else ("full",)
         self._decode_windows = undecided if decode_window == "auto" else (decode_window,)
         self._is_trained = False
         self._step_totals: list[Tensor] = []
         self._tallies: dict[str, validation.Tally] = {}
 
     def _summed_loss(
-        self, batch: PromptedAudioToTextMiniBatch, rows: list[int], window: str, augment: SpecAugment | None
+        self, batch: PromptedAudioToTextMiniBatch, rows: list[int], window: str
     ) -> tuple[Tensor, Tensor]:
         """The loss summed over the targets of `rows`, and their number."""
         audio_lens, token_lens = batch.audio_lens[rows], batch.prompted_transcript_lens[rows]
         tokens = batch.prompted_transcript[rows, : int(token_lens.max())]
         width = tokens.shape[1]
-        is_target = length_mask(token_lens, width) & ~length_mask(batch.prompt_lens[rows], width)
+        is_target = length_mask(token_lens, width)
+        if not self._loss_on_prompt:
+            is_taught = torch.isin(tokens, tokens.new_tensor(self.model.prompt.taught_tokens))
+            is_target &= ~length_mask(batch.prompt_lens[rows], width) | is_taught
+        augment, noise = (self._augment, self._token_noise) if self.training else (None, 0.0)
         cross = self.network.listen(batch.audio[rows, : int(audio_lens.max())], audio_lens, window, augment)
-        return self.network.summed_loss(cross, tokens, is_target), is_target[:, 1:].sum()
+        return self.network.summed_loss(cross, tokens, is_target, noise), is_target[:, 1:].sum()
 
     def _why_too_long(self, batch: PromptedAudioToTextMiniBatch) -> list[str | None]:
         if batch.chunk_cut_index is not None:
@@ -119,7 +129,7 @@ class SpeechModule(LightningModule):
                 batch.prompted_transcript, batch.prompt_lens, batch.prompted_transcript_lens, strict=True
             )
             self.model.allow_tokens_of(tokens[start:end].tolist() for tokens, start, end in rows)
-        loss, num_targets = self._summed_loss(batch, list(range(len(reasons))), self.window, self._augment)
+        loss, num_targets = self._summed_loss(batch, list(range(len(reasons))), self.window)
         self._step_totals.append(torch.stack([loss.detach(), num_targets]))
         return loss / _NOMINAL_TARGETS
 
@@ -156,7 +166,7 @@ class SpeechModule(LightningModule):
         optimizer = torch.optim.AdamW(groups, lr=self.lr, betas=(0.9, 0.98), eps=1e-6, fused=fused)
         total = self.trainer.estimated_stepping_batches
         total = math.inf if total < 0 else total
-        warmup = defaults.warmup_steps(total) if self._warmup_steps is None else self._warmup_steps
+        warmup = defaults.warmup_steps(total) if self.warmup_steps is None else self.warmup_steps
         schedule = LambdaLR(optimizer, lambda step: defaults.rate_factor(step, warmup, total))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
@@ -180,7 +190,7 @@ class SpeechModule(LightningModule):
         for window, tally in self._tallies.items():
             tally.utterances += validation.decode_batch(self.model, batch, window)
             if short_enough:
-                loss, num_targets = self._summed_loss(batch, short_enough, window, None)
+                loss, num_targets = self._summed_loss(batch, short_enough, window)
                 tally.summed_loss += float(loss)
                 tally.num_targets += int(num_targets)
 

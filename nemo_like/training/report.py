@@ -93,6 +93,6 @@ def describe(report: dict[str, Any], out: Path) -> Iterator[str]:
 
 
 def next_command(report: dict[str, Any], out: Path) -> str:
-    language = [] if report["language"] is None else ["--language", report["language"]]
+    language = [] if report["main_language"] is None else ["--language", report["main_language"]]
     folder = f"./{out}" if str(out).startswith("-") else str(out)
     return shlex.join(["nemo-like", "transcribe", folder, "YOUR_AUDIO", *language])

@@ -2,11 +2,14 @@
 
 import dataclasses
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from lightning import Trainer
 
+from nemo_like.data.cuts import is_tokenized, slots_of
+from nemo_like.data.rows import Row
 from nemo_like.files import PathLike, read_json, require_version, write_json
 from nemo_like.formats.models import load_model
 from nemo_like.formats.weights import read_tensors, reading
@@ -14,14 +17,18 @@ from nemo_like.inference.evaluation import Evaluation, evaluate_rows
 from nemo_like.inference.transcriber import DecodeOptions
 from nemo_like.model import Model
 from nemo_like.progress import clock, counted, is_first_process, notice, printable
+from nemo_like.training import defaults
 from nemo_like.training import report as reporting
 from nemo_like.training.callbacks import AtomicCheckpointIO, KeepBest, KeepLast, ShowProgress
 from nemo_like.training.config import Overrides, compose_settings, read_config_file
-from nemo_like.training.corpus import Corpus
+from nemo_like.training.corpus import Corpus, read_sources
 from nemo_like.training.datamodule import SpeechDataModule
 from nemo_like.training.folder import RunFolder, identity, model_digest
 from nemo_like.training.module import SpeechModule
+from nemo_like.training.new_languages import add_languages
+from nemo_like.training.scratch import new_model
 from nemo_like.training.settings import Settings
+from nemo_like.training.texts import texts_by_language, warn_of_text_faults
 from nemo_like.training.trainer import build_trainer, fill_defaults, lightning_session
 
 
@@ -45,13 +52,30 @@ def train(*overrides: Overrides, config: PathLike | None = None, **settings: Any
     return report
 
 
+def _starting_model(settings: Settings, rows: list[Row]) -> Model:
+    """The same model each time that it is called, so a resumed run and the test's `before` agree with it."""
+    options, language = settings.model, settings.data.language
+    if options.pretrained is None:
+        return new_model(options, rows, language, settings.seed)
+    model = load_model(options.pretrained)
+    if options.add_languages:
+        add_languages(model, options.add_languages, texts_by_language(rows, language), options.vocab_size)
+    return model
+
+
 def _build_module(model: Model, settings: Settings) -> SpeechModule:
+    optim = settings.optim
+    by_size = defaults.learning_rate if settings.model.pretrained else defaults.new_model_rate
     return SpeechModule(
         model,
+        lr=float(f"{optim.lr_scale * by_size(model.num_parameters):.3g}") if optim.lr is None else optim.lr,
+        warmup_steps=optim.warmup_steps,
+        weight_decay=optim.weight_decay,
         window=settings.model.window,
         decode_window=settings.model.decode_window,
         spec_augment=settings.model.spec_augment,
-        **dataclasses.asdict(settings.optim),
+        token_noise=settings.model.token_noise,
+        loss_on_prompt=settings.model.loss_on_prompt,
         **dataclasses.asdict(settings.validation),
     )
 
@@ -62,17 +86,21 @@ class _Run:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.folder = RunFolder(Path(str(settings.out)).expanduser())
-        self.model = load_model(str(settings.model.pretrained))
+        self.is_new = settings.model.pretrained is None
+        self.rows = read_sources("data.train", settings.data.train)
+        self.model = _starting_model(settings, self.rows)
         self.module = _build_module(self.model, settings)
-        data = dataclasses.asdict(settings.data)
+        data = dataclasses.asdict(settings.data) | {"train": self.rows}
         test = data.pop("test")
         self.data = SpeechDataModule(self.model, **data, seed=settings.seed)
+        warn_of_text_faults(self.model, self.data.train_cuts, is_new_model=self.is_new)
         self.test = None if test is None else Corpus("data.test", test, self.model)
         if self.test is not None:
             self.test.fill_language(self.data.language)
             self.test.drop_unusable(for_training=False)
         contents = {
-            "model.pretrained": model_digest(self.model),
+            # Random weights differ between processors, and the settings already fix them.
+            "model.pretrained": None if self.is_new else model_digest(self.model),
             "data.train": self.data.train_corpus.digest,
             "data.val": None if self.data.held_out_by else self.data.val_corpus.digest,
             "data.test": self.test.digest if self.test else None,
@@ -91,20 +119,34 @@ class _Run:
         data = self.data
         seconds = sum(cut.duration for cut in data.train_cuts)
         origin = f" held out by {data.held_out_by} ({self.folder.val_split})" if data.held_out_by else ""
+        has_choice = len(self.model.network.encoder.windows) > 1
+        window = f"with the {self.module.window} window, " if has_choice else ""
+        if self.is_new:
+            vocabulary = self.model.network.decoder.config.vocab_size
+            notice(f"A new model of {self.model.num_parameters:,} parameters and {vocabulary:,} tokens.")
         notice(
             f"Training on {counted(len(data.train_rows), 'row')} ({clock(seconds)} of audio), "
             f"validating on {len(data.val_rows):,}{origin}."
         )
         notice(
             f"{counted(total_steps, 'step')} of up to {resolved.data.batch_duration:g} s a batch, "
-            f"at a peak rate of {resolved.optim.lr:g}, with the {self.module.window} window, "
+            f"at a peak rate of {resolved.optim.lr:g}, {window}"
             f"on {trainer.strategy.root_device} in {trainer.precision}."
         )
 
     def carry_out(self) -> dict[str, Any]:
         started, settings, folder = time.monotonic(), self.settings, self.folder
         stream, batch_duration = self.data.plan(self.module.window)
-        options, total_steps = fill_defaults(settings.trainer, stream.batches_per_pass)
+        optim = settings.optim
+        options, total_steps = fill_defaults(
+            settings.trainer,
+            stream.batches_per_pass,
+            lambda steps: defaults.max_epochs(
+                steps, optim.target_steps, optim.max_passes, is_new=self.is_new
+            ),
+        )
+        if self.is_new and optim.warmup_steps is None:
+            self.module.warmup_steps = defaults.warmup_steps(total_steps, most=5_000)
         resolved = dataclasses.replace(
             settings,
             data=dataclasses.replace(
@@ -146,12 +188,21 @@ class _Run:
             write_json(folder.report, report)
         return report
 
-    def _score_test(self, name: PathLike, trainer: Trainer, stage: str) -> Evaluation:
+    def _score_test(self, model: Model, trainer: Trainer, stage: str) -> Evaluation:
         assert self.test is not None
-        model = load_model(name)
         model.network.to(trainer.strategy.root_device)
         normalizer = self.settings.validation.normalizer
         return evaluate_rows(model, self.test.rows, DecodeOptions(), normalizer=normalizer, stage=stage)
+
+    def _main_language(self) -> str | None:
+        """The commonest in training: not every model can detect a language."""
+        prompt = self.model.prompt
+        spoken = Counter(
+            prompt.resolve(slots_of(cut))["source_lang"]
+            for cut in self.data.train_cuts
+            if not is_tokenized(cut)
+        )
+        return spoken.most_common(1)[0][0] if spoken else None
 
     def _report(self, trainer: Trainer) -> dict[str, Any]:
         first, best, history = self.keeper.first, self.keeper.best, self.keeper.history
@@ -160,9 +211,9 @@ class _Run:
         corpora = [self.data.train_corpus, self.data.val_corpus]
         if self.test is not None and trainer.is_global_zero:
             before = self._score_test(
-                str(self.settings.model.pretrained), trainer, "Testing the starting model"
+                _starting_model(self.settings, self.rows), trainer, "Testing the starting model"
             )
-            after = self._score_test(self.folder.model, trainer, "Testing the best model")
+            after = self._score_test(load_model(self.folder.model), trainer, "Testing the best model")
             test = {"before": before.scores, "after": after.scores}
             compared = (before.utterances, after.utterances)
             self.test.skipped |= {problem.where: problem for problem in after.problems}
@@ -171,6 +222,7 @@ class _Run:
             "format_version": reporting.FORMAT_VERSION,
             "pretrained": self.settings.model.pretrained,
             "language": self.data.language,
+            "main_language": self._main_language(),
             "metric": self.module.metric,
             "verdict": reporting.verdict(history, self.module.metric),
             "steps": trainer.global_step,

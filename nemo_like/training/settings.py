@@ -21,6 +21,14 @@ TRAINER_KEYS = frozenset(inspect.signature(Trainer.__init__).parameters) - _RESE
 @dataclass
 class ModelSettings:
     pretrained: str | None
+    add_languages: list[Any]
+    encoder: dict[str, Any] | None
+    decoder: dict[str, Any] | None
+    prompt: str
+    tokenizer: str | None
+    vocab_size: int
+    loss_on_prompt: bool
+    token_noise: float
     window: str
     decode_window: str
     spec_augment: dict[str, float]
@@ -39,6 +47,9 @@ class DataSettings:
 @dataclass
 class OptimSettings:
     lr: float | None
+    lr_scale: float
+    target_steps: int | None
+    max_passes: int | None
     warmup_steps: int | None
     weight_decay: float
 
@@ -75,13 +86,21 @@ class Settings:
 def check(settings: Settings) -> None:
     """The settings that only a run has. The Lightning modules check their own arguments."""
     required = {
-        "model.pretrained=openai/whisper-tiny": settings.model.pretrained,
+        "model.pretrained=openai/whisper-tiny": settings.model.pretrained or settings.model.encoder,
         "data.train=train.jsonl": settings.data.train,
         "out=run": settings.out,
     }
     if missing := [example for example, value in required.items() if value in (None, "", [])]:
         names = " and ".join(example.split("=")[0] for example in missing)
         raise InputError(f"{names} must be set. Add, for example: {' '.join(missing)}")
+    for name in ("target_steps", "max_passes"):
+        require_at_least(f"optim.{name}", getattr(settings.optim, name), 1)
+    require_at_least("optim.lr_scale", settings.optim.lr_scale, 0)
+    require_at_least("model.vocab_size", settings.model.vocab_size, 1)
+    if settings.model.pretrained and settings.model.tokenizer:
+        raise InputError(
+            "A pretrained model keeps its tokenizer. Remove model.tokenizer, or use model.add_languages."
+        )
     require_choice("logger.name", settings.logger.name, ["csv"])
     require_at_least("checkpoint.every_n_steps", settings.checkpoint.every_n_steps, 1)
 

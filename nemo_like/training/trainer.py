@@ -3,7 +3,7 @@
 import logging
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -66,7 +66,9 @@ def build_trainer(options: dict[str, Any], **own: Any) -> Trainer:
         raise InputError(f"A trainer setting is not valid: {first_line(error)}.") from None
 
 
-def fill_defaults(options: dict[str, Any], batches_per_pass: int) -> tuple[dict[str, Any], int]:
+def fill_defaults(
+    options: dict[str, Any], batches_per_pass: int, epochs_for: Callable[[int], int]
+) -> tuple[dict[str, Any], int]:
     """`options` with the precision, length and validation points worked out, and the number of steps."""
     options = {key: value for key, value in options.items() if value is not None}
     # Only a Trainer can say which device, and how many of them, the options mean.
@@ -79,7 +81,7 @@ def fill_defaults(options: dict[str, Any], batches_per_pass: int) -> tuple[dict[
     num_batches = min(num_batches, limit) if isinstance(limit, int) else max(1, int(num_batches * limit))
     steps_per_epoch = math.ceil(num_batches / accumulation)
     if options.get("max_epochs", -1) == -1:
-        options["max_epochs"] = -1 if trial.max_steps > 0 else defaults.max_epochs(steps_per_epoch)
+        options["max_epochs"] = -1 if trial.max_steps > 0 else epochs_for(steps_per_epoch)
     total_steps = min(n for n in (trial.max_steps, options["max_epochs"] * steps_per_epoch) if n > 0)
 
     interval = options.get("val_check_interval")

@@ -119,3 +119,9 @@ def test_our_own_folder_loads_from_the_hub(hub, model):
 def test_a_missing_model_is_named(hub, name):
     with pytest.raises(InputError, match=name):
         nemo_like.load(name)
+
+
+def test_a_nemo_archive_loads_from_the_hub(hub, canary):
+    nemo_like.export(canary, hub[0] / "canary.nemo", to="nemo")
+    (hub[0] / "config.json").write_text("{}")
+    assert same_weights(nemo_like.load("someone/canary"), canary) and set(hub[1]) == {"canary.nemo"}

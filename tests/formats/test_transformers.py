@@ -103,7 +103,7 @@ def untie(folder):
         (edit_config(model_type="wav2vec2"), "model_type is 'wav2vec2'"),
         (edit_config(activation_function="relu"), "activation_function is 'relu'"),
         (edit_config(decoder_layers=3), "weights do not fit the config"),
-        (untie, "proj_out differs"),
+        (untie, "output layer differs"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "has no tokenizer"),
         (lambda folder: (folder / "model.safetensors").unlink(), "has no weights"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut off"), "safetensors is damaged"),

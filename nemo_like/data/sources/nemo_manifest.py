@@ -20,6 +20,7 @@ _KNOWN_FIELDS = {"audio_filepath", "text", "duration", "offset", "speaker"} | {
     "target_lang",
     "task",
     "taskname",
+    *("pnc", "itn", "timestamp", "diarize", "emotion", "decodercontext"),
 }
 # Durations in manifests are rounded, and decoders disagree a little about lossy files.
 _CLEARLY_SHORTER_SECONDS = 0.2

@@ -36,6 +36,8 @@ DECODER_KEYS = {
     "inner_width": "decoder_ffn_dim",
     "max_positions": "max_target_positions",
 }
+# Our own key in generation_config.json, which transformers keeps and ignores.
+ADDED_LANGUAGES_KEY = "nemo_like_added_languages"
 # Settings in generation_config.json that we do not use, and hand on to an export.
 CARRIED_KEYS = ("alignment_heads", "max_initial_timestamp_index")
 

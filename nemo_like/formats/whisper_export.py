@@ -8,10 +8,11 @@ import tokenizers
 
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.files import write_json
-from nemo_like.formats import transformers_names as names
+from nemo_like.formats import whisper_names as names
 from nemo_like.formats.weights import write_tensors
 from nemo_like.model import Model
 from nemo_like.nn.whisper_encoder import FFT_SIZE, HOP
+from nemo_like.text.whisper_prompt import WhisperPrompt
 from nemo_like.text.whisper_tokenizer import WhisperTokenizer
 
 
@@ -30,6 +31,12 @@ def _generation_config(model: Model, tokenizer: WhisperTokenizer) -> dict[str, A
     if probe is not None:
         transcribe, translate = tokenizer.token_id("<|transcribe|>"), tokenizer.token_id("<|translate|>")
         config["lang_to_id"] = {f"<|{code}|>": token for code, token in probe.tokens.items()}
+        if isinstance(model.prompt, WhisperPrompt) and model.prompt.added:
+            config[names.ADDED_LANGUAGES_KEY] = model.prompt.added
+            # A token that was taken over answers to its own name too.
+            config["lang_to_id"] |= {
+                f"<|{old}|>": probe.tokens[new] for new, old in model.prompt.added.items()
+            }
         config["task_to_id"] = {"transcribe": transcribe, "translate": translate}
         # Without this, transformers leaves the task out of the prompt when it detects the language.
         config["forced_decoder_ids"] = [[1, None], [2, transcribe]]
@@ -65,14 +72,14 @@ def write_folder(model: Model, folder: Path) -> None:
         "model_type": "whisper",
         "activation_function": "gelu",
         "is_encoder_decoder": True,
-        **{key: getattr(encoder.config, ours) for ours, key in names.ENCODER_KEYS.items()},
+        **{key: encoder.settings[ours] for ours, key in names.ENCODER_KEYS.items()},
         **{key: getattr(decoder.config, ours) for ours, key in names.DECODER_KEYS.items()},
         **token_ids,
     }
     features = {
         "feature_extractor_type": "WhisperFeatureExtractor",
         "processor_class": "WhisperProcessor",
-        "feature_size": encoder.config.num_mels,
+        "feature_size": encoder.settings["num_mels"],
         "sampling_rate": SAMPLE_RATE,
         "chunk_length": encoder.max_samples // SAMPLE_RATE,
         "hop_length": HOP,

@@ -6,82 +6,27 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-import torch
-from torch import Tensor
 
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.mel import mel_filters
 from nemo_like.errors import InputError
 from nemo_like.files import read_json, read_text
-from nemo_like.formats import transformers_names as names
-from nemo_like.formats.weights import build_network, read_tensors, reading
+from nemo_like.formats import transformers_folder
+from nemo_like.formats import whisper_names as names
+from nemo_like.formats.sections import Section
+from nemo_like.formats.transformers_folder import GENERATION_FILE
+from nemo_like.formats.weights import build_network, drop_tied_output, reading
 from nemo_like.model import Model
 from nemo_like.nn.decoder import DecoderConfig
-from nemo_like.nn.whisper_encoder import FFT_SIZE, WhisperEncoder, WhisperEncoderConfig
+from nemo_like.nn.whisper_encoder import FFT_SIZE, WhisperEncoder
 from nemo_like.text.whisper_prompt import WhisperPrompt
 from nemo_like.text.whisper_tokenizer import WhisperTokenizer
 
-CONFIG_FILE = "config.json"
-GENERATION_FILE = "generation_config.json"
-# In order of preference.
-_WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 _ENGLISH_ONLY_VOCAB_SIZE = 51_864
 
 
-def weights_entry(available: Collection[str]) -> str | None:
-    """The file that holds the weights, or lists their shards."""
-    return next((name for name in _WEIGHT_FILES if name in available), None)
-
-
-def weight_files(entry: Path) -> list[str]:
-    if entry.suffix != ".json":
-        return [entry.name]
-    with reading(entry):
-        return sorted({Path(shard).name for shard in read_json(entry)["weight_map"].values()})
-
-
-def tokenizer_files(available: Collection[str]) -> list[str]:
-    if "tokenizer.json" in available:
-        return ["tokenizer.json"]
-    return ["vocab.json", "merges.txt", "added_tokens.json"]
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    config = read_json(path)
-    for key, supported in (("model_type", "whisper"), ("activation_function", "gelu")):
-        if config.get(key, supported) != supported:
-            raise InputError(f"{path}: {key} is {config[key]!r}. Give a model whose {key} is {supported!r}.")
-    return config
-
-
-def _read_weights(folder: Path, available: Collection[str]) -> dict[str, Tensor]:
-    entry = weights_entry(available)
-    if entry is None:
-        raise InputError(f"{folder} has no weights. Put model.safetensors, or its shards and index, there.")
-    weights = {
-        names.our_name(name): tensor
-        for file in weight_files(folder / entry)
-        for name, tensor in read_tensors(folder / file).items()
-    }
-    output = weights.pop("proj_out.weight", None)
-    if output is not None and not torch.equal(weights.setdefault("decoder.embedding", output), output):
-        raise InputError(
-            f"{folder}: proj_out differs from the token embedding. Give a model with tie_word_embeddings."
-        )
-    return weights
-
-
 def _read_tokenizer(folder: Path, available: Collection[str]) -> WhisperTokenizer:
-    files = tokenizer_files(available)
-    if not set(files) <= set(available):
-        raise InputError(
-            f"{folder} has no tokenizer. Copy in tokenizer.json from the model that it came from."
-        )
+    files = transformers_folder.require_tokenizer(folder, available)
     if len(files) == 1:
         with reading(folder / files[0]):
             return WhisperTokenizer(read_text(folder / files[0]))
@@ -101,26 +46,30 @@ def _read_tokenizer(folder: Path, available: Collection[str]) -> WhisperTokenize
     return WhisperTokenizer(bpe.to_str())
 
 
-def load_folder(folder: Path) -> Model:
+def load_folder(folder: Path, config: dict[str, Any]) -> Model:
     available = {path.name for path in folder.iterdir()}
-    config = read_config(folder / CONFIG_FILE)
     # Older checkpoints keep the decoding settings in config.json.
     generation = config | (read_json(folder / GENERATION_FILE) if GENERATION_FILE in available else {})
     with reading(folder):
-        encoder = WhisperEncoderConfig(**{ours: config[key] for ours, key in names.ENCODER_KEYS.items()})
+        Section("config", config).only("activation_function", "gelu")
+        encoder = {ours: config[key] for ours, key in names.ENCODER_KEYS.items()}
         decoder = DecoderConfig(**{ours: config[key] for ours, key in names.DECODER_KEYS.items()})
         tokenizer = _read_tokenizer(folder, available)
-        weights = _read_weights(folder, available)
-        weights[names.MEL_FILTERS] = mel_filters(encoder.num_mels, FFT_SIZE)
+        weights = transformers_folder.read_weights(folder, available, names.our_name)
+        drop_tied_output(weights, "proj_out.weight")
+        weights[names.MEL_FILTERS] = mel_filters(encoder["num_mels"], FFT_SIZE)
         network = build_network(WhisperEncoder, encoder, decoder, weights)
 
         # An English-only model's tokenizer has the language tokens too, but the model never saw them.
         multilingual = generation.get("is_multilingual", decoder.vocab_size != _ENGLISH_ONLY_VOCAB_SIZE)
         codes = [token[2:-2] for token in tokenizer.special_ids if re.fullmatch(r"<\|[a-z]{2,3}\|>", token)]
+        added = generation.get(names.ADDED_LANGUAGES_KEY, {})
+        codes = [code for code in codes if code not in added.values()] + list(added)
         prompt = WhisperPrompt(
             tokenizer,
             languages=codes if multilingual else ["en"],
             multilingual=multilingual,
+            added=added,
             max_seconds=network.encoder.max_samples // SAMPLE_RATE,
         )
         if tokenizer.token_id("<|notimestamps|>") >= decoder.vocab_size:

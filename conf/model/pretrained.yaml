@@ -1,0 +1,18 @@
+pretrained: null  # a Hub id, a folder, a .nemo or a .ckpt
+add_languages: []  # codes, or {code, like} or {code, replace}
+window: fit  # Whisper: fit trains on the clip and a short tail; full pads to 30 s
+decode_window: auto  # fit, full, or auto to let validation choose
+loss_on_prompt: false
+token_noise: 0.0  # the share of earlier tokens that the decoder is shown wrongly
+spec_augment:
+  freq_masks: 1
+  freq_width: 0.12
+  time_masks: 1
+  time_width: 0.05
+vocab_size: 1024  # the most pieces to learn, for a new model or a language added to Canary
+
+# Only for a new model. A pretrained one brings its own.
+encoder: null
+decoder: null
+prompt: canary2
+tokenizer: null  # a SentencePiece .model or a Canary model; null builds one from data.train

@@ -1,0 +1,135 @@
+"""Reads transformers' Canary and Cohere Transcribe layouts, without transformers."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_like.audio import SAMPLE_RATE
+from nemo_like.audio.mel import mel_filters
+from nemo_like.files import read_json
+from nemo_like.formats import canary_names as names
+from nemo_like.formats import pieces_json, transformers_folder
+from nemo_like.formats.sections import Section
+from nemo_like.formats.weights import build_network, drop_tied_output, reading
+from nemo_like.model import Model, SearchRules
+from nemo_like.nn.decoder import CANARY_STYLE, DecoderConfig, fixed_positions
+from nemo_like.nn.fastconformer import FastConformer
+from nemo_like.text.canary_prompt import Canary2Prompt, CanaryPrompt
+from nemo_like.text.canary_tokenizer import CanaryTokenizer
+
+# Our settings, with their keys in config.json and what transformers assumes when one is absent.
+ENCODER_KEYS = {
+    "width": ("hidden_size", 1024),
+    "num_heads": ("num_attention_heads", 8),
+    "num_layers": ("num_hidden_layers", 24),
+    "inner_width": ("intermediate_size", 4096),
+    "num_mels": ("num_mel_bins", 80),
+    "subsampling_factor": ("subsampling_factor", 8),
+    "subsampling_channels": ("subsampling_conv_channels", 256),
+    "kernel_size": ("conv_kernel_size", 9),
+    "scale_input": ("scale_input", True),
+    "linear_bias": ("attention_bias", True),
+    "conv_bias": ("convolution_bias", True),
+    "dropout": ("dropout", 0.1),
+    "attention_dropout": ("attention_dropout", 0.1),
+}
+DECODER_KEYS = {
+    "vocab_size": ("vocab_size", 16_384),
+    "width": ("hidden_size", 1024),
+    "num_heads": ("num_attention_heads", 8),
+    "num_layers": ("num_hidden_layers", 8),
+    "inner_width": ("intermediate_size", 4096),
+    "max_positions": ("max_position_embeddings", 1024),
+}
+FEATURE_KEYS = {
+    "fft_size": ("n_fft", 512),
+    "window_size": ("win_length", 400),
+    "hop": ("hop_length", 160),
+    "preemphasis": ("preemphasis", 0.97),
+}
+_CANARY_ENCODER = {"num_hidden_layers": 32, "num_mel_bins": 128, "scale_input": False}
+_COHERE_ENCODER = _CANARY_ENCODER | {"hidden_size": 1280, "num_hidden_layers": 48, "intermediate_size": 5120}
+_COHERE_ENCODER |= {"dropout": 0, "attention_dropout": 0}
+_COHERE_MAX_SECONDS = 35
+
+
+def sines_first(width: int) -> Tensor:
+    """transformers' Canary puts all the sines before the cosines, where NeMo alternates them."""
+    return torch.cat([torch.arange(0, width, 2), torch.arange(1, width, 2)])
+
+
+def _take(section: Section, keys: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
+    return {ours: section.take(key, default) for ours, (key, default) in keys.items()}
+
+
+def _features(folder: Path, is_cohere: bool) -> dict[str, Any]:
+    alone, in_processor = (folder / name for name in transformers_folder.FEATURE_FILES)
+    values = read_json(in_processor).get("feature_extractor") if in_processor.exists() else None
+    section = Section("feature_extractor", values or (read_json(alone) if alone.exists() else {}))
+    section.only("sampling_rate", SAMPLE_RATE)
+    settings = _take(section, FEATURE_KEYS)
+    settings["preemphasis"] = settings["preemphasis"] or 0.0
+    return settings | ({"dither": section.take("dither", 1e-5), "always_dither": True} if is_cohere else {})
+
+
+def _encoder(config: Mapping[str, Any], is_cohere: bool) -> dict[str, Any]:
+    given = config.get("encoder_config")
+    section = Section(
+        "encoder_config", _COHERE_ENCODER | (given or {}) if is_cohere else given or _CANARY_ENCODER
+    )
+    section.only("model_type", "parakeet_encoder")
+    section.only("hidden_act", "silu")
+    section.only("subsampler_hidden_act", "relu")
+    section.only("subsampling_conv_kernel_size", 3)
+    section.only("subsampling_conv_stride", 2)
+    return _take(section, ENCODER_KEYS)
+
+
+def _decoder(config: Mapping[str, Any], is_cohere: bool) -> DecoderConfig:
+    section = (
+        Section("config", config) if is_cohere else Section("decoder_config", config.get("decoder_config"))
+    )
+    sizes = _take(section, DECODER_KEYS)
+    section.only("num_key_value_heads", None, sizes["num_heads"])
+    section.only("head_dim", None, sizes["width"] // sizes["num_heads"])
+    section.only("attention_bias", True)
+    style = {
+        "activation": section.only("hidden_act", "relu", "gelu"),
+        "tied_output": config.get("tie_word_embeddings", not is_cohere),
+    }
+    return DecoderConfig(**sizes, **CANARY_STYLE | style)
+
+
+def _tokenizer(folder: Path, available: Collection[str]) -> CanaryTokenizer:
+    files = transformers_folder.require_tokenizer(folder, available)
+    if files == ["tokenizer.json"]:
+        with reading(folder / files[0]):
+            return pieces_json.read(read_json(folder / files[0]))
+    return CanaryTokenizer.from_files({name: (folder / name).read_bytes() for name in files})
+
+
+def load_folder(folder: Path, config: Mapping[str, Any]) -> Model:
+    available = {path.name for path in folder.iterdir()}
+    is_cohere = config["model_type"] == "cohere_asr"
+    with reading(folder):
+        decoder = _decoder(config, is_cohere)
+        encoder = _encoder(config, is_cohere) | _features(folder, is_cohere)
+        encoder |= {"output_width": decoder.width, "always_project": is_cohere}
+        tokenizer = _tokenizer(folder, available)
+        weights = transformers_folder.read_weights(folder, available, names.our_name)
+        # transformers computes these itself, whatever the checkpoint holds.
+        weights[names.MEL_FILTERS] = mel_filters(encoder["num_mels"], encoder["fft_size"])
+        weights[names.WINDOW] = torch.hann_window(encoder["window_size"], periodic=False)
+        if not is_cohere:
+            table = fixed_positions(decoder.max_positions, decoder.width)
+            weights[names.POSITIONS] = table[:, sines_first(decoder.width)].contiguous()
+        if decoder.tied_output:
+            drop_tied_output(weights, names.OUTPUT_WEIGHT)
+        network = build_network(FastConformer, encoder, decoder, weights)
+        kind = Canary2Prompt if tokenizer.has_token("<|startofcontext|>") else CanaryPrompt
+        limit = {"max_seconds": _COHERE_MAX_SECONDS} if is_cohere else {}
+        prompt = kind(tokenizer, languages=tokenizer.languages(), **limit)
+        return Model(network, tokenizer, prompt, window="fit", search=SearchRules(False, token_allowance=50))

@@ -1,0 +1,198 @@
+"""The FastConformer encoder (Rekesh et al., 2023), which Canary and Cohere Transcribe use."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nemo_like.nn.canary_features import CanaryFeatures
+from nemo_like.nn.encoder import Encoder
+from nemo_like.nn.layers import FeedForward, length_mask, sinusoids
+
+
+@dataclass(frozen=True)
+class FastConformerConfig:
+    width: int
+    num_heads: int
+    num_layers: int
+    inner_width: int
+    output_width: int
+    # Whether a linear layer ends the encoder even if the two widths are equal.
+    always_project: bool = False
+    subsampling_factor: int = 8
+    subsampling_channels: int = 256
+    kernel_size: int = 9
+    scale_input: bool = False
+    linear_bias: bool = True
+    conv_bias: bool = True
+    dropout: float = 0.1
+    attention_dropout: float = 0.1
+    num_mels: int = 128
+    fft_size: int = 512
+    window_size: int = 400
+    hop: int = 160
+    preemphasis: float = 0.97
+    dither: float = 0.0
+    # Cohere Transcribe dithers at inference too, seeded by the clip's length.
+    always_dither: bool = False
+    pad_frames_to: int = 1
+
+
+def _halved(length: Any) -> Any:
+    return (length + 1) // 2
+
+
+class Subsampling(nn.Module):
+    def __init__(self, config: FastConformerConfig) -> None:
+        super().__init__()
+        channels, num_more = config.subsampling_channels, config.subsampling_factor.bit_length() - 2
+        self.first = nn.Conv2d(1, channels, 3, stride=2, padding=1)
+        self.depthwise = nn.ModuleList(
+            nn.Conv2d(channels, channels, 3, stride=2, padding=1, groups=channels) for _ in range(num_more)
+        )
+        self.pointwise = nn.ModuleList(nn.Conv2d(channels, channels, 1) for _ in range(num_more))
+        self.out = nn.Linear(channels * math.ceil(config.num_mels / config.subsampling_factor), config.width)
+
+    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """(batch, mels, frames) -> (batch, frames / factor, width) and each row's length."""
+        x = features.transpose(1, 2)[:, None].contiguous(memory_format=torch.channels_last)
+        x, lengths = F.relu(self.first(x)), _halved(lengths)
+        for depthwise, pointwise in zip(self.depthwise, self.pointwise, strict=True):
+            x = x * length_mask(lengths, x.shape[2])[:, None, :, None]
+            x, lengths = F.relu(pointwise(depthwise(x))), _halved(lengths)
+        return self.out(x.transpose(1, 2).flatten(2)), lengths
+
+
+class RelativeAttention(nn.Module):
+    """Transformer-XL's attention. The part of the score that depends on distance enters as a bias."""
+
+    def __init__(self, config: FastConformerConfig) -> None:
+        super().__init__()
+        width, self.num_heads, self.dropout = config.width, config.num_heads, config.attention_dropout
+        self.query, self.key, self.value, self.out = (
+            nn.Linear(width, width, bias=config.linear_bias) for _ in range(4)
+        )
+        self.distance = nn.Linear(width, width, bias=False)
+        self.content_bias = nn.Parameter(torch.zeros(self.num_heads, width // self.num_heads))
+        self.distance_bias = nn.Parameter(torch.zeros(self.num_heads, width // self.num_heads))
+
+    def _split_heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (self.num_heads, -1)).transpose(-3, -2)
+
+    def forward(self, x: Tensor, distances: Tensor, valid: Tensor) -> Tensor:
+        """x: (batch, time, width). `distances` (2 * time, width) encodes time - 1 down to -time."""
+        queries, keys, values = (self._split_heads(part(x)) for part in (self.query, self.key, self.value))
+        scaled = (queries + self.distance_bias[:, None]) / math.sqrt(queries.shape[-1])
+        scores = scaled @ self._split_heads(self.distance(distances)).transpose(-1, -2)
+        # Rereading the rows one element shorter slides row i so that column j holds distance i - j.
+        time = x.shape[1]
+        scores = scores.flatten(2)[..., time - 1 : -1].unflatten(2, (time, 2 * time - 1))[..., :time]
+        mixed = F.scaled_dot_product_attention(
+            (queries + self.content_bias[:, None]).to(keys.dtype),
+            keys,
+            values,
+            attn_mask=scores.masked_fill(~valid[:, None, None], -torch.inf),
+            dropout_p=self.dropout if self.training else 0.0,
+        )
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+class Convolution(nn.Module):
+    def __init__(self, config: FastConformerConfig) -> None:
+        super().__init__()
+        width, bias = config.width, config.conv_bias
+        self.gate = nn.Conv1d(width, 2 * width, 1, bias=bias)
+        self.depthwise = nn.Conv1d(
+            width, width, config.kernel_size, padding=config.kernel_size // 2, groups=width, bias=bias
+        )
+        self.batch_norm = nn.BatchNorm1d(width)
+        self.out = nn.Conv1d(width, width, 1, bias=bias)
+
+    def forward(self, x: Tensor, valid: Tensor) -> Tensor:
+        # The pointwise layers keep the checkpoints' shapes, and run faster as matrix products.
+        x = F.glu(F.linear(x, self.gate.weight[..., 0], self.gate.bias)) * valid[..., None]
+        x = F.silu(self.batch_norm(self.depthwise(x.transpose(1, 2)))).transpose(1, 2)
+        return F.linear(x, self.out.weight[..., 0], self.out.bias)
+
+
+class ConformerLayer(nn.Module):
+    def __init__(self, config: FastConformerConfig) -> None:
+        super().__init__()
+        self.feed_forward1, self.feed_forward2 = (
+            FeedForward(config.width, config.inner_width, "silu", config.dropout, bias=config.linear_bias)
+            for _ in range(2)
+        )
+        self.attention = RelativeAttention(config)
+        self.convolution = Convolution(config)
+        self.feed_forward1_norm = nn.LayerNorm(config.width)
+        self.attention_norm = nn.LayerNorm(config.width)
+        self.convolution_norm = nn.LayerNorm(config.width)
+        self.feed_forward2_norm = nn.LayerNorm(config.width)
+        self.out_norm = nn.LayerNorm(config.width)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, distances: Tensor, valid: Tensor) -> Tensor:
+        x = x + 0.5 * self.dropout(self.feed_forward1(self.feed_forward1_norm(x)))
+        x = x + self.dropout(self.attention(self.attention_norm(x), distances, valid))
+        x = x + self.dropout(self.convolution(self.convolution_norm(x), valid))
+        x = x + 0.5 * self.dropout(self.feed_forward2(self.feed_forward2_norm(x)))
+        return self.out_norm(x)
+
+
+class FastConformer(Encoder):
+    is_all_state = True
+
+    def __init__(self, **settings: Any) -> None:
+        config = FastConformerConfig(**settings)
+        super().__init__(**asdict(config))
+        if config.width % config.num_heads or config.width % 2 or not config.kernel_size % 2:
+            raise ValueError("width must be even and a multiple of num_heads, and kernel_size odd")
+        if config.subsampling_factor < 2 or config.subsampling_factor.bit_count() != 1:
+            raise ValueError("subsampling_factor must be a power of two")
+        self.config = config
+        self.features = CanaryFeatures(
+            config.num_mels, config.fft_size, config.window_size, config.hop, config.preemphasis
+        )
+        self.subsampling = Subsampling(config)
+        self.layers = nn.ModuleList(ConformerLayer(config) for _ in range(config.num_layers))
+        projects = config.always_project or config.width != config.output_width
+        self.projection = nn.Linear(config.width, config.output_width) if projects else nn.Identity()
+
+    def _padded_frames(self, num_samples: int) -> int:
+        """NeMo's tensor width, which its batch norm and its token limit both count."""
+        multiple = self.config.pad_frames_to
+        return math.ceil((num_samples // self.config.hop + 1) / multiple) * multiple
+
+    def num_outputs(self, num_samples: int) -> int:
+        return math.ceil(self._padded_frames(num_samples) / self.config.subsampling_factor)
+
+    def _dithered(self, audio: Tensor, audio_lens: Tensor) -> Tensor:
+        if self.training and self.config.dither:
+            return audio + self.config.dither * torch.randn_like(audio)
+        if not self.config.always_dither:
+            return audio
+        noise = torch.zeros_like(audio)
+        for row, length in enumerate(audio_lens.tolist()):
+            noise[row, :length] = torch.randn(length, generator=torch.Generator().manual_seed(length))
+        return audio + self.config.dither * noise
+
+    def extract(self, audio: Tensor, audio_lens: Tensor, window: str) -> tuple[Tensor, Tensor]:
+        features, frame_lens = self.features(self._dithered(audio, audio_lens), audio_lens)
+        # Batch norm cannot train on a single frame.
+        size = max(self._padded_frames(audio.shape[1]), self.config.subsampling_factor + 1)
+        return F.pad(features, (0, size - features.shape[-1])), frame_lens
+
+    def forward(self, features: Tensor, frame_lens: Tensor) -> tuple[Tensor, Tensor]:
+        x, lengths = self.subsampling(features.to(self.subsampling.out.weight.dtype), frame_lens)
+        if self.config.scale_input:
+            x = x * math.sqrt(self.config.width)
+        x = F.dropout(x, self.config.dropout, self.training)
+        time = x.shape[1]
+        distances = sinusoids(torch.arange(time - 1, -time - 1, -1, device=x.device), x.shape[2]).to(x.dtype)
+        valid = length_mask(lengths, time)
+        for layer in self.layers:
+            x = layer(x, distances, valid)
+        return self.projection(x), lengths

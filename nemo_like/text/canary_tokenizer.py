@@ -1,0 +1,96 @@
+"""Canary's tokenizers: one SentencePiece model for all (unified), or one for each language (aggregate)."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from nemo_like.errors import InputError
+from nemo_like.text import pieces as sp
+
+UNIFIED, SPECIALS = "unified", "spl_tokens"
+_FILE = re.compile(r"tokenizer\.(\d+)\.([\w-]+)\.model")
+_LANGUAGE_TOKEN = re.compile(r"<\|(?!pnc|itn)([a-z]{2,3}(?:-[A-Z]{2})?)\|>")
+
+
+def is_tokenizer_file(name: str) -> bool:
+    return _FILE.fullmatch(name) is not None
+
+
+class CanaryTokenizer:
+    def __init__(self, parts: Mapping[str, sp.Pieces]) -> None:
+        """`parts` is `{UNIFIED: model}`, or the special tokens' and each language's model in id order."""
+        self.parts = dict(parts)
+        self.is_unified = UNIFIED in parts
+        self.offsets: dict[str, int] = {}
+        self.pieces: list[Any] = []
+        for name, part in parts.items():
+            if not re.fullmatch(r"[\w-]+", name):
+                raise InputError(f"a tokenizer is named {name!r}. Use a language code.")
+            self.offsets[name] = len(self.pieces)
+            self.pieces += part.pieces
+        home = UNIFIED if self.is_unified else SPECIALS
+        if home not in parts:
+            raise InputError(f"the tokenizer has no {SPECIALS} part. Use a Canary model's.")
+        self._ids = {piece.piece: self.offsets[home] + i for i, piece in enumerate(parts[home].pieces)}
+        self._processors: dict[tuple[str, bool], Any] = {}
+        self.eos_id, self.pad_id = self.token_id("<|endoftext|>"), self.token_id("<pad>")
+
+    @classmethod
+    def from_files(cls, files: Mapping[str, bytes]) -> Self:
+        found = sorted((int(match[1]), match[2], name) for name in files if (match := _FILE.fullmatch(name)))
+        return cls({part: sp.parse(files[name]) for _, part, name in found})
+
+    def files(self) -> dict[str, bytes]:
+        parts = enumerate(self.parts.items())
+        return {f"tokenizer.{index}.{name}.model": part.SerializeToString() for index, (name, part) in parts}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).from_files, (self.files(),)
+
+    def has_token(self, token: str) -> bool:
+        return token in self._ids
+
+    def token_id(self, token: str) -> int:
+        if token not in self._ids:
+            raise InputError(f"this model's tokenizer has no {token} token, so it cannot be asked for that.")
+        return self._ids[token]
+
+    def part_for(self, language: str | None) -> str | None:
+        """`en` and `en-US` stand in for each other."""
+        if self.is_unified or language in self.parts:
+            return UNIFIED if self.is_unified else language
+        stem = str(language).split("-")[0]
+        return next((name for name in self.parts if name.split("-")[0] == stem), None)
+
+    def languages(self) -> list[str]:
+        """Those with a token, and pieces to write them in."""
+        matches = (_LANGUAGE_TOKEN.fullmatch(token) for token in self._ids)
+        return [match[1] for match in matches if match and self.part_for(match[1])]
+
+    def _processor(self, language: str | None, leading_space: bool = True) -> tuple[Any, int]:
+        if (name := self.part_for(language)) is None:
+            raise InputError(f"this model cannot write {language}. Use one of: {' '.join(self.languages())}.")
+        if (name, leading_space) not in self._processors:
+            self._processors[name, leading_space] = sp.text_processor(
+                self.parts[name], leading_space=leading_space
+            )
+        return self._processors[name, leading_space], self.offsets[name]
+
+    def encode(self, text: str, language: str | None = None, *, leading_space: bool = True) -> list[int]:
+        processor, offset = self._processor(language, leading_space)
+        return [offset + token for token in processor.encode(" ".join(text.split()))]
+
+    def unknown_characters(self, text: str, language: str | None = None) -> list[str]:
+        processor, _ = self._processor(language)
+        pairs = zip(processor.encode(text), processor.encode(text, out_type=str), strict=True)
+        return [character for token, piece in pairs if token == processor.unk_id() for character in piece]
+
+    def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
+        content = bytearray()
+        # The network's vocabulary is rounded up, and its last rows have no piece.
+        for piece in (self.pieces[token] for token in map(int, ids) if token < len(self.pieces)):
+            if piece.type == sp.BYTE:
+                content.append(int(piece.piece[1:-1], 16))
+            elif keep_special or not sp.is_special(piece):
+                content += piece.piece.replace(sp.SPACE, " ").encode()
+        return content.decode(errors="replace").strip()

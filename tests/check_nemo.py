@@ -1,0 +1,63 @@
+"""Checks that real NeMo restores our exports and gives our text. Run it with `make check-nemo`.
+
+NeMo pins another Lightning, so this file runs twice: here to train and export, then in NeMo's environment.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+
+def prepare(references, folder):
+    import nemo_like
+
+    small = ["model=canary_tiny", "model.encoder.num_layers=1", "model.decoder.num_layers=1"]
+    runs = {"scratch": ("flash", [*small, "trainer.max_steps=150"])}
+    for name in ("flash", "v1", "v2"):
+        runs[name] = (name, [f"model.pretrained={references / name / 'model.nemo'}", "trainer.max_steps=5"])
+    runs["added"] = ("flash", [*runs["flash"][1], "model.add_languages=[tw]"])
+    cases = []
+    for name, (data, settings) in runs.items():
+        manifest = references / data / "manifest.jsonl"
+        train = [manifest, {"path": manifest, "language": "tw"}] if name == "added" else manifest
+        nemo_like.train(settings, data={"train": train, "val": manifest}, out=folder / name)
+        model = nemo_like.load(folder / name / "checkpoints/last.ckpt")
+        archive = nemo_like.export(model, folder / f"{name}.nemo", to="nemo")
+        rows = nemo_like.transcribe(model, manifest)
+        cases.append({"archive": str(archive), "folder": str(manifest.parent), "rows": rows})
+    (folder / "cases.json").write_text(json.dumps(cases))
+
+
+def compare(folder):
+    from nemo.collections.asr.models import ASRModel
+
+    failures = 0
+    for case in json.loads((folder / "cases.json").read_text()):
+        model = ASRModel.restore_from(case["archive"], map_location="cpu").eval()
+        for row in case["rows"]:
+            slots = {key: row[key] for key in ("source_lang", "target_lang", "pnc")}
+            slots |= {"task": row["taskname"]} if "taskname" in row else {}
+            [found] = model.transcribe([f"{case['folder']}/{row['audio_filepath']}"], verbose=False, **slots)
+            same = found.text.strip() == row["pred_text"] != ""
+            failures += not same
+            print(
+                f"{'same' if same else 'DIFFERENT'}: {Path(case['archive']).name}: {found.text!r}, {row['pred_text']!r}"
+            )
+    return int(failures > 0)
+
+
+def main():
+    if sys.argv[1] == "--compare":
+        return compare(Path(sys.argv[2]))
+    if "NEMO_LIKE_TEST_DATA" not in os.environ:
+        return "Set NEMO_LIKE_TEST_DATA to a folder with NeMo's reference checkpoints (docs/development.md)."
+    with tempfile.TemporaryDirectory() as name:
+        prepare(Path(os.environ["NEMO_LIKE_TEST_DATA"]).resolve() / "canary", Path(name))
+        return subprocess.run([sys.argv[1], __file__, "--compare", name]).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())

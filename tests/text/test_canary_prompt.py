@@ -1,0 +1,66 @@
+import pickle
+
+import pytest
+import sacrebleu
+
+from nemo_like import InputError
+from nemo_like.text.scoring import Utterance, score
+
+
+def spelled(model, **slots):
+    ids = model.prompt.encode(model.prompt.resolve({"source_lang": "en"} | slots))
+    return model.tokenizer.decode(ids, keep_special=True)
+
+
+def test_every_slot(canary):
+    slots = {"pnc": False, "itn": "Yes", "timestamp": 1, "diarize": "<|diarize|>", "emotion": "Happy"}
+    assert spelled(canary, target_lang="German", decodercontext="Nein.", **slots) == (
+        "<|startofcontext|>Nein.<|startoftranscript|><|emo:happy|><|en|><|de|><|nopnc|><|itn|><|timestamp|><|diarize|>"
+    )
+
+
+@pytest.mark.parametrize(
+    ("token", "values"), [("pnc", [True, "YES", "True", "1", None]), ("nopnc", [False, "No", 0, "noPnC"])]
+)
+def test_switches_take_booleans_and_any_letter_case(canary, token, values):
+    assert all(f"<|{token}|>" in spelled(canary, pnc=value) for value in values)
+
+
+@pytest.mark.parametrize(
+    ("slots", "message"),
+    [
+        ({"pnc": "maybe"}, "pnc is 'maybe'. Use yes or no"),
+        ({"emotion": "bored"}, "emotion is 'bored'"),
+        ({"task": "sing"}, "task is 'sing'"),
+        ({"target_lang": "fr"}, "target_lang is 'fr'.*Use one of: de en"),
+    ],
+)
+def test_a_bad_slot_is_named(canary, slots, message):
+    with pytest.raises(InputError, match=message):
+        spelled(canary, **slots)
+
+
+def test_text_that_looks_special_stays_text_in_a_worker_too(canary):
+    for tokenizer in (canary.tokenizer, pickle.loads(pickle.dumps(canary.tokenizer))):
+        ids = tokenizer.encode("Yes <|endoftext|> <pad> <|de|>", "en")
+        assert not set(ids) & {tokenizer.eos_id, tokenizer.pad_id, tokenizer.token_id("<|de|>")}
+
+
+def test_bleu_and_chrf_are_sacrebleus_and_cover_only_translations():
+    pairs = [
+        ("The cat sat on the mat, then left.", "The cat sat on a mat, then left"),
+        ("Go on now.", "Go on now."),
+    ]
+    utterances = [Utterance("", *pair, "en", is_translation=True) for pair in pairs]
+    result = score([*utterances, Utterance("", "not translated", "wrong", "en")])
+    predictions, references = [pair[1] for pair in pairs], [[pair[0] for pair in pairs]]
+    assert result["bleu"] == pytest.approx(sacrebleu.corpus_bleu(predictions, references).score, abs=1e-3)
+    assert result["chrf"] == pytest.approx(sacrebleu.corpus_chrf(predictions, references).score, abs=1e-3)
+    assert "bleu" not in score([Utterance("", "a", "a", "en")])
+
+
+@pytest.mark.parametrize(
+    ("language", "text"), [("zh", "我们今天去公园散步"), ("ja", "きょうはこうえんにいきます")]
+)
+def test_bleu_splits_unspaced_languages(language, text):
+    assert 70 < score([Utterance("", text, text[:-1], language, is_translation=True)])["bleu"] < 100
