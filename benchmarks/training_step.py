@@ -80,11 +80,9 @@ def main() -> None:
     parser.add_argument("manifest")
     parser.add_argument("--model", default="openai/whisper-tiny")
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
-    parser.add_argument("--steps", type=int, default=12)
-    parser.add_argument("--stock-allocator", action="store_true", help="as in a script, not the command")
+    parser.add_argument("--steps", type=int, default=8)
     arguments = parser.parse_args()
-    if not arguments.stock_allocator:
-        keep_freed_memory()
+    keep_freed_memory()
 
     model = nemo_like.load(arguments.model, device="cpu")
     turn = TransformersTurn(arguments.model, arguments.precision == "bf16")

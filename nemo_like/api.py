@@ -100,7 +100,7 @@ class SpeechModel(Model):
 
 
 def load(model: PathLike, *, device: str | torch.device = "auto") -> SpeechModel:
-    """`model` is a Hub id, a transformers folder, a saved folder, a run's folder, or a .nemo or .ckpt file."""
+    """`model` is a Hub id, a run's, saved or transformers folder, or a .nemo or .ckpt file."""
     device = pick_device(device)
     return SpeechModel(**vars(load_model(model))).to(device)
 

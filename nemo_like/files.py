@@ -81,9 +81,13 @@ def require_version(stored: Mapping[str, Any], newest: int, path: Path) -> None:
 
 def require_writable(path: Path) -> None:
     """Fails before the long work whose result would have nowhere to go."""
+    if path.exists() and not path.is_file() and os.access(path, os.W_OK):
+        return  # A folder, a device or a pipe is written in place.
     folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(path if path.is_dir() else folder, os.W_OK):
-        raise InputError(f"{path} cannot be written: {folder} is not a writable folder. Choose another path.")
+    if not folder.is_dir() or not os.access(folder, os.W_OK) or path.is_dir():
+        raise InputError(
+            f"{path} cannot be written: it, or {folder}, is not a writable folder. Choose another path."
+        )
 
 
 def is_vacant(folder: Path) -> bool:

@@ -81,4 +81,5 @@ class Model:
 
     def __repr__(self) -> str:
         size = f"{self.num_parameters:,} parameters"
-        return f"{type(self).__name__}({type(self.network.encoder).__name__}, {size}, window={self.window}, {self.device})"
+        encoder = type(self.network.encoder).__name__
+        return f"{type(self).__name__}({encoder}, {size}, window={self.window}, {self.device})"

@@ -43,9 +43,8 @@ def compare(folder):
             [found] = model.transcribe([f"{case['folder']}/{row['audio_filepath']}"], verbose=False, **slots)
             same = found.text.strip() == row["pred_text"] != ""
             failures += not same
-            print(
-                f"{'same' if same else 'DIFFERENT'}: {Path(case['archive']).name}: {found.text!r}, {row['pred_text']!r}"
-            )
+            verdict = "same" if same else f"DIFFERS from {row['pred_text']!r}"
+            print(f"{Path(case['archive']).name}: {found.text!r}: {verdict}")
     return int(failures > 0)
 
 

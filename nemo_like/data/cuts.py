@@ -5,10 +5,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from lhotse import SupervisionSegment
+from lhotse import AudioSource, SupervisionSegment
 from lhotse.cut import Cut, MixedCut
 
-from nemo_like.text.protocols import Slots
+from nemo_like.text.protocols import Slots, asks_translation
 from nemo_like.text.scripts import with_leading_space
 
 WHERE_FIELD = "nemo_like_where"
@@ -22,6 +22,11 @@ def leaves(cut: Cut) -> Iterator[Cut]:
             yield from leaves(track.cut)
     else:
         yield cut
+
+
+def audio_sources(cut: Cut) -> list[AudioSource]:
+    recordings = (getattr(leaf, "recording", None) for leaf in leaves(cut))
+    return [source for recording in recordings if recording is not None for source in recording.sources]
 
 
 def custom_fields(cut: Cut) -> dict[str, Any]:
@@ -86,6 +91,11 @@ def slots_of(cut: Cut, overrides: Slots | None = None) -> Slots:
     source = next((code for code in spoken if not _is_blank(code)), None)
     target = slots.get("target_lang")
     task = slots.get("task", slots.get("taskname"))
+    # A row's task and target say the same thing, so an override of either one displaces both.
+    if "target_lang" in given:
+        task = None
+    if "task" in given and not asks_translation(given["task"]):
+        target = None
     if str(target).lower() == str(source).lower() and given.keys() & {"source_lang", "task"}:
         target = None  # It only repeats the row's language, so it follows the overrides.
     return slots | {"source_lang": source, "target_lang": target, "task": task} | given

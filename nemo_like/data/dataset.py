@@ -39,10 +39,12 @@ def tokenize(cut: Cut, tokenizer: Tokenizer, prompt: PromptFormat) -> Tokens:
     slots = prompt.resolve(cut_tools.slots_of(cut))
     prompt.require_language(slots)
     prompt_ids = prompt.encode(slots)
-    is_translation = slots["source_lang"] != slots["target_lang"]
+    supervisions = cut_tools.in_time_order(cut)
+    # Otherwise the text is all in the target language, which may have been set over the supervisions' own.
+    is_mixed = slots["source_lang"] == slots["target_lang"] and len({s.language for s in supervisions}) > 1
     transcript = []
-    for supervision in cut_tools.in_time_order(cut):
-        language = slots["target_lang"] if is_translation else supervision.language or slots["target_lang"]
+    for supervision in supervisions:
+        language = (is_mixed and supervision.language) or slots["target_lang"]
         transcript += prompt.encode_text(supervision.text or "", language, slots)
     return Tokens(prompt_ids, transcript, [*prompt_ids, *transcript, tokenizer.eos_id])
 

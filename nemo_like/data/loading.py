@@ -11,7 +11,7 @@ from lhotse.cut.data import DataCut
 
 from nemo_like.audio import media
 from nemo_like.audio.samples import to_model_audio
-from nemo_like.data.cuts import leaves
+from nemo_like.data.cuts import audio_sources
 from nemo_like.errors import InputError, first_line
 
 # Long recordings are read in blocks, so that only their 16 kHz mono form is ever whole in memory.
@@ -67,9 +67,8 @@ def _blocks(cut: Cut) -> Iterator[np.ndarray]:
 def require_audio(cut: Cut) -> None:
     if not cut.has_recording:
         raise InputError("the cut has no recording. Stored features cannot be used, so attach its audio.")
-    for leaf in leaves(cut):
-        for source in leaf.recording.sources if isinstance(leaf, DataCut) and leaf.has_recording else []:
-            refuse_unless_stored(source.type)
+    for source in audio_sources(cut):
+        refuse_unless_stored(source.type)
 
 
 def load_audio(cut: Cut) -> np.ndarray:

@@ -2,12 +2,13 @@
 
 from lhotse.cut import Cut
 
-from nemo_like.data.cuts import is_tokenized, text_of
+from nemo_like.data.cuts import is_tokenized, slots_of, text_of
 from nemo_like.data.dataset import Tokens, tokenize
 from nemo_like.data.loading import require_audio
 from nemo_like.errors import InputError
 from nemo_like.files import NOT_UNICODE, is_unicode
 from nemo_like.model import Model
+from nemo_like.text.protocols import Slots
 
 _OVERHANG_SECONDS = 0.5
 # No token is this long, so a longer text can be refused without the cost of tokenising it.
@@ -31,6 +32,16 @@ def require_reference(cut: Cut) -> str:
     return text
 
 
+def require_decodable(model: Model, given: Slots) -> Slots:
+    """The resolved slots. Only a model that can detect the language may be given none."""
+    slots = model.prompt.resolve(given)
+    if model.prompt.language_probe is None:
+        model.prompt.require_language(slots)
+        if len(model.prompt.encode(slots)) >= model.max_tokens:
+            raise InputError(f"its prompt fills the model's {model.max_tokens} tokens. Shorten its context.")
+    return slots
+
+
 def why_too_long(model: Model, seconds: float, num_tokens: int) -> str | None:
     if seconds > model.max_seconds:
         return (
@@ -51,6 +62,7 @@ def screen(cut: Cut, model: Model, *, for_training: bool) -> Tokens:
     text = "" if is_tokenized(cut) else require_reference(cut)
     if for_training and (reason := why_too_long(model, cut.duration, len(text) // _MAX_CHARS_PER_TOKEN)):
         raise InputError(reason)
+    require_decodable(model, slots_of(cut))  # Any training row may be held out for validation.
     tokens = tokenize(cut, model.tokenizer, model.prompt)
     sequence = tokens.prompted_transcript
     if for_training and (reason := why_too_long(model, cut.duration, len(sequence))):

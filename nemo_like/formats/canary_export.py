@@ -26,8 +26,8 @@ _REQUEST = (
     "{%- set pnc = '<|pnc|>' if request['punctuation'] else '<|nopnc|>' -%}"
 )
 _TEMPLATES = {
-    "canary": "<|startoftranscript|>{{ source }}{{ '<|transcribe|>' if source == target else '<|translate|>' }}"
-    "{{ target }}{{ pnc }}",
+    "canary": "<|startoftranscript|>{{ source }}"
+    "{{ '<|transcribe|>' if source == target else '<|translate|>' }}{{ target }}{{ pnc }}",
     "canary2": "<|startofcontext|><|startoftranscript|><|emo:undefined|>{{ source }}{{ target }}{{ pnc }}"
     "<|noitn|><|notimestamp|><|nodiarize|>",
 }

@@ -53,7 +53,7 @@ def require_exportable(out: Path, to: str) -> None:
     require_choice("The export target", to, ("transformers", "nemo"))
     require_writable(out)
     if not is_vacant(out):
-        raise InputError(f"{out} already holds something. Export to a new path.")
+        raise InputError(f"{out} already holds something. Export to a new or empty one.")
 
 
 def export_model(model: Model, out: Path, to: str) -> Path:

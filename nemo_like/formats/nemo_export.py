@@ -34,6 +34,12 @@ def canary_parts(model: Model, target: str) -> tuple[FastConformer, CanaryTokeni
             f"{target} cannot hold this model: it needs the fastconformer encoder and a canary prompt, and "
             f"this has {parts.name_of(encoder, parts.ENCODERS)} and {prompt}."
         )
+    decoder = model.network.decoder.config
+    for name in ("key_bias", "embedding_norm", "output_bias"):
+        if not getattr(decoder, name):
+            raise InputError(
+                f"{target} cannot hold a decoder without {name}. Keep the model as a saved folder."
+            )
     assert isinstance(tokenizer, CanaryTokenizer)
     return encoder, tokenizer, prompt
 
@@ -67,6 +73,7 @@ def _require_representable(model: Model, encoder: FastConformer) -> None:
     obstacles = {
         "an output layer apart from the embedding": not decoder.tied_output,
         "a projection between equal widths": config.always_project and config.width == config.output_width,
+        "a silu decoder": decoder.activation == "silu",
         "biases in only some encoder layers": config.linear_bias != config.conv_bias,
         "an inner width that is no multiple of the width": config.inner_width % config.width,
     }

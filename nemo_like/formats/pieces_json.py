@@ -67,6 +67,7 @@ def write(tokenizer: CanaryTokenizer) -> tokenizers.Tokenizer:
     pieces, first = tokenizer.pieces, next(iter(tokenizer.parts.values()))
     unknown = next(index for index, piece in enumerate(pieces) if piece.type == sp.UNKNOWN)
     byte_fallback = first.trainer_spec.byte_fallback
+    model: models.Model
     if tokenizer.is_unified and first.trainer_spec.model_type == sp.BPE:
         vocab = {piece.piece: index for index, piece in enumerate(pieces)}
         ranked = sorted(

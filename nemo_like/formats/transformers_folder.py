@@ -60,7 +60,8 @@ def read_config(path: Path) -> dict[str, Any]:
     config = read_json(path)
     if config.get("model_type") not in _MODEL_TYPES:
         raise InputError(
-            f"{path}: model_type is {config.get('model_type')!r}. Give a model of type {', '.join(_MODEL_TYPES)}."
+            f"{path}: model_type is {config.get('model_type')!r}. "
+            f"Give a model of type {', '.join(_MODEL_TYPES)}."
         )
     return config
 

@@ -9,6 +9,7 @@ import torch
 
 from nemo_like.audio.chunking import plan_chunks
 from nemo_like.data.dataset import collate
+from nemo_like.data.screening import require_decodable
 from nemo_like.decoding.filters import suppress
 from nemo_like.decoding.search import Hypothesis, likeliest_next, search
 from nemo_like.errors import InputError, Problem, require_at_least, require_choice
@@ -103,21 +104,21 @@ def detect_languages(model: Model, audio: Sequence[np.ndarray]) -> list[str]:
         return [code for samples in starts for code in _detect(model, _listen(model, [samples], None))]
 
 
-def _checked_slots(model: Model, given: Slots) -> Slots:
-    slots = model.prompt.resolve(given)
-    if model.prompt.language_probe is None:
-        model.prompt.require_language(slots)
-        if len(model.prompt.encode(slots)) >= model.max_tokens:
-            raise InputError(f"its prompt fills the model's {model.max_tokens} tokens. Shorten its context.")
-    return slots
-
-
 def requested_slots(model: Model, language: str | None, target_language: str | None, slots: Slots) -> Slots:
     """What flags or keywords ask of every clip, checked before any is decoded."""
-    for name in slots:
-        require_choice("A prompt slot of this model", name, model.prompt.slots)
-    requested = {**slots, "source_lang": language, "target_lang": target_language}
-    model.prompt.resolve(requested)
+    requested = {"source_lang": language, "target_lang": target_language}
+    for name, value in slots.items():
+        name = "task" if name == "taskname" else name
+        require_choice(
+            "A prompt slot of this model", name, ("source_lang", "target_lang", *model.prompt.slots)
+        )
+        requested[name] = value
+    resolved = model.prompt.resolve(requested)
+    if model.prompt.language_probe and requested["source_lang"] is None and resolved["source_lang"]:
+        raise InputError(
+            f"This model cannot translate into {resolved['target_lang']}. "
+            "If that is spoken, set --language instead."
+        )
     return requested
 
 
@@ -178,7 +179,7 @@ def transcribe_clips(
         for index in sorted(range(len(clips)), key=lambda index: -clips[index].duration):
             clip = clips[index]
             try:
-                slots = _checked_slots(model, clip.slots)
+                slots = require_decodable(model, clip.slots)
                 audio = clip.load()
             except InputError as error:
                 results[index] = Problem(clip.where, str(error))

@@ -48,7 +48,7 @@ class CanaryPrompt(PromptFormat):
 
     def encode(self, slots: Slots) -> list[int]:
         source, target = slots["source_lang"], slots["target_lang"]
-        task = "transcribe" if source == target else "translate"
+        task = slots["task"] or ("transcribe" if source == target else "translate")
         return (
             self._opening() + self._ids("startoftranscript", source, task, target) + self._switch_ids(slots)
         )

@@ -82,6 +82,7 @@ class CanaryTokenizer:
 
     def unknown_characters(self, text: str, language: str | None = None) -> list[str]:
         processor, _ = self._processor(language)
+        text = " ".join(text.split())
         pairs = zip(processor.encode(text), processor.encode(text, out_type=str), strict=True)
         return [character for token, piece in pairs if token == processor.unk_id() for character in piece]
 

@@ -2,7 +2,6 @@
 
 import io
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -38,7 +37,7 @@ def text_processor(pieces: Pieces, *, leading_space: bool = True) -> sentencepie
 
 def learn(texts: Sequence[str], size: int) -> Pieces:
     """Byte-pair pieces that cover every character: about `size` of them, or as many as the text can give."""
-    num_characters = len(set(unicodedata.normalize("NFKC", "".join(texts))))
+    num_characters = len(set("".join(texts)))
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(texts),
@@ -47,6 +46,8 @@ def learn(texts: Sequence[str], size: int) -> Pieces:
         vocab_size=max(size, num_characters + 8),
         hard_vocab_limit=False,
         character_coverage=1.0,
+        # The default, NFKC, would turn Chinese punctuation into ASCII and m² into m2.
+        normalization_rule_name="identity",
         max_sentence_length=1 << 16,
         bos_id=-1,
         eos_id=-1,

@@ -16,6 +16,15 @@ _IS_TRANSLATION = dict.fromkeys(("asr", "transcribe", "transcription"), False) |
 )
 
 
+def asks_translation(task: object) -> bool | None:
+    """None if no task is given."""
+    if task is None:
+        return None
+    if (name := str(task).strip().strip("<|>").lower()) not in _IS_TRANSLATION:
+        raise InputError(f"task is {name[:40]!r}. Use transcribe or translate.")
+    return _IS_TRANSLATION[name]
+
+
 class Tokenizer(Protocol):
     eos_id: int
     pad_id: int
@@ -73,12 +82,11 @@ class PromptFormat:
         )
         if source is None and len(self.languages) == 1:
             source = self.languages[0]
-        task = None if slots.get("task") is None else str(slots["task"]).strip().strip("<|>").lower()
-        if task is not None and task not in _IS_TRANSLATION:
-            raise InputError(f"task is {task[:40]!r}. Use transcribe or translate.")
-        if task is not None and _IS_TRANSLATION[task] and target is None:
+        translates = asks_translation(slots.get("task"))
+        if translates and target is None:
             target = resolve_language("en", self.languages, "With task=translate, target_lang")
-        return {**slots, "source_lang": source, "target_lang": target or source}
+        task = None if translates is None else "translate" if translates else "transcribe"
+        return {**slots, "source_lang": source, "target_lang": target or source, "task": task}
 
     def require_language(self, slots: Slots) -> None:
         if slots["source_lang"] is None:

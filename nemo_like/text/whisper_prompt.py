@@ -19,7 +19,7 @@ class WhisperPrompt(PromptFormat):
         max_seconds: int = 30,
         added: Mapping[str, str] | None = None,
     ) -> None:
-        """`added` maps each language that fine-tuning added to the code in its token: its own, or another's."""
+        """`added` maps each language added by training to the code in its token: its own, or another's."""
         super().__init__(tokenizer, languages=languages, max_seconds=max_seconds)
         self.multilingual, self.added = multilingual, dict(added or {})
         self._start = tokenizer.token_id("<|startoftranscript|>")

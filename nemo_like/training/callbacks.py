@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
@@ -112,6 +113,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 class ShowProgress(Callback):
     def __init__(self) -> None:
         self._progress: Progress | None = None
+        self._validating: Progress | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._total = int(trainer.estimated_stepping_batches)
@@ -121,7 +123,16 @@ class ShowProgress(Callback):
         self._audio_seconds = self._busy_seconds = 0.0
         self._since = time.monotonic()
 
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validating = Progress("Validating", int(np.sum(trainer.num_val_batches)))
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        if self._validating is not None:
+            self._validating.advance()
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._validating is not None:
+            self._validating.close()
         self._since = time.monotonic()
 
     def on_train_batch_end(
@@ -142,7 +153,7 @@ class ShowProgress(Callback):
         )
 
     def _close(self, *_: Any, **__: Any) -> None:
-        if self._progress is not None:
-            self._progress.close()
+        for progress in filter(None, (self._validating, self._progress)):
+            progress.close()
 
     on_train_end = on_exception = _close

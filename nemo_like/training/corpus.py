@@ -7,12 +7,13 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from lhotse import CutSet
 from lhotse.cut import Cut
 
-from nemo_like.data.cuts import is_tokenized, slots_of, with_fields
+from nemo_like.data.cuts import audio_sources, is_tokenized, slots_of, with_fields
 from nemo_like.data.loading import load_audio
 from nemo_like.data.rows import Row
 from nemo_like.data.screening import screen
@@ -67,6 +68,12 @@ def _in_language(row: Row, language: str) -> Row:
 
 def _with_custom(raw_cut: dict[str, Any], fields: dict[str, str]) -> dict[str, Any]:
     return raw_cut | {"custom": (raw_cut.get("custom") or {}) | fields}
+
+
+def _file_sizes(cut: Cut) -> list[int]:
+    """They tell most re-encoded or cleaned copies apart, without reading the audio."""
+    paths = (Path(source.source) for source in audio_sources(cut) if source.type == "file")
+    return [path.stat().st_size for path in paths if path.is_file()]
 
 
 class Corpus:
@@ -127,7 +134,8 @@ class Corpus:
                 problems.append(Problem(row.where, str(error)))
                 continue
             usable.append(row)
-            digest.update(repr((round(row.cut.duration, 2), tokens.prompted_transcript)).encode())
+            content = (round(row.cut.duration, 2), _file_sizes(row.cut), tokens.prompted_transcript)
+            digest.update(repr(content).encode())
         self.rows, self.digest = usable, digest.hexdigest()
         if is_first_process():
             for problem in problems[:_NUM_WARNINGS]:

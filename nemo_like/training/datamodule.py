@@ -11,6 +11,7 @@ from lightning import LightningDataModule
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from nemo_like.audio import SAMPLE_RATE
+from nemo_like.data.augmentation import change_speed
 from nemo_like.data.batch import PromptedAudioToTextMiniBatch
 from nemo_like.data.dataset import PromptedAudioToTextLhotseDataset, tokenize
 from nemo_like.data.rows import Row
@@ -28,14 +29,17 @@ _Order = tuple[list[Cut], int | None]
 
 
 class _Batches(Dataset):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, speed_change: float) -> None:
+        self.speed_change, self.max_samples = speed_change, model.network.encoder.max_samples
         self.dataset = PromptedAudioToTextLhotseDataset(model.tokenizer, model.prompt)
 
     def __getitem__(self, order: _Order) -> PromptedAudioToTextMiniBatch:
         cuts, seed = order
         batch = self.dataset[cuts]
         batch.seed = seed
-        return batch
+        # Only training batches have a seed.
+        is_changed = self.speed_change and seed is not None
+        return change_speed(batch, self.speed_change, self.max_samples) if is_changed else batch
 
 
 class _Dealer(DistributedSampler):
@@ -70,16 +74,19 @@ class SpeechDataModule(LightningDataModule):
         language: str | None = None,
         batch_duration: float | None = None,
         num_workers: int | None = None,
+        speed_change: float | None = None,
         seed: int = 0,
     ) -> None:
         super().__init__()
         require_at_least("data.batch_duration", batch_duration, 0.1)
         require_at_least("data.num_workers", num_workers, 0)
+        if not 0 <= (speed_change or 0) <= 0.5:
+            raise InputError(f"data.speed_change cannot be {speed_change}. Give a share from 0 to 0.5.")
         require_at_least("seed", seed, 0)
         if language is not None:
             language = resolve_language(language, model.prompt.languages, "data.language")
         self._model, self._batch_duration, self._num_workers = model, batch_duration, num_workers
-        self._seed = seed
+        self._seed, self._speed_change = seed, speed_change or 0.0
         self._resumed_step = 0
 
         self.train_corpus = Corpus("data.train", train, model)
@@ -132,7 +139,7 @@ class SpeechDataModule(LightningDataModule):
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
         workers = defaults.num_workers(device) if self._num_workers is None else self._num_workers
         return DataLoader(
-            _Batches(self._model),
+            _Batches(self._model, self._speed_change),
             sampler=_Dealer(deal, length),
             batch_size=None,
             num_workers=workers,

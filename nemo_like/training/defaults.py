@@ -8,6 +8,8 @@ import torch
 
 from nemo_like.inference.devices import has_fast_bf16
 
+NEW_MODEL_SPEED_CHANGE = 0.15
+
 _TINY_PARAMETERS = 38e6
 _CLIPS_PER_BATCH = 12
 # The steps to aim for, and the fewest and most passes over the data that may give them.

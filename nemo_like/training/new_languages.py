@@ -11,10 +11,10 @@ from torch import nn
 
 from nemo_like.errors import InputError
 from nemo_like.model import Model
-from nemo_like.progress import notice
+from nemo_like.progress import notice, warn
 from nemo_like.text import pieces
 from nemo_like.text.canary_tokenizer import SPECIALS, UNIFIED, CanaryTokenizer
-from nemo_like.text.languages import resolve_language
+from nemo_like.text.languages import language_code, resolve_language
 from nemo_like.text.whisper_prompt import WhisperPrompt
 from nemo_like.text.whisper_tokenizer import WhisperTokenizer
 from nemo_like.training.texts import balanced_sample
@@ -41,6 +41,13 @@ def _parse(entry: Any, known: Sequence[str]) -> _Request:
             "or {code: tw, like: yo}, or {code: tw, replace: yo}."
         )
     return _Request(code, **{key: resolve_language(value, known, key) for key, value in fields.items()})
+
+
+def only_code(entries: Sequence[Any]) -> str | None:
+    """The language of a run that adds exactly one: rows that name none must be in it."""
+    if len(entries) != 1:
+        return None
+    return language_code(entries[0].get("code") if isinstance(entries[0], Mapping) else entries[0])
 
 
 def _regrow(model: Model, origins: list[list[int]]) -> None:
@@ -160,3 +167,5 @@ def add_languages(
         else:
             assert isinstance(model.prompt, WhisperPrompt)
             _add_to_whisper(model, model.prompt, request)
+            if request.code not in texts:
+                warn(f'no row of data.train is in {request.code}, so it is not learnt. Set "lang" fields.')

@@ -2,11 +2,16 @@
 
 import heapq
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from lhotse.cut import Cut
+
+from nemo_like.data.cuts import slots_of
 from nemo_like.progress import counted
+from nemo_like.text.protocols import PromptFormat
 from nemo_like.text.scoring import Utterance, count_errors, words_of
 
 FORMAT_VERSION = 1
@@ -15,6 +20,7 @@ HISTORY_KEYS = ("step", "window", "wer", "cer", "loss", "wer_by_window")
 _NUM_EXAMPLES = 3
 _MAX_EXAMPLE_CHARS = 300
 _FEW_WORDS = 200
+_FLAGS = {"source_lang": "--language", "target_lang": "--target-language"}
 _LABELS = {"wer": "WER", "cer": "CER", "raw_wer": "raw WER", "loss": "loss"}
 
 
@@ -34,6 +40,20 @@ def corrected_examples(
     return [
         example for _, example in heapq.nlargest(_NUM_EXAMPLES, ranked.values(), key=lambda item: item[0])
     ]
+
+
+def main_prompt(prompt: PromptFormat, cuts: Sequence[Cut]) -> dict[str, str]:
+    """The commonest slots in training, where they differ from the defaults. Decoding should ask for them."""
+    names = [name for name in prompt.slots if name not in ("task", "decodercontext")]
+    seen = Counter[tuple[tuple[str, str], ...]]()
+    for cut in cuts:
+        slots = prompt.resolve(slots_of(cut))
+        default = {**prompt.resolve({"source_lang": slots["source_lang"]}), "source_lang": None}
+        changed = (
+            name for name in ("source_lang", "target_lang", *names) if slots.get(name) != default.get(name)
+        )
+        seen[tuple((name, str(slots[name])) for name in changed)] += 1
+    return dict(seen.most_common(1)[0][0])
 
 
 def verdict(history: Sequence[dict[str, Any]], metric: str) -> str:
@@ -93,6 +113,8 @@ def describe(report: dict[str, Any], out: Path) -> Iterator[str]:
 
 
 def next_command(report: dict[str, Any], out: Path) -> str:
-    language = [] if report["main_language"] is None else ["--language", report["main_language"]]
+    flags = []
+    for name, value in report["main_prompt"].items():
+        flags += [_FLAGS[name], value] if name in _FLAGS else ["--slot", f"{name}={value}"]
     folder = f"./{out}" if str(out).startswith("-") else str(out)
-    return shlex.join(["nemo-like", "transcribe", folder, "YOUR_AUDIO", *language])
+    return shlex.join(["nemo-like", "transcribe", folder, "YOUR_AUDIO", *flags])

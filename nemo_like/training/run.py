@@ -2,13 +2,11 @@
 
 import dataclasses
 import time
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from lightning import Trainer
 
-from nemo_like.data.cuts import is_tokenized, slots_of
 from nemo_like.data.rows import Row
 from nemo_like.files import PathLike, read_json, require_version, write_json
 from nemo_like.formats.models import load_model
@@ -16,7 +14,7 @@ from nemo_like.formats.weights import read_tensors, reading
 from nemo_like.inference.evaluation import Evaluation, evaluate_rows
 from nemo_like.inference.transcriber import DecodeOptions
 from nemo_like.model import Model
-from nemo_like.progress import clock, counted, is_first_process, notice, printable
+from nemo_like.progress import clock, counted, is_first_process, notice, printable, warn
 from nemo_like.training import defaults
 from nemo_like.training import report as reporting
 from nemo_like.training.callbacks import AtomicCheckpointIO, KeepBest, KeepLast, ShowProgress
@@ -25,7 +23,7 @@ from nemo_like.training.corpus import Corpus, read_sources
 from nemo_like.training.datamodule import SpeechDataModule
 from nemo_like.training.folder import RunFolder, identity, model_digest
 from nemo_like.training.module import SpeechModule
-from nemo_like.training.new_languages import add_languages
+from nemo_like.training.new_languages import add_languages, only_code
 from nemo_like.training.scratch import new_model
 from nemo_like.training.settings import Settings
 from nemo_like.training.texts import texts_by_language, warn_of_text_faults
@@ -52,9 +50,13 @@ def train(*overrides: Overrides, config: PathLike | None = None, **settings: Any
     return report
 
 
+def _default_language(settings: Settings) -> str | None:
+    return settings.data.language or only_code(settings.model.add_languages)
+
+
 def _starting_model(settings: Settings, rows: list[Row]) -> Model:
     """The same model each time that it is called, so a resumed run and the test's `before` agree with it."""
-    options, language = settings.model, settings.data.language
+    options, language = settings.model, _default_language(settings)
     if options.pretrained is None:
         return new_model(options, rows, language, settings.seed)
     model = load_model(options.pretrained)
@@ -87,11 +89,18 @@ class _Run:
         self.settings = settings
         self.folder = RunFolder(Path(str(settings.out)).expanduser())
         self.is_new = settings.model.pretrained is None
+        if not self.is_new and (settings.model.encoder or settings.model.decoder):
+            warn("model.pretrained has its own sizes, so model.encoder and model.decoder are not used.")
         self.rows = read_sources("data.train", settings.data.train)
         self.model = _starting_model(settings, self.rows)
         self.module = _build_module(self.model, settings)
-        data = dataclasses.asdict(settings.data) | {"train": self.rows}
+        data = dataclasses.asdict(settings.data) | {
+            "train": self.rows,
+            "language": _default_language(settings),
+        }
         test = data.pop("test")
+        if self.is_new and data["speed_change"] is None:
+            data["speed_change"] = defaults.NEW_MODEL_SPEED_CHANGE
         self.data = SpeechDataModule(self.model, **data, seed=settings.seed)
         warn_of_text_faults(self.model, self.data.train_cuts, is_new_model=self.is_new)
         self.test = None if test is None else Corpus("data.test", test, self.model)
@@ -194,16 +203,6 @@ class _Run:
         normalizer = self.settings.validation.normalizer
         return evaluate_rows(model, self.test.rows, DecodeOptions(), normalizer=normalizer, stage=stage)
 
-    def _main_language(self) -> str | None:
-        """The commonest in training: not every model can detect a language."""
-        prompt = self.model.prompt
-        spoken = Counter(
-            prompt.resolve(slots_of(cut))["source_lang"]
-            for cut in self.data.train_cuts
-            if not is_tokenized(cut)
-        )
-        return spoken.most_common(1)[0][0] if spoken else None
-
     def _report(self, trainer: Trainer) -> dict[str, Any]:
         first, best, history = self.keeper.first, self.keeper.best, self.keeper.history
         assert first is not None and best is not None
@@ -222,7 +221,7 @@ class _Run:
             "format_version": reporting.FORMAT_VERSION,
             "pretrained": self.settings.model.pretrained,
             "language": self.data.language,
-            "main_language": self._main_language(),
+            "main_prompt": reporting.main_prompt(self.model.prompt, self.data.train_cuts),
             "metric": self.module.metric,
             "verdict": reporting.verdict(history, self.module.metric),
             "steps": trainer.global_step,

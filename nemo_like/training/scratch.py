@@ -53,7 +53,7 @@ def build_network(settings: ModelSettings, num_pieces: int) -> EncoderDecoder:
             vocab_size=num_pieces + -num_pieces % 8, **CANARY_STYLE | (settings.decoder or {})
         )
         decoder, encoder = Decoder(config), encoder_type(**options, output_width=config.width)
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (TypeError, ValueError, RuntimeError, ArithmeticError, KeyError) as error:
         raise InputError(
             f"model.encoder or model.decoder is not valid ({first_line(error)}). Mend it."
         ) from error

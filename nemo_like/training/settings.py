@@ -42,6 +42,7 @@ class DataSettings:
     language: str | None
     batch_duration: float | None
     num_workers: int | None
+    speed_change: float | None
 
 
 @dataclass

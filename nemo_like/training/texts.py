@@ -3,17 +3,20 @@
 import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 
 from lhotse.cut import Cut
 
 from nemo_like.data.cuts import is_tokenized, slots_of, text_of, where_is
 from nemo_like.data.rows import Row
+from nemo_like.errors import InputError
 from nemo_like.files import is_unicode
 from nemo_like.model import Model
 from nemo_like.progress import counted, warn
 from nemo_like.text.canary_prompt import TIME_TOKEN
 from nemo_like.text.languages import language_code
 from nemo_like.text.normalizers import has_case_or_punctuation
+from nemo_like.text.protocols import asks_translation
 
 _MAX_SAMPLE_LINES = 100_000
 _MAX_REPEATS = 20
@@ -27,6 +30,8 @@ def texts_by_language(rows: Sequence[Row], default_language: str | None) -> dict
         slots = slots_of(cut)
         source = language_code(slots["source_lang"] or default_language)
         target = language_code(slots["target_lang"]) or source
+        with suppress(InputError):  # The screening reports an unknown task.
+            target = "en" if slots["target_lang"] is None and asks_translation(slots["task"]) else target
         text = " ".join(TIME_TOKEN.sub(" ", text_of(cut) or "").split())
         if source and target:
             texts[source] += []
@@ -43,7 +48,7 @@ def balanced_sample(texts: dict[str, list[str]]) -> list[str]:
         drawn = random.Random(0).sample(lines, min(quota, len(lines)))
         sample += (drawn * _MAX_REPEATS)[:quota]
         # A character that the sample misses would become <unk>.
-        sample += sorted({character for line in lines for character in line} - set("".join(drawn)))
+        sample += sorted({character for line in lines for character in line} - {" "})
     return sample
 
 

@@ -91,9 +91,10 @@ def test_offset_and_duration_select_the_audio(folder, fields, start, end):
         (ROWS[0] | {"duration": 3000}, "ends at 3.00 s"),
         (ROWS[0] | {"offset": 5}, "ends at 3.00 s"),
         (ROWS[0] | {"text": ["a"]}, "one string"),
+        ('{"audio_filepath": "\\ud83d.wav"}', "surrogate"),
         ({"type": "MonoCut", "id": "x"}, "not a valid Lhotse cut"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_broken_row_is_named_by_its_line_and_spoils_only_itself(folder, bad, reason):
     path = write_rows(folder / "m.jsonl", [ROWS[0], "", bad, ROWS[1]])
@@ -167,3 +168,23 @@ def test_public_lhotse_manifests(test_data):
             assert len(load_audio(row.cut)) == pytest.approx(row.cut.duration * RATE, abs=1)
     [row] = read_rows(fixtures / "libri/cuts_no_recording.json", with_text=True)
     assert "has no recording" in row.problem
+
+
+def test_a_cut_whose_file_is_missing_is_found_at_once(folder):
+    path = write_rows(folder / "cuts.jsonl", [lhotse_cut(folder).to_dict()])
+    (folder / "clips" / "a é.wav").unlink()
+    assert "does not exist" in read_rows(path, with_text=True)[0].problem
+
+
+def test_rows_marked_to_skip_are_left_out(folder):
+    path = write_rows(folder / "m.jsonl", [ROWS[0] | {"_skipme": "too noisy"}, ROWS[1] | {"_skipme": ""}])
+    assert [row.where for row in read_rows(path, with_text=True)] == [f"{path} row 2"]
+
+
+def test_linked_folders_are_read_once(folder):
+    (folder / "set").mkdir()
+    for name, target in (("a", folder / "clips"), ("b", folder / "clips"), ("loop", folder / "set")):
+        (folder / "set" / name).symlink_to(target)
+    assert [row.where for row in read_rows(folder / "set", with_text=False)] == [
+        str(folder / "set/a/a é.wav")
+    ]

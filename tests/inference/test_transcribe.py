@@ -63,6 +63,7 @@ def test_a_rows_language_applies_unless_a_flag_overrides_it(model, tmp_path, mon
         ([[sound(1), np.zeros(0)], RATE], {}, r"audio\[1\]: .*no samples"),
         ([np.zeros((2, 2, 2)), RATE], {}, "not audio"),
         ([sound(1), RATE], {"language": "xx"}, "model lacks"),
+        ([sound(1), RATE], {"target_language": "de"}, "cannot translate into de"),
         ([sound(1), RATE], {"beam": 0}, "beam cannot be 0"),
         ([sound(1), RATE], {"batch_size": 0}, "batch size cannot be 0"),
         ([sound(1), RATE], {"precision": "fp8"}, "Choose from"),

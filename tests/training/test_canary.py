@@ -7,11 +7,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from lhotse import CutSet
 
 import nemo_like
 from nemo_like import InputError
-from nemo_like.data.dataset import collate
+from nemo_like.data.cuts import slots_of, with_fields
+from nemo_like.data.dataset import collate, tokenize
+from nemo_like.data.sources import read_rows
 from nemo_like.text import pieces
+from nemo_like.text.canary_prompt import CanaryPrompt
 from nemo_like.training.config import compose_settings
 from nemo_like.training.scratch import build_network
 from nemo_like.training.texts import balanced_sample
@@ -74,7 +78,7 @@ def test_canary_180m_has_the_released_size():
 
 def test_the_tokenizers_sample_is_bounded_balanced_and_covers_every_character():
     sample = balanced_sample({"en": [f"a{n}" for n in range(300_000)] + ["ŋ"], "de": ["b"] * 5_000, "ja": []})
-    assert len(sample) <= 100_001 and sample.count("b") == 50_000 and "ŋ" in sample
+    assert len(sample) <= 100_020 and sample.count("b") == 50_001 and "ŋ" in sample
 
 
 @pytest.fixture
@@ -131,6 +135,7 @@ def test_a_run_from_scratch_repeats_exactly(train, tmp_path):
     [
         ("model.encoder.widht=8", "widht"),
         ("model.encoder.num_heads=5", "multiple of num_heads"),
+        ("model.decoder.num_heads=0", "not valid"),
         ("model.encoder.name=lstm", "no encoder is named 'lstm'"),
         ("model.window=full", "Choose from: fit"),
     ],
@@ -162,3 +167,27 @@ def test_an_encoder_and_a_prompt_format_from_outside_the_package(tmp_path):
     assert run("transcribe", tmp_path / "run", tmp_path / "1.wav", "--slot", "domain=phone") == "NO\n"
     with pytest.raises(InputError, match=r"no encoder is named 'gru'.*NEMO_LIKE_PLUGINS"):
         nemo_like.load(tmp_path / "run")
+
+
+def test_a_new_tokenizer_writes_text_as_it_is():
+    text = "你好，世界？ 5 m² <unk> …"
+    learnt = pieces.learn(balanced_sample({"zh": [text]}), 40)
+    processor = pieces.text_processor(learnt)
+    assert processor.decode(processor.encode(text)) == text
+
+
+def test_the_next_command_asks_for_the_prompt_that_was_trained(train, tmp_path, capsys):
+    rows = [row | {"lang": "de", "task": "translate", "pnc": "no"} for row in make_rows(tmp_path, 4)]
+    train(rows, SMALL_CANARY)
+    assert capsys.readouterr().out.endswith("--language de --target-language en --slot pnc=False\n")
+
+
+def test_overrides_displace_a_rows_task_target_and_supervision_language(canary, canary_run):
+    cut = read_rows(canary_run[1], with_text=True)[-1].cut
+    cut.supervisions[0].language = "unknown"
+    assert tokenize(cut, canary.tokenizer, canary.prompt).transcript == canary.tokenizer.encode(
+        "Eine Hälfte?"
+    )
+    assert nemo_like.transcribe(canary, CutSet.from_cuts([cut]), task="asr")[0]["pred_text"] == "One half?"
+    first = CanaryPrompt(canary.tokenizer, languages=["en", "de"])
+    assert first.resolve(slots_of(with_fields(cut, taskname="asr"), {"target_lang": "de"}))["task"] is None

@@ -88,3 +88,14 @@ def test_requests_that_cannot_be_met(model, canary, tmp_path):
     ):
         with pytest.raises(InputError, match=message):
             add_languages(target, [entry], {}, 100)
+
+
+def test_rows_with_no_language_are_in_the_one_that_is_added(tiny, tmp_path):
+    manifest = write_rows(tmp_path / "m.jsonl", [row | {"lang": None} for row in make_rows(tmp_path, 4)])
+    settings = {
+        "model.pretrained": tiny,
+        "data.train": manifest,
+        "trainer.max_steps": 1,
+        "out": tmp_path / "run",
+    }
+    assert nemo_like.train(settings, "model.add_languages=tw")["main_prompt"] == {"source_lang": "tw"}

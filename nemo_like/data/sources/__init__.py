@@ -16,7 +16,7 @@ from nemo_like.data.sources import lhotse_cuts, media_files, nemo_manifest
 from nemo_like.data.sources.json_rows import looks_like_json, read_json_rows
 from nemo_like.errors import InputError
 from nemo_like.files import PathLike
-from nemo_like.progress import Progress
+from nemo_like.progress import Progress, counted, notice
 
 Data: TypeAlias = PathLike | CutSet
 
@@ -53,10 +53,14 @@ def _read_manifest(path: Path) -> list[Row]:
 
     def read(row: Row) -> Row:
         if lhotse_cuts.is_cut(row.fields):
-            return lhotse_cuts.read_row(row, folder)
+            return lhotse_cuts.read_row(row, folder, probe)
         return nemo_manifest.read_row(row, folder, probe)
 
-    return _in_parallel(read, read_json_rows(path), path.name)
+    rows = read_json_rows(path)
+    kept = [row for row in rows if not row.fields.get("_skipme")]
+    if len(kept) < len(rows):
+        notice(f"{path}: left out {counted(len(rows) - len(kept), 'row')} marked _skipme.")
+    return _in_parallel(read, kept, path.name)
 
 
 def read_media(paths: Sequence[Path], *, with_text: bool = False, label: str = "files") -> list[Row]:

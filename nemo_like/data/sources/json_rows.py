@@ -35,6 +35,8 @@ def _as_row(where: str, value: Any) -> Row:
         return Row(where, problem=f"it is not a JSON object. {_EXAMPLE}")
     if _is_too_deep(value):
         return Row(where, problem=f"it nests over {_MAX_DEPTH} levels deep. {_EXAMPLE}")
+    if not is_unicode(json.dumps(value, ensure_ascii=False)):
+        return Row(where, problem="it has half of a surrogate pair, such as \\ud83d. Remove or complete it.")
     return Row(where, value)
 
 

@@ -2,14 +2,15 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from lhotse.cut import Cut
 from lhotse.cut.set import deserialize_cut
 
-from nemo_like.data.cuts import text_of
+from nemo_like.audio.media import AudioInfo
+from nemo_like.data.cuts import audio_sources, text_of
 from nemo_like.data.loading import refuse_unless_stored, require_audio
 from nemo_like.data.rows import Row
 from nemo_like.data.sources.nemo_manifest import find_file
@@ -48,7 +49,7 @@ def _deserialize(raw: dict[str, Any]) -> tuple[Cut, str | None]:
         raise InputError(f"it is not a valid Lhotse cut ({cause}). Write it again with Lhotse.") from None
 
 
-def read_row(row: Row, folder: Path) -> Row:
+def read_row(row: Row, folder: Path, probe: Callable[[Path], AudioInfo]) -> Row:
     # A results file is a cut manifest with more fields, which Lhotse would refuse.
     raw = copy.deepcopy({key: value for key, value in row.fields.items() if key in _CUT_KEYS})
     sources = list(_audio_sources(raw))
@@ -58,5 +59,7 @@ def read_row(row: Row, folder: Path) -> Row:
         source["source"] = str(find_file(str(source["source"]), [folder, Path.cwd(), *folder.parents]))
     cut, text = _deserialize(raw)
     require_audio(cut)
+    for stored in audio_sources(cut):
+        probe(Path(stored.source))
     fields = row.fields if text is None else row.fields | {"text": text}
     return Row(row.where, fields, cut, portable=raw)

@@ -17,9 +17,14 @@ def find_media(folder: Path) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise InputError(f"{error.filename} cannot be listed ({error.strerror}). Check its rights.")
 
-    found = []
-    for parent, subfolders, names in os.walk(folder, onerror=refuse):
-        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+    found, visited = [], set()
+    for parent, subfolders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        # Links can lead to a folder twice, or in a circle.
+        if (real := Path(parent).resolve()) in visited:
+            subfolders.clear()
+            continue
+        visited.add(real)
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         paths = (Path(parent, name) for name in names if not name.startswith("."))
         found += [path for path in paths if path.suffix.lower() in media.MEDIA_SUFFIXES]
     if not found:

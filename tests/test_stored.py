@@ -1,0 +1,40 @@
+"""What each format version stored must still open. Never rewrite tests/stored: add the next version to it."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import nemo_like
+from tests.helpers import RATE, ROOT, assert_close, make_rows, sound, write_rows
+
+VERSIONS = sorted((ROOT / "tests" / "stored").iterdir())
+
+
+@torch.no_grad()
+def some_logits(model):
+    cross = model.network.listen(torch.from_numpy(sound(1))[None], torch.tensor([RATE]), model.window)
+    tokens = model.prompt.encode(model.prompt.resolve({"source_lang": "en"})) + model.tokenizer.encode(
+        "no", "en"
+    )
+    return model.network.decoder.logits(model.network.decoder(torch.tensor([tokens]), cross))[0, -1, :16]
+
+
+@pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
+def test_stored_models_compute_what_they_did(version):
+    for name, logits in json.loads((version / "expected.json").read_text())["logits"].items():
+        assert_close(some_logits(nemo_like.load(version / name, device="cpu")), torch.tensor(logits), 1e-3)
+
+
+@pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
+def test_a_stored_run_is_recognised_and_continues_from_its_checkpoint(version, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_rows(tmp_path / "train.jsonl", make_rows(tmp_path, 8))
+    run = shutil.copytree(version / "run", tmp_path / "run")
+    command = json.loads((version / "expected.json").read_text())["command"]
+    stored = json.loads((run / "report.json").read_text())
+    assert nemo_like.train(command) == stored
+    (run / "report.json").unlink()
+    assert nemo_like.train(command)["history"] == stored["history"]
+    assert "Continuing from step 2" in capsys.readouterr().err
