@@ -27,17 +27,17 @@ class EncoderDecoder(nn.Module):
             )
         return self.decoder.listen(*self.encoder(features, frame_lens))
 
-    def summed_loss(self, cross: CrossCache, tokens: Tensor, is_target: Tensor, noise: float = 0.0) -> Tensor:
+    def summed_loss(
+        self, cross: CrossCache, tokens: Tensor, is_target: Tensor, hidden: float = 0.0
+    ) -> Tensor:
         """Cross-entropy summed over the `tokens` (batch, time) where `is_target` (batch, time) is true.
 
-        A share `noise` of the earlier targets is shown to the decoder as other targets of the batch, so
-        that it listens instead of reciting a small corpus.
+        A share `hidden` of the earlier targets is shown to the decoder as the row's first token instead, so
+        that it listens rather than recites a small corpus.
         """
         inputs, wanted = tokens[:, :-1], is_target[:, 1:]
-        targets = tokens[:, 1:][wanted]
-        if noise:
-            swapped = is_target[:, :-1] & (torch.rand(inputs.shape, device=inputs.device) < noise)
-            inputs = torch.where(swapped, targets[torch.randint_like(inputs, len(targets))], inputs)
-        return F.cross_entropy(
-            self.decoder.logits(self.decoder(inputs, cross)[wanted]), targets, reduction="sum"
-        )
+        if hidden:
+            is_hidden = is_target[:, :-1] & (torch.rand(inputs.shape, device=inputs.device) < hidden)
+            inputs = torch.where(is_hidden, inputs[:, :1], inputs)
+        logits = self.decoder.logits(self.decoder(inputs, cross)[wanted])
+        return F.cross_entropy(logits, tokens[:, 1:][wanted], reduction="sum")

@@ -50,7 +50,7 @@ class SpeechModule(LightningModule):
         window: str = "fit",
         decode_window: str = "auto",
         spec_augment: Mapping[str, float] | None = None,
-        token_noise: float = 0.0,
+        token_dropout: float = 0.0,
         loss_on_prompt: bool = False,
         metric: str = "wer",
         normalizer: str = "auto",
@@ -59,8 +59,10 @@ class SpeechModule(LightningModule):
         require_at_least("optim.lr", lr, 0)
         require_at_least("optim.warmup_steps", warmup_steps, 0)
         require_at_least("optim.weight_decay", weight_decay, 0)
-        if not 0 <= token_noise < 1:
-            raise InputError(f"model.token_noise cannot be {token_noise}. Give a share from 0 to below 1.")
+        if not 0 <= token_dropout < 1:
+            raise InputError(
+                f"model.token_dropout cannot be {token_dropout}. Give a share from 0 to below 1."
+            )
         windows = model.network.encoder.windows
         require_choice("model.window", window, windows)
         require_choice("model.decode_window", decode_window, ("auto", *windows))
@@ -74,7 +76,7 @@ class SpeechModule(LightningModule):
         self.step_loss = math.nan
         self.warmup_steps = warmup_steps
         self._weight_decay, self._normalizer = weight_decay, normalizer
-        self._token_noise, self._loss_on_prompt = token_noise, loss_on_prompt
+        self._token_dropout, self._loss_on_prompt = token_dropout, loss_on_prompt
         self._augment = _spec_augment(spec_augment or {})
         undecided = windows if window == "fit" else ("full",)
         self._decode_windows = undecided if decode_window == "auto" else (decode_window,)
@@ -93,9 +95,9 @@ class SpeechModule(LightningModule):
         if not self._loss_on_prompt:
             is_taught = torch.isin(tokens, tokens.new_tensor(self.model.prompt.taught_tokens))
             is_target &= ~length_mask(batch.prompt_lens[rows], width) | is_taught
-        augment, noise = (self._augment, self._token_noise) if self.training else (None, 0.0)
+        augment, hidden = (self._augment, self._token_dropout) if self.training else (None, 0.0)
         cross = self.network.listen(batch.audio[rows, : int(audio_lens.max())], audio_lens, window, augment)
-        return self.network.summed_loss(cross, tokens, is_target, noise), is_target[:, 1:].sum()
+        return self.network.summed_loss(cross, tokens, is_target, hidden), is_target[:, 1:].sum()
 
     def _why_too_long(self, batch: PromptedAudioToTextMiniBatch) -> list[str | None]:
         if batch.chunk_cut_index is not None:

@@ -76,7 +76,7 @@ def _build_module(model: Model, settings: Settings) -> SpeechModule:
         window=settings.model.window,
         decode_window=settings.model.decode_window,
         spec_augment=settings.model.spec_augment,
-        token_noise=settings.model.token_noise,
+        token_dropout=settings.model.token_dropout,
         loss_on_prompt=settings.model.loss_on_prompt,
         **dataclasses.asdict(settings.validation),
     )

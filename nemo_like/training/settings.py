@@ -28,7 +28,7 @@ class ModelSettings:
     tokenizer: str | None
     vocab_size: int
     loss_on_prompt: bool
-    token_noise: float
+    token_dropout: float
     window: str
     decode_window: str
     spec_augment: dict[str, float]

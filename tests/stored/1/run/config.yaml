@@ -20,7 +20,7 @@ model:
   tokenizer: null
   vocab_size: 512
   loss_on_prompt: false
-  token_noise: 0.0
+  token_dropout: 0.0
   window: fit
   decode_window: auto
   spec_augment:
@@ -35,6 +35,7 @@ data:
   language: null
   batch_duration: 30.0
   num_workers: null
+  speed_change: null
 optim:
   lr: 0.001
   lr_scale: 1.0
