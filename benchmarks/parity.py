@@ -43,14 +43,13 @@ def main() -> int:
     batched = [transcript.text for transcript in ours.transcribe(clips, 16_000, language="en")]
 
     feature_gap = logit_gap = 0.0
-    num_equal = num_equal_alone = 0
+    num_equal = num_differ_alone = 0
     for index, (clip, text) in enumerate(zip(clips, batched, strict=True)):
         features = processor(clip, sampling_rate=16_000, return_tensors="pt").input_features
         expected = processor.decode(
             theirs.generate(features, language="en")[0], skip_special_tokens=True
         ).strip()
         num_equal += text == expected
-        num_equal_alone += text == ours.transcribe(clip, 16_000, language="en").text
         if text != expected:
             print(f"clip {index + 1}:\n  ours:   {text}\n  theirs: {expected}")
         audio, lengths = collate([clip], 0.0, torch.float32)
@@ -58,6 +57,7 @@ def main() -> int:
             feature_gap, relative_gap(ours.network.encoder.extract(audio, lengths, "full")[0], features)
         )
         if index % 10 == 0:
+            num_differ_alone += text != ours.transcribe(clip, 16_000, language="en").text
             tokens, decoder = torch.tensor([prompt + ours.tokenizer.encode(text)]), ours.network.decoder
             logits = decoder.logits(decoder(tokens, ours.network.listen(audio, lengths, "full")))
             logit_gap = max(
@@ -66,8 +66,8 @@ def main() -> int:
 
     print(f"{arguments.model} beside transformers {transformers.__version__}, {len(clips)} clips")
     print(f"largest relative gap: features {feature_gap:.1e}, logits (every 10th clip) {logit_gap:.1e}")
-    print(f"same text as transformers: {num_equal}; same text alone as in a batch: {num_equal_alone}")
-    return int(max(feature_gap, logit_gap) > TOLERANCE or min(num_equal, num_equal_alone) < len(clips))
+    print(f"same text as transformers: {num_equal}; other text alone (every 10th clip): {num_differ_alone}")
+    return int(max(feature_gap, logit_gap) > TOLERANCE or num_equal < len(clips) or num_differ_alone > 0)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
@@ -74,10 +75,15 @@ def in_time_order(cut: Cut) -> list[SupervisionSegment]:
     return sorted(cut.supervisions, key=lambda supervision: supervision.start)
 
 
+def composed(text: str) -> str:
+    """macOS and some tools store é as two characters, which would train as other tokens."""
+    return unicodedata.normalize("NFC", text)
+
+
 def text_of(cut: Cut) -> str | None:
     """None when there is no transcript, which is not the same as an empty one."""
     texts = [supervision.text for supervision in in_time_order(cut) if supervision.text is not None]
-    return "".join(with_leading_space(text.strip()) for text in texts).strip() if texts else None
+    return "".join(with_leading_space(composed(text).strip()) for text in texts).strip() if texts else None
 
 
 def slots_of(cut: Cut, overrides: Slots | None = None) -> Slots:

@@ -45,7 +45,7 @@ def tokenize(cut: Cut, tokenizer: Tokenizer, prompt: PromptFormat) -> Tokens:
     transcript = []
     for supervision in supervisions:
         language = (is_mixed and supervision.language) or slots["target_lang"]
-        transcript += prompt.encode_text(supervision.text or "", language, slots)
+        transcript += prompt.encode_text(cut_tools.composed(supervision.text or ""), language, slots)
     return Tokens(prompt_ids, transcript, [*prompt_ids, *transcript, tokenizer.eos_id])
 
 

@@ -127,3 +127,8 @@ def test_speed_changes_follow_the_seed_and_never_pass_the_limit(dataset, make_cu
     assert torch.equal(change_speed(batch, 0.1, RATE).audio_lens, lengths.clamp(max=RATE))
     batch.seed = 4
     assert not torch.equal(change_speed(batch, 0.1, 2 * RATE).audio_lens, lengths)
+
+
+def test_decomposed_accents_give_the_same_tokens(dataset, make_cut):
+    first, second = rows(dataset[[make_cut("a", "caf\u00e9"), make_cut("b", "cafe\u0301")]], "transcript")
+    assert first == second
