@@ -7,7 +7,7 @@ from hypothesis import settings
 import nemo_like
 from nemo_like.cli import main
 from nemo_like.cli.allocator import keep_freed_memory
-from tests.helpers import SMALL_CANARY, make_rows, make_whisper, write_rows
+from tests.helpers import PLAIN_TRAINING, SMALL_CANARY, make_rows, make_whisper, write_rows
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -67,7 +67,9 @@ def canary_run(tmp_path_factory):
     german = [row | {"text": texts[index % 4], "target_lang": "de"} for index, row in enumerate(english)]
     manifest = write_rows(folder / "train.jsonl", english + german)
     settings = {"data.train": manifest, "data.val": manifest, "trainer.max_steps": 250, "optim.lr": 6e-3}
-    nemo_like.train(SMALL_CANARY, settings, "trainer.val_check_interval=250", out=folder / "run")
+    nemo_like.train(
+        SMALL_CANARY, PLAIN_TRAINING, settings, "trainer.val_check_interval=250", out=folder / "run"
+    )
     return folder / "run", manifest
 
 

@@ -121,3 +121,5 @@ SMALL_CANARY = [
     "model.encoder.subsampling_channels=8",
     "model.decoder.max_positions=128",
 ]
+# The test sounds differ only in pitch, which speed changes and masked bands would hide.
+PLAIN_TRAINING = ["data.speed_change=0", "model.spec_augment.freq_masks=0", "trainer.precision=32"]

@@ -19,7 +19,17 @@ from nemo_like.text.canary_prompt import CanaryPrompt
 from nemo_like.training.config import compose_settings
 from nemo_like.training.scratch import build_network
 from nemo_like.training.texts import balanced_sample
-from tests.helpers import RATE, ROOT, SMALL_CANARY, assert_close, make_rows, same_weights, sound, write_rows
+from tests.helpers import (
+    PLAIN_TRAINING,
+    RATE,
+    ROOT,
+    SMALL_CANARY,
+    assert_close,
+    make_rows,
+    same_weights,
+    sound,
+    write_rows,
+)
 
 
 def test_one_model_learns_to_transcribe_and_translate(canary_run, cli):
@@ -159,6 +169,7 @@ def test_an_encoder_and_a_prompt_format_from_outside_the_package(tmp_path):
     run(
         "train",
         *parts,
+        *PLAIN_TRAINING,
         f"data.train={manifest}",
         f"data.val={manifest}",
         "trainer.max_steps=90",

@@ -5,7 +5,7 @@ import transformers
 import nemo_like
 from nemo_like import InputError
 from nemo_like.training.new_languages import add_languages
-from tests.helpers import RATE, make_rows, make_whisper, sound, write_rows
+from tests.helpers import PLAIN_TRAINING, RATE, make_rows, make_whisper, sound, write_rows
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_the_recipe_teaches_a_language_that_saves_and_reloads(tiny, canary_run, 
     with pytest.raises(InputError, match=r"row 1: lang.* is 'tw'.*model\.add_languages"):
         nemo_like.train(settings, out=tmp_path / "run")
     report = nemo_like.train(
-        settings, "model.add_languages=[tw]", "recipe=[new_language]", out=tmp_path / "run"
+        settings, PLAIN_TRAINING, "model.add_languages=[tw]", "recipe=[new_language]", out=tmp_path / "run"
     )
     assert report["metric"] == "cer"
     # Whisper learns to detect it too.

@@ -35,7 +35,12 @@ def learnt(tiny, tmp_path_factory):
         "data.test": manifest,
         "out": folder / "run",
     }
-    settings |= {"optim.lr": 5e-3, "trainer.max_steps": 131, "data.batch_duration": 8}
+    settings |= {
+        "optim.lr": 5e-3,
+        "trainer.max_steps": 131,
+        "trainer.precision": 32,
+        "data.batch_duration": 8,
+    }
     return settings, nemo_like.train(settings)
 
 
