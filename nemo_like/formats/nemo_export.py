@@ -45,7 +45,8 @@ def canary_parts(model: Model, target: str) -> tuple[FastConformer, CanaryTokeni
 
 
 def _tokenizer_members(tokenizer: CanaryTokenizer) -> tuple[dict[str, Any], dict[str, bytes]]:
-    sections, members = {}, {}
+    sections: dict[str, Any] = {}
+    members: dict[str, bytes] = {}
     for name, part in tokenizer.parts.items():
         model = part.SerializeToString()
         texts = [piece.piece for piece in part.pieces if piece.type != pieces.UNKNOWN]

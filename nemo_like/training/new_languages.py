@@ -97,9 +97,7 @@ def _add_to_whisper(model: Model, prompt: WhisperPrompt, request: _Request) -> N
         for ids in (model.suppressed_tokens, model.suppressed_first_tokens):
             ids[:] = [token + (token >= place) for token in ids]
     languages = [*(code for code in prompt.languages if code != request.replace), request.code]
-    model.prompt = type(prompt)(
-        model.tokenizer, **prompt.settings() | {"languages": languages, "added": added}
-    )
+    model.prompt = type(prompt)(model.tokenizer, **dict(prompt.settings(), languages=languages, added=added))
 
 
 def _spelling(tokenizer: CanaryTokenizer, piece: str, languages: Sequence[str]) -> list[int]:
@@ -149,7 +147,7 @@ def _add_to_canary(
     _regrow(model, origins + [[0]] * (-len(origins) % 8))
     model.tokenizer = new
     languages = list(dict.fromkeys([*model.prompt.languages, request.code]))
-    model.prompt = type(model.prompt)(new, **model.prompt.settings() | {"languages": languages})
+    model.prompt = type(model.prompt)(new, **dict(model.prompt.settings(), languages=languages))
 
 
 def add_languages(

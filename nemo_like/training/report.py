@@ -113,7 +113,7 @@ def describe(report: dict[str, Any], out: Path) -> Iterator[str]:
 
 
 def next_command(report: dict[str, Any], out: Path) -> str:
-    flags = []
+    flags: list[str] = []
     for name, value in report["main_prompt"].items():
         flags += [_FLAGS[name], value] if name in _FLAGS else ["--slot", f"{name}={value}"]
     folder = f"./{out}" if str(out).startswith("-") else str(out)

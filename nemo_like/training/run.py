@@ -94,7 +94,7 @@ class _Run:
         self.rows = read_sources("data.train", settings.data.train)
         self.model = _starting_model(settings, self.rows)
         self.module = _build_module(self.model, settings)
-        data = dataclasses.asdict(settings.data) | {
+        data: dict[str, Any] = dataclasses.asdict(settings.data) | {
             "train": self.rows,
             "language": _default_language(settings),
         }

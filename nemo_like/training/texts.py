@@ -25,7 +25,7 @@ _NUM_CHARACTERS_SHOWN = 12
 
 def texts_by_language(rows: Sequence[Row], default_language: str | None) -> dict[str, list[str]]:
     """Under the language that each is written in. One that is only spoken has an empty list."""
-    texts = defaultdict(list)
+    texts: dict[str, list[str]] = defaultdict(list)
     for cut in (row.cut for row in rows if row.cut is not None):
         slots = slots_of(cut)
         source = language_code(slots["source_lang"] or default_language)
