@@ -63,6 +63,10 @@ def _regrow(model: Model, origins: list[list[int]]) -> None:
     decoder.config = dataclasses.replace(decoder.config, vocab_size=len(origins))
 
 
+def _rebuild_prompt(model: Model, **changes: Any) -> None:
+    model.prompt = type(model.prompt)(model.tokenizer, **(model.prompt.settings() | changes))
+
+
 def _with_token(tokenizer: WhisperTokenizer, token: str, place: int) -> WhisperTokenizer:
     definition = json.loads(tokenizer.definition)
     added = definition["added_tokens"]
@@ -97,7 +101,7 @@ def _add_to_whisper(model: Model, prompt: WhisperPrompt, request: _Request) -> N
         for ids in (model.suppressed_tokens, model.suppressed_first_tokens):
             ids[:] = [token + (token >= place) for token in ids]
     languages = [*(code for code in prompt.languages if code != request.replace), request.code]
-    model.prompt = type(prompt)(model.tokenizer, **dict(prompt.settings(), languages=languages, added=added))
+    _rebuild_prompt(model, languages=languages, added=added)
 
 
 def _spelling(tokenizer: CanaryTokenizer, piece: str, languages: Sequence[str]) -> list[int]:
@@ -147,7 +151,7 @@ def _add_to_canary(
     _regrow(model, origins + [[0]] * (-len(origins) % 8))
     model.tokenizer = new
     languages = list(dict.fromkeys([*model.prompt.languages, request.code]))
-    model.prompt = type(model.prompt)(new, **dict(model.prompt.settings(), languages=languages))
+    _rebuild_prompt(model, languages=languages)
 
 
 def add_languages(
