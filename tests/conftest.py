@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from filelock import FileLock
 from hypothesis import settings
 
@@ -91,3 +92,14 @@ def train_canary(folder):
 @pytest.fixture
 def canary(canary_run):
     return nemo_like.load(canary_run[0], device="cpu")
+
+
+@pytest.fixture
+def three_cores():
+    """Whatever the machine has, and though the tests are run with one thread."""
+    if not torch.backends.openmp.is_available():
+        pytest.skip("needs a torch with OpenMP")
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)

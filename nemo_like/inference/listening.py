@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_like.audio import SAMPLE_RATE
+from nemo_like.cores import in_rounds
 from nemo_like.data.dataset import collate
 from nemo_like.decoding.search import likeliest_next
 from nemo_like.inference.devices import choose_precision, computing_in
@@ -70,8 +71,8 @@ def _encode_together(model: Model, audio: Sequence[np.ndarray], window: str) -> 
         assert isinstance(encoder, WhisperEncoder)
         frames, bias = encode_sampled(encoder, encoder.extract(samples, lengths, "fit")[0], DECODING_PERIOD)
         return [Encoded(frames[0], SAMPLES_PER_POSITION / SAMPLE_RATE, bias.flatten())]
-    if window == "full" and type(encoder) is WhisperEncoder and _is_in(model, "int8", "bf16", "fp16"):
-        frames = encoder.full_window(samples)
+    if window == "full" and type(encoder) is WhisperEncoder and _is_in(model, "bf16", "fp16"):
+        frames = encoder.transform(encoder.convolve_full_window(samples))
         counts = [frames.shape[1]] * len(frames)
     else:
         frames, counts = encoder(*encoder.extract(samples, lengths, window))
@@ -82,8 +83,18 @@ def _encode_together(model: Model, audio: Sequence[np.ndarray], window: str) -> 
     ]
 
 
+def _encode_on_cores(encoder: WhisperEncoder, audio: Sequence[np.ndarray]) -> list[Encoded]:
+    # The convolutions always get every core, since the order of their sums may follow the count.
+    convolved = [encoder.convolve_full_window(collate([row], 0.0, torch.float32)[0]) for row in audio]
+    # Written over, so that a batch is held once.
+    frames = in_rounds(lambda x: x.copy_(encoder.transform(x)), convolved)
+    return [Encoded(x[0], SAMPLES_PER_POSITION / SAMPLE_RATE) for x in frames]
+
+
 def encode(model: Model, audio: Sequence[np.ndarray], window: str | None) -> list[Encoded]:
-    window = window or model.window
+    window, encoder = window or model.window, model.network.encoder
+    if window == "full" and type(encoder) is WhisperEncoder and _is_in(model, "int8"):
+        return _encode_on_cores(encoder, audio)
     # One window keeps a processor busy, and stays in its cache. And int8 would magnify what a batch changes.
     is_large = window == "full" and model.device.type == "cpu" and _is_in(model, "bf16")
     if is_large or window == SAMPLED or _is_in(model, "int8"):
@@ -93,7 +104,7 @@ def encode(model: Model, audio: Sequence[np.ndarray], window: str | None) -> lis
 
 def _projected(model: Model, encoded: Sequence[Encoded]) -> CrossCache:
     if _is_in(model, "int8"):
-        return HalfCrossCache(model.network.decoder, [item.frames for item in encoded])
+        return HalfCrossCache(model.network.decoder, [item.frames for item in encoded], in_rounds)
     lengths = torch.tensor([len(item.frames) for item in encoded], device=model.device)
     frames = torch.nn.utils.rnn.pad_sequence([item.frames for item in encoded], batch_first=True)
     return model.network.decoder.listen(frames, lengths)

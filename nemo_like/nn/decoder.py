@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from nemo_like.nn.cache import CrossCache, SelfCache
 from nemo_like.nn.dropout import Dropout
 from nemo_like.nn.layers import Attention, FeedForward, key_mask, sinusoids
+from nemo_like.nn.packing import PADDED, Packing
 
 # Is shown each layer's index and its queries of the audio, (clips, heads, time, head width).
 Watcher = Callable[[int, Tensor], None]
@@ -67,18 +68,22 @@ class DecoderLayer(nn.Module):
         cache: SelfCache | None,
         mask: Tensor | None,
         watch: Watcher | None = None,
+        packing: Packing = PADDED,
     ) -> Tensor:
-        queries, keys, values = self.self_attention.project_all(self.self_attention_norm(x))
+        queries, keys, values = self.self_attention.project_all(self.self_attention_norm(x), packing)
         if cache is not None:
             keys, values = cache.write(self.index, keys, values)
-        x = x + self.dropout(self.self_attention(queries, keys, values, mask, causal=cache is None))
+        x = x + self.dropout(self.self_attention(queries, keys, values, mask, packing, causal=cache is None))
 
-        # A clip's beams are neighbouring rows. Laid along time, they query one copy of its keys.
-        by_clip = self.cross_attention_norm(x).reshape(len(cross.keys[0]), -1, x.shape[-1])
-        queries = self.cross_attention.queries(by_clip)
+        normed = self.cross_attention_norm(x)
+        if cache is not None:
+            # A clip's beams are neighbouring rows. Laid along time, they query one copy of its keys.
+            normed = normed.reshape(len(cross.keys[0]), -1, x.shape[-1])
+        queries = self.cross_attention.queries(normed, packing)
         if watch is not None:
             watch(self.index, queries)
-        x = x + self.dropout(self.cross_attention.merge(cross.attend(self.index, queries))).reshape(x.shape)
+        heard = self.cross_attention.merge(cross.attend(self.index, queries), packing)
+        x = x + self.dropout(heard).reshape(x.shape)
         return x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))
 
 
@@ -114,16 +119,23 @@ class Decoder(nn.Module):
 
     def listen(self, encoded: Tensor, lengths: Tensor) -> CrossCache:
         """Projects the encoder's output (clips, frames, width) for every layer, once."""
-        keys, values = [], []
+        keys, values, mask = [], [], key_mask(lengths, encoded.shape[1])
+        packing = Packing.of(mask)
+        frames = packing.pack(encoded)
         for layer in self.layers:
             assert isinstance(layer, DecoderLayer)
-            key, value = layer.cross_attention.project(encoded)
+            key, value = layer.cross_attention.project(frames, packing)
             keys.append(key.contiguous())
             values.append(value.contiguous())
-        return CrossCache(keys, values, key_mask(lengths, encoded.shape[1]))
+        return CrossCache(keys, values, mask)
 
     def forward(
-        self, tokens: Tensor, cross: CrossCache, cache: SelfCache | None = None, watch: Watcher | None = None
+        self,
+        tokens: Tensor,
+        cross: CrossCache,
+        cache: SelfCache | None = None,
+        watch: Watcher | None = None,
+        packing: Packing = PADDED,
     ) -> Tensor:
         """(rows, time) -> (rows, time, width). With a cache, `tokens` follow those already in it."""
         if cache is None:
@@ -131,12 +143,12 @@ class Decoder(nn.Module):
         else:
             positions, mask = cache.positions_and_mask(tokens.shape[1])
         x = F.embedding(tokens, self.embedding) + F.embedding(positions, self.positions)
-        x = self.dropout(self.embedding_norm(x))
+        x = self.dropout(self.embedding_norm(packing.pack(x)))
         for layer in self.layers:
-            x = layer(x, cross, cache, mask, watch)
+            x = layer(x, cross, cache, mask, watch, packing)
         if cache is not None:
             cache.advance(tokens.shape[1])
-        return self.norm(x)
+        return packing.unpack(self.norm(x))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """(..., width) -> (..., vocabulary) in fp32. The costliest product: pass only what is needed."""

@@ -12,6 +12,7 @@ from nemo_like.nn.canary_features import CanaryFeatures
 from nemo_like.nn.dropout import Dropout, dropout
 from nemo_like.nn.encoder import Encoder
 from nemo_like.nn.layers import FeedForward, length_mask, sinusoids
+from nemo_like.nn.packing import PADDED, Packing
 from nemo_like.nn.subsampling import Subsampling
 
 
@@ -59,17 +60,19 @@ class RelativeAttention(nn.Module):
     def _split_heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.num_heads, -1)).transpose(-3, -2)
 
-    def forward(self, x: Tensor, distances: Tensor, valid: Tensor) -> Tensor:
-        """x: (batch, time, width). `distances` (2 * time, width) encodes time - 1 down to -time."""
-        queries, keys, values = (self._split_heads(part(x)) for part in (self.query, self.key, self.value))
-        scale = self.content_bias.shape[-1] ** -0.5
-        scaled = (queries + self.distance_bias[:, None]) * scale
-        scores = scaled @ self._split_heads(self.distance(distances)).transpose(-1, -2)
+    def forward(self, x: Tensor, distances: Tensor, valid: Tensor, packing: Packing = PADDED) -> Tensor:
+        """x: (batch, time, width), or packed. `distances` (2 * time, width): time - 1 down to -time."""
+        queries, keys, values = (packing.unpack(part(x)) for part in (self.query, self.key, self.value))
+        scale, time = self.content_bias.shape[-1] ** -0.5, valid.shape[1]
+        # All rows share the distances, so each head has one product for the whole batch.
+        scaled = torch.add(self.distance_bias.flatten() * scale, queries.flatten(0, 1), alpha=scale)
+        scores = self._split_heads(scaled) @ self._split_heads(self.distance(distances)).transpose(-1, -2)
         # Rereading the rows one element shorter slides row i so that column j holds distance i - j.
-        time = x.shape[1]
-        scores = scores.flatten(2)[..., time - 1 : -1].unflatten(2, (time, 2 * time - 1))[..., :time]
+        scores = scores.unflatten(1, (-1, time)).flatten(2)[..., time - 1 : -1].transpose(0, 1)
+        scores = scores.unflatten(2, (time, 2 * time - 1))[..., :time]
         bias = scores + scores.new_zeros(valid.shape).masked_fill(~valid, -torch.inf)[:, None, None]
-        queries = (queries + self.content_bias[:, None]).to(keys.dtype)
+        queries = (queries + self.content_bias.flatten()).to(keys.dtype)
+        queries, keys, values = map(self._split_heads, (queries, keys, values))
         if self.training and x.is_cpu:
             # No fused kernel there trains a bias, and the one that stands in has torch's slow dropout.
             weights = (queries * scale @ keys.transpose(-1, -2) + bias).softmax(dim=-1)
@@ -77,7 +80,7 @@ class RelativeAttention(nn.Module):
         else:
             share = self.dropout if self.training else 0.0
             mixed = F.scaled_dot_product_attention(queries, keys, values, attn_mask=bias, dropout_p=share)
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        return self.out(packing.pack(mixed.transpose(1, 2).flatten(2)))
 
 
 class Convolution(nn.Module):
@@ -91,16 +94,17 @@ class Convolution(nn.Module):
         self.batch_norm = nn.BatchNorm1d(width)
         self.out = nn.Conv1d(width, width, 1, bias=bias)
 
-    def forward(self, x: Tensor, valid: Tensor) -> Tensor:
+    def forward(self, x: Tensor, valid: Tensor, packing: Packing = PADDED) -> Tensor:
         # The layers keep the checkpoints' shapes. They run faster with the channels last throughout.
         x = F.glu(F.linear(x, self.gate.weight.squeeze(2), self.gate.bias))
-        x = x * valid[..., None].to(x.dtype)
+        x = packing.unpack(x) * valid[..., None].to(x.dtype)
         weight, padding = self.depthwise.weight[:, :, None], (0, self.depthwise.kernel_size[0] // 2)
         image = F.conv2d(
             x[:, None].permute(0, 3, 1, 2), weight, self.depthwise.bias, 1, padding, 1, len(weight)
         )
-        frames = F.silu(self.batch_norm(image.permute(0, 2, 3, 1).flatten(0, 2)))
-        return F.linear(frames, self.out.weight.squeeze(2), self.out.bias).view(x.shape)
+        # Batch norm counts the padding, as NeMo's does. Only what was masked above could have changed it.
+        frames = self.batch_norm(image.permute(0, 2, 3, 1).flatten(0, 2)).view(x.shape)
+        return F.linear(F.silu(packing.pack(frames)), self.out.weight.squeeze(2), self.out.bias)
 
 
 class ConformerLayer(nn.Module):
@@ -119,10 +123,10 @@ class ConformerLayer(nn.Module):
         self.out_norm = nn.LayerNorm(config.width)
         self.dropout = Dropout(config.dropout)
 
-    def forward(self, x: Tensor, distances: Tensor, valid: Tensor) -> Tensor:
+    def forward(self, x: Tensor, distances: Tensor, valid: Tensor, packing: Packing) -> Tensor:
         x = x.add(self.dropout(self.feed_forward1(self.feed_forward1_norm(x))), alpha=0.5)
-        x = x + self.dropout(self.attention(self.attention_norm(x), distances, valid))
-        x = x + self.dropout(self.convolution(self.convolution_norm(x), valid))
+        x = x + self.dropout(self.attention(self.attention_norm(x), distances, valid, packing))
+        x = x + self.dropout(self.convolution(self.convolution_norm(x), valid, packing))
         x = x.add(self.dropout(self.feed_forward2(self.feed_forward2_norm(x))), alpha=0.5)
         return self.out_norm(x)
 
@@ -180,6 +184,8 @@ class FastConformer(Encoder):
         time = x.shape[1]
         distances = sinusoids(torch.arange(time - 1, -time - 1, -1, device=x.device), x.shape[2]).to(x.dtype)
         valid = length_mask(lengths, time)
+        packing = Packing.of(valid)
+        x = packing.pack(x)
         for layer in self.layers:
-            x = layer(x, distances, valid)
-        return self.projection(x), lengths
+            x = layer(x, distances, valid, packing)
+        return packing.unpack(self.projection(x)), lengths

@@ -4,7 +4,7 @@ A step's cross-attention does little but read them, so half the bytes take half 
 is slow in fp16 there, but both of its products are weighted sums of rows, as `embedding_bag` makes them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -21,18 +21,27 @@ _MAX_QUERIES = 8
 
 
 class HalfCrossCache(CrossCache):
-    def __init__(self, decoder: Decoder, encoded: Sequence[Tensor]) -> None:
-        """Projects each clip's frames (frames, width) alone, so that no work goes on padding."""
+    def __init__(
+        self, decoder: Decoder, encoded: Sequence[Tensor], each: Callable[..., Iterable[None]] = map
+    ) -> None:
+        """Projects each clip's frames (frames, width) alone, so that no work goes on padding.
+
+        `each` maps a function over the clips' numbers, in any order.
+        """
         lengths = torch.tensor([len(frames) for frames in encoded])
         size, heads = round_up(int(lengths.max()), _FRAME_STEP), decoder.config.num_heads
         clips, width = len(encoded), decoder.config.width // heads
         keys = [torch.empty(clips, heads, width, size, dtype=torch.half).mT for _ in decoder.layers]
         values = [torch.empty(clips, heads, size, width, dtype=torch.half) for _ in decoder.layers]
-        for row, frames in enumerate(encoded):
+
+        def fill(row: int) -> None:
+            frames = encoded[row]
             for layer, *tables in zip(decoder.layers, keys, values, strict=True):
                 assert isinstance(layer, DecoderLayer)
                 for table, own in zip(tables, layer.cross_attention.project(frames[None]), strict=True):
                     table[row, :, : len(frames)], table[row, :, len(frames) :] = own[0].half(), 0.0
+
+        list(each(fill, range(clips)))
         super().__init__(
             keys, values, torch.where(length_mask(lengths, size), 0.0, -torch.inf)[:, None, None]
         )

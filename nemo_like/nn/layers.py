@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemo_like.nn.dropout import Dropout
+from nemo_like.nn.packing import PADDED, Packing
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -33,7 +34,10 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
 
 
 class Attention(nn.Module):
-    """Keys and values are projected apart from their use, so that a caller can cache them."""
+    """Keys and values are projected apart from their use, so that a caller can cache them.
+
+    With a `packing`, inputs and outputs are packed. Heads never are.
+    """
 
     def __init__(self, width: int, num_heads: int, *, key_bias: bool = False) -> None:
         super().__init__()
@@ -43,20 +47,20 @@ class Attention(nn.Module):
         self.value = nn.Linear(width, width)
         self.out = nn.Linear(width, width)
 
-    def _split_heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (self.num_heads, -1)).transpose(1, 2)
+    def _split_heads(self, x: Tensor, packing: Packing) -> Tensor:
+        return packing.unpack(x).unflatten(-1, (self.num_heads, -1)).transpose(1, 2)
 
-    def queries(self, x: Tensor) -> Tensor:
-        return self._split_heads(self.query(x))
+    def queries(self, x: Tensor, packing: Packing = PADDED) -> Tensor:
+        return self._split_heads(self.query(x), packing)
 
-    def project(self, source: Tensor) -> tuple[Tensor, Tensor]:
+    def project(self, source: Tensor, packing: Packing = PADDED) -> tuple[Tensor, Tensor]:
         """(batch, time, width) -> keys and values, each (batch, heads, time, head width)."""
-        return self._split_heads(self.key(source)), self._split_heads(self.value(source))
+        return self._split_heads(self.key(source), packing), self._split_heads(self.value(source), packing)
 
-    def project_all(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def project_all(self, x: Tensor, packing: Packing = PADDED) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, for self-attention."""
-        keys, values = self.project(x)
-        return self.queries(x), keys, values
+        keys, values = self.project(x, packing)
+        return self.queries(x, packing), keys, values
 
     def forward(
         self,
@@ -64,15 +68,17 @@ class Attention(nn.Module):
         keys: Tensor,
         values: Tensor,
         mask: Tensor | None = None,
+        packing: Packing = PADDED,
         *,
         causal: bool = False,
     ) -> Tensor:
         """`mask` is true where attention is allowed, or is added to the scores."""
-        return self.merge(F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal))
+        mixed = F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal)
+        return self.merge(mixed, packing)
 
-    def merge(self, mixed: Tensor) -> Tensor:
+    def merge(self, mixed: Tensor, packing: Packing = PADDED) -> Tensor:
         """(batch, heads, time, head width) -> (batch, time, width)."""
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        return self.out(packing.pack(mixed.transpose(1, 2).flatten(2)))
 
 
 class FeedForward(nn.Module):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from nemo_like.nn.decoder import Decoder
 from nemo_like.nn.int8 import Int8Linear, Int8Vocabulary
 from nemo_like.nn.layers import Attention
+from nemo_like.nn.packing import PADDED, Packing
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -46,12 +47,12 @@ class _FusedAttention(Attention):
             self.query = _lower(plain.query, dtype)
         self.fused = _joined([*([] if is_cross else [plain.query]), plain.key, plain.value], dtype)
 
-    def project(self, source: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = (self._split_heads(part) for part in self.fused(source).chunk(2, dim=-1))
+    def project(self, source: Tensor, packing: Packing = PADDED) -> tuple[Tensor, Tensor]:
+        keys, values = (self._split_heads(part, packing) for part in self.fused(source).chunk(2, dim=-1))
         return keys, values
 
-    def project_all(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        heads = self.fused(x).unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
+    def project_all(self, x: Tensor, packing: Packing = PADDED) -> tuple[Tensor, Tensor, Tensor]:
+        heads = packing.unpack(self.fused(x)).unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
         # A processor's attention gains more from contiguous heads than the copy costs.
         queries, keys, values = (heads.contiguous() if x.is_cpu else heads).unbind()
         return queries, keys, values

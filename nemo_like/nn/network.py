@@ -8,6 +8,7 @@ from nemo_like.nn.decoder import Decoder
 from nemo_like.nn.distillation import SoftTargets, summed_divergence
 from nemo_like.nn.encoder import Encoder
 from nemo_like.nn.loss import IGNORED, summed_cross_entropy
+from nemo_like.nn.packing import Packing
 from nemo_like.nn.sampled_window import PERIOD, SAMPLED, blank_padding, encode_sampled
 from nemo_like.nn.spec_augment import SpecAugment
 from nemo_like.nn.whisper_encoder import WhisperEncoder
@@ -47,6 +48,11 @@ class EncoderDecoder(nn.Module):
         cross.mask = bias
         return cross
 
+    def _before_targets(self, inputs: Tensor, cross: CrossCache, is_target: Tensor) -> Tensor:
+        """The decoder's output, which is only worked out as far as each row's last target."""
+        is_needed = is_target[:, 1:].flip(1).cumsum(1).flip(1) > 0
+        return self.decoder(inputs, cross, packing=Packing.of(is_needed))
+
     def summed_loss(
         self, cross: CrossCache, tokens: Tensor, is_target: Tensor, hidden: float = 0.0
     ) -> Tensor:
@@ -61,11 +67,12 @@ class EncoderDecoder(nn.Module):
             inputs = torch.where(is_hidden, inputs[:, :1], inputs)
         weight = decoder.embedding if decoder.output_weight is None else decoder.output_weight
         targets = tokens.masked_fill(~is_target, IGNORED)[:, 1:]
-        return summed_cross_entropy(decoder(inputs, cross), weight, decoder.output_bias, targets)
+        outputs = self._before_targets(inputs, cross, is_target)
+        return summed_cross_entropy(outputs, weight, decoder.output_bias, targets)
 
     def target_logits(self, cross: CrossCache, tokens: Tensor, is_target: Tensor) -> Tensor:
         """(targets, vocabulary), row after row."""
-        return self.decoder.logits(self.decoder(tokens[:, :-1], cross)[is_target[:, 1:]])
+        return self.decoder.logits(self._before_targets(tokens[:, :-1], cross, is_target)[is_target[:, 1:]])
 
     def forward(
         self,

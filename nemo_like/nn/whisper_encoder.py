@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from nemo_like.nn.encoder import Encoder
 from nemo_like.nn.layers import Attention, FeedForward, key_mask, length_mask, round_up
+from nemo_like.nn.packing import PADDED, Packing
 
 FFT_SIZE = 400
 HOP = 160
@@ -57,8 +58,9 @@ class EncoderLayer(nn.Module):
         self.feed_forward_norm = nn.LayerNorm(config.width)
         self.feed_forward = FeedForward(config.width, config.inner_width)
 
-    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        x = x + self.self_attention(*self.self_attention.project_all(self.self_attention_norm(x)), mask)
+    def forward(self, x: Tensor, mask: Tensor | None, packing: Packing = PADDED) -> Tensor:
+        heads = self.self_attention.project_all(self.self_attention_norm(x), packing)
+        x = x + self.self_attention(*heads, mask, packing)
         return x + self.feed_forward(self.feed_forward_norm(x))
 
 
@@ -102,19 +104,21 @@ class WhisperEncoder(Encoder):
         x = F.gelu(self.conv1(features.to(self.conv1.weight.dtype) * inside))
         return F.gelu(self.conv2(x * inside)).transpose(1, 2).contiguous()
 
-    def _transform(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        x = x + self.positions[: x.shape[1]]
+    def transform(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """All that follows the convolutions, on (batch, positions, width)."""
+        packing = Packing.of(mask)
+        x = packing.pack(x + self.positions[: x.shape[1]])
         for layer in self.layers:
-            x = layer(x, mask)
-        return self.norm(x)
+            x = layer(x, mask, packing)
+        return packing.unpack(self.norm(x))
 
     def forward(self, features: Tensor, frame_lens: Tensor) -> tuple[Tensor, Tensor]:
         """(batch, mels, frames) -> (batch, frames // 2, width) and each row's length."""
         x, lengths = self._convolve(features, frame_lens), frame_lens // 2
-        return self._transform(x, key_mask(lengths, x.shape[1])), lengths
+        return self.transform(x, key_mask(lengths, x.shape[1])), lengths
 
-    def full_window(self, audio: Tensor) -> Tensor:
-        """(batch, samples) -> what `extract` and `forward` give for the full window, at less cost.
+    def convolve_full_window(self, audio: Tensor) -> Tensor:
+        """(batch, samples) -> what `forward` would `transform` for the full window, at less cost.
 
         The convolutions give every position of the padding the same value, except the last.
         """
@@ -123,4 +127,4 @@ class WhisperEncoder(Encoder):
         features = self.features(F.pad(audio, (0, min(size, self.max_samples) - audio.shape[1])))
         x = self._convolve(features, torch.full((len(audio),), features.shape[-1], device=audio.device))
         padding = x[:, -2:-1].expand(-1, self.config.max_positions - x.shape[1], -1)
-        return self._transform(torch.cat([x[:, :-1], padding, x[:, -1:]], dim=1), None)
+        return torch.cat([x[:, :-1], padding, x[:, -1:]], dim=1)

@@ -16,6 +16,7 @@ from nemo_like.inference import ahead, devices, transcriber
 from nemo_like.inference.listening import cross_cache, decoding, encode
 from nemo_like.inference.preparing import prepare
 from nemo_like.nn.int8 import weight_limit
+from nemo_like.nn.layers import length_mask
 from tests.helpers import DEMO, RATE, make_whisper, read_jsonl, sound, write_rows, write_wav
 
 needs_int8 = pytest.mark.skipif(weight_limit() is None, reason="needs an x86 processor with AVX2")
@@ -110,6 +111,14 @@ def test_int8_gives_a_clip_the_same_numbers_in_any_batch(whisper_tiny):
     assert torch.equal(alone, together)
 
 
+@needs_int8
+@pytest.mark.parametrize("window", ["fit", "sampled", "full"])
+def test_a_window_on_a_core_of_its_own_gets_the_same_numbers(whisper_tiny, three_cores, window):
+    clips = [sound(1.3), sound(4, 1), sound(0.4, 2)]
+    shared, own = (scored(whisper_tiny, "int8", some, [5, 6], window) for some in (clips[:1], clips))
+    assert torch.equal(shared, own)
+
+
 @pytest.fixture
 def graphs(monkeypatch):
     """Every graph that is compiled, each of which must be whole."""
@@ -135,7 +144,9 @@ def test_the_whole_whisper_encoder_is_one_graph_for_all_lengths(model, graphs):
     for frames in (100, 222, 3000):
         inputs = torch.randn(3, 80, frames), torch.tensor([frames, 40, 60])
         with torch.no_grad():
-            torch.testing.assert_close(encoder(*inputs), model.network.encoder(*inputs))
+            (ours, lengths), (plain, plain_lengths) = encoder(*inputs), model.network.encoder(*inputs)
+        is_real = length_mask(plain_lengths, frames // 2)
+        torch.testing.assert_close((ours[is_real], lengths), (plain[is_real], plain_lengths))
     assert len(graphs) == 1
 
 

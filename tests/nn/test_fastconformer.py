@@ -44,7 +44,6 @@ def test_subsampling_equals_its_convolutions(lengths, factor, num_mels, at_once)
         x = x * length_mask(lengths, x.shape[2])[:, None, :, None]
         x, lengths = F.relu(pointwise(depthwise(x))), (lengths + 1) // 2
     assert torch.equal(fast_lengths, lengths)
-    # Training's batch norm counts the padding too.
     assert_same_with_gradients(fast, module.out(x.transpose(1, 2).flatten(2)), list(module.parameters()))
 
 

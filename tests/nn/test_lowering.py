@@ -62,7 +62,7 @@ def test_a_subclass_of_a_linear_layer_still_runs(network):
 def test_the_full_window_is_the_same_without_convolving_its_padding(network, length):
     audio, encoder = torch.from_numpy(sound(length / RATE))[None], network.encoder
     plain, _ = encoder(*encoder.extract(audio, torch.tensor([length]), "full"))
-    assert_close(encoder.full_window(audio), plain, 1e-5)
+    assert_close(encoder.transform(encoder.convolve_full_window(audio)), plain, 1e-5)
 
 
 @settings(max_examples=15)

@@ -8,18 +8,13 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from nemo_like.errors import InputError
-from nemo_like.nn.decoder import CANARY_STYLE, Decoder, DecoderConfig
-from nemo_like.nn.fastconformer import FastConformer
-from nemo_like.nn.layers import length_mask
-from nemo_like.nn.network import EncoderDecoder
-from nemo_like.nn.whisper_encoder import WhisperEncoder
 from nemo_like.training.compiling import set_compiling
 from nemo_like.training.recomputing import set_recomputing
 from tests.helpers import read_metrics
+from tests.nn.networks import FAMILIES, make_batch, make_network, outcome
 
 # Rows, samples and tokens.
 SHAPES = [(3, 9_000, 7), (2, 16_000, 12), (5, 7_321, 5), (4, 12_480, 4)]
-FAMILIES = ["whisper", "canary"]
 
 
 @pytest.fixture(autouse=True)
@@ -27,38 +22,6 @@ def fresh_compiler():
     torch.compiler.reset()
     yield
     torch.compiler.reset()
-
-
-def make_network(family, num_layers=1):
-    torch.manual_seed(0)
-    sizes = {"width": 16, "num_heads": 2, "inner_width": 24, "num_layers": num_layers}
-    if family == "whisper":
-        encoder, style = WhisperEncoder(num_mels=10, **sizes), {}
-    else:
-        still = {"dropout": 0.0, "attention_dropout": 0.0}
-        encoder = FastConformer(num_mels=10, output_width=16, subsampling_channels=6, **sizes, **still)
-        style = CANARY_STYLE
-    network = EncoderDecoder(
-        encoder, Decoder(DecoderConfig(vocab_size=40, **sizes | style | {"num_layers": 1}))
-    )
-    network.decoder.initialize()
-    for name, buffer in encoder.named_buffers():
-        if "batch_norm" not in name:
-            buffer.uniform_()
-    return network.train()
-
-
-def make_batch(num_rows, num_samples, num_tokens):
-    audio_lens = num_samples - 1_300 * torch.arange(num_rows)
-    audio = torch.randn(num_rows, num_samples) * length_mask(audio_lens, num_samples)
-    is_target = length_mask(num_tokens - torch.arange(num_rows) % 2, num_tokens)
-    return audio, audio_lens, torch.randint(40, is_target.shape), is_target
-
-
-def outcome(network, loss):
-    network.zero_grad()
-    loss.backward()
-    return loss, {name: p.grad for name, p in network.named_parameters()}, dict(network.named_buffers())
 
 
 def assert_same(ours, theirs):

@@ -1,0 +1,59 @@
+"""Gives each core an item of its own, which is faster than having them all share each operation."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from typing import TypeVar
+
+import torch
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_SETTING = threading.Lock()
+
+
+def _num_cores() -> int:
+    """torch's threads. Only OpenMP lets each thread have a count of its own."""
+    return torch.get_num_threads() if torch.backends.openmp.is_available() else 1
+
+
+def _keep_to_one_core() -> None:
+    with _SETTING:
+        if (count := _num_cores()) > 1:
+            torch.set_num_threads(1)
+            # That has also become the count for threads yet to start. Another thread can set it back.
+            restoring = threading.Thread(target=torch.set_num_threads, args=(count,))
+            restoring.start()
+            restoring.join()
+
+
+@cache
+def _pool(size: int, process: int) -> ThreadPoolExecutor:
+    """For each process, since a fork has none of the threads."""
+    return ThreadPoolExecutor(size, "core", _keep_to_one_core)
+
+
+def on_cores(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+    """The results in order, or the first error. torch's gradient modes carry over, and autocast does not."""
+    if min(size := _num_cores(), len(items)) < 2:
+        return [function(item) for item in items]
+    has_gradients, is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+    def call(item: _Item) -> _Result:
+        with torch.inference_mode(is_inference), torch.set_grad_enabled(has_gradients):
+            return function(item)
+
+    futures = [_pool(size, os.getpid()).submit(call, item) for item in items]
+    try:
+        return [future.result() for future in futures]
+    finally:
+        # A caller that ran out of memory tries again at once, so nothing may still be running.
+        wait([future for future in futures if not future.cancel()])
+
+
+def in_rounds(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+    """For work that torch can share out: what is too little to keep every core busy is done that way."""
+    count = len(items) - len(items) % _num_cores()
+    return on_cores(function, items[:count]) + [function(item) for item in items[count:]]
