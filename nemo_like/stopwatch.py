@@ -21,6 +21,10 @@ def recording() -> Iterator[dict[str, float]]:
         _current.reset(token)
 
 
+def is_recording() -> bool:
+    return _current.get() is not None
+
+
 @contextmanager
 def timed(stage: str) -> Iterator[None]:
     """Time in a stage that is opened inside this one counts for that one alone."""
@@ -50,4 +54,4 @@ class _TimedFile:
 
 def timed_file(file: BinaryIO) -> BinaryIO:
     """Decoders read as they go, so only the file can tell reading from decoding."""
-    return file if _current.get() is None else cast(BinaryIO, _TimedFile(file))
+    return cast(BinaryIO, _TimedFile(file)) if is_recording() else file

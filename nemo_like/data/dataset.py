@@ -15,7 +15,7 @@ from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.chunking import plan_chunks
 from nemo_like.data import cuts as cut_tools
 from nemo_like.data.batch import PromptedAudioToTextMiniBatch
-from nemo_like.data.loading import load_audio
+from nemo_like.data.loading import load_each
 from nemo_like.errors import InputError, Problem
 from nemo_like.progress import warn
 from nemo_like.stopwatch import timed
@@ -77,13 +77,14 @@ class PromptedAudioToTextLhotseDataset(Dataset):
 
     def __getitem__(self, cuts: Iterable[Cut]) -> PromptedAudioToTextMiniBatch:
         kept, audio, tokens, skipped = [], [], [], []
-        for cut in cuts:
-            try:
-                with timed("decode"):
-                    audio.append(load_audio(cut))
-            except InputError as error:
-                skipped.append(Problem(cut_tools.where_is(cut), str(error)))
+        cuts = list(cuts)
+        with timed("decode"):
+            loaded = load_each(cuts)
+        for cut, samples in zip(cuts, loaded, strict=True):
+            if isinstance(samples, InputError):
+                skipped.append(Problem(cut_tools.where_is(cut), str(samples)))
                 continue
+            audio.append(samples)
             try:
                 with timed("tokenise"):
                     tokens.append(tokenize(cut, self.tokenizer, self.prompt))

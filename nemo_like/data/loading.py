@@ -1,7 +1,7 @@
 """Loads a cut's audio as the models hear it."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,13 +12,17 @@ from lhotse.cut.data import DataCut
 
 from nemo_like.audio import media
 from nemo_like.audio.samples import to_model_audio
+from nemo_like.cores import on_cores
 from nemo_like.data import members
 from nemo_like.data.codec_rows import is_token_audio, read_token_audio
 from nemo_like.data.cuts import audio_sources
 from nemo_like.errors import InputError, first_line
+from nemo_like.stopwatch import is_recording
 
 # Long recordings are read in blocks, so that only their 16 kHz mono form is ever whole in memory.
 _BLOCK_SECONDS = 300
+# Shorter clips, and the formats that PyAV decodes, spend their time in Python, where threads only queue.
+_SECONDS_FOR_A_THREAD, _SUFFIXES_FOR_A_THREAD = 2.0, (".flac", ".ogg", ".opus", ".wav")
 
 
 class NemoLikeBackend(backend.LibsndfileBackend):
@@ -60,15 +64,21 @@ def refuse_unless_stored(kind: object) -> None:
         )
 
 
-def _load(cut: Cut) -> np.ndarray:
+def _is_plain(cut: Cut) -> bool:
     """The usual cut is a stretch of one mono file, for which Lhotse's layers only add time."""
-    if type(cut) is MonoCut and not cut.recording.transforms and cut.recording.channel_ids == [cut.channel]:
-        source = cut.recording.sources[0]
-        if source.type == "file" and source.channels == [cut.channel] and not source.has_video:
-            samples, rate = NemoLikeBackend().read_audio(source.source, cut.start, cut.duration)
-            # Lhotse mends or refuses any other length.
-            if (*samples.shape, rate) == (1, cut.num_samples, cut.sampling_rate):
-                return samples
+    if type(cut) is not MonoCut or not cut.has_recording or cut.recording.transforms:
+        return False
+    source, channels = cut.recording.sources[0], [cut.channel]
+    is_mono = cut.recording.channel_ids == channels and source.channels == channels
+    return is_mono and source.type == "file" and not source.has_video
+
+
+def _load(cut: Cut) -> np.ndarray:
+    if _is_plain(cut):
+        samples, rate = NemoLikeBackend().read_audio(cut.recording.sources[0].source, cut.start, cut.duration)
+        # Lhotse mends or refuses any other length.
+        if (*samples.shape, rate) == (1, cut.num_samples, cut.sampling_rate):
+            return samples
     return cut.load_audio()
 
 
@@ -112,6 +122,25 @@ def load_audio(cut: Cut) -> np.ndarray:
     """Mono float32 at 16 kHz. Any failure is an InputError."""
     require_audio(cut)
     return to_model_audio(audio_blocks(cut), cut.sampling_rate)
+
+
+def _audio_or_error(cut: Cut) -> np.ndarray | InputError:
+    try:
+        return load_audio(cut)
+    except InputError as error:
+        return error
+
+
+def _suits_a_thread(cut: Cut) -> bool:
+    return _is_plain(cut) and str(cut.recording.sources[0].source).lower().endswith(_SUFFIXES_FOR_A_THREAD)
+
+
+def load_each(cuts: Sequence[Cut]) -> list[np.ndarray | InputError]:
+    """Long clips of plain files are decoded side by side, unless their stages are being timed."""
+    is_long = sum(cut.duration for cut in cuts) >= _SECONDS_FOR_A_THREAD * len(cuts)
+    if is_long and not is_recording() and all(map(_suits_a_thread, cuts)):
+        return on_cores(_audio_or_error, cuts)
+    return [_audio_or_error(cut) for cut in cuts]
 
 
 def _explain(error: BaseException) -> str:

@@ -1,9 +1,12 @@
+import threading
+
 import numpy as np
 import pytest
 import torch
 from lhotse import CutSet, Recording, SupervisionSegment
 
-from nemo_like import InputError, PromptedAudioToTextLhotseDataset
+from nemo_like import InputError, PromptedAudioToTextLhotseDataset, stopwatch
+from nemo_like.audio import media
 from tests.helpers import RATE, sound, write_wav
 
 
@@ -121,3 +124,20 @@ def test_chunking_a_batch(model, make_cut):
 def test_decomposed_accents_give_the_same_tokens(dataset, make_cut):
     first, second = rows(dataset[[make_cut("a", "caf\u00e9"), make_cut("b", "cafe\u0301")]], "transcript")
     assert first == second
+
+
+def test_clips_that_are_read_side_by_side_keep_their_order_and_fail_alone(
+    dataset, make_cut, three_cores, tmp_path, monkeypatch
+):
+    cuts = [make_cut(f"c{index}", "a" * index, 2 + index) for index in range(1, 6)]
+    (tmp_path / "c3.wav").write_bytes(b"")
+    alone, read, threads = [dataset[[cut]] for cut in cuts], media.read, set()
+    monkeypatch.setattr(media, "read", lambda *args: threads.add(threading.current_thread()) or read(*args))
+    batch = dataset[iter(cuts)]
+    assert threads and threading.current_thread() not in threads
+    for name in ("audio", "transcript"):
+        assert rows(batch, name) == [row for each in alone for row in rows(each, name)]
+    assert batch.skipped == alone[2].skipped and "c3.wav is empty" in str(*batch.skipped)
+    with stopwatch.recording() as seconds:
+        dataset[cuts]
+    assert seconds["read"] > 0
