@@ -29,12 +29,6 @@ def write_archive(archive: str, data: str) -> None:
     nemo_like.export(nemo_like.SpeechModel(**vars(model)), archive, to="nemo")
 
 
-def _our_model(archive: str) -> Any:
-    import nemo_like
-
-    return nemo_like.load(archive, device="cpu")
-
-
 def _nemo_model(archive: str) -> Any:
     from nemo.collections.asr.models import ASRModel
 
@@ -48,9 +42,10 @@ def _num_tokens(audio: Any) -> int:
 def our_decoding(archive: str, data: str, num_clips: int, batch_file: str) -> Callable[[], Turn]:
     import torch
 
+    import nemo_like
     from nemo_like.decoding.search import search
 
-    model = _our_model(archive)
+    model = nemo_like.load(archive, device="cpu")
     steps.typical_batch(model, data, num_clips, batch_file)
     batch, network, tokenizer = steps.load_batch(batch_file), model.network, model.tokenizer
     network.decoder.output_bias.data[[tokenizer.eos_id, tokenizer.pad_id]] = -1e4
@@ -89,9 +84,7 @@ def nemo_decoding(archive: str, batch_file: str) -> Callable[[], Turn]:
 
 
 def our_step(archive: str, data: str, num_clips: int, batch_file: str) -> Callable[[], Turn]:
-    model = _our_model(archive)
-    read = steps.typical_batch(model, data, num_clips, batch_file)
-    return steps.our_steps(model, read, _NUM_WARMUPS, spec_augment=_SPEC_AUGMENT)
+    return steps.our_steps(archive, data, num_clips, batch_file, _NUM_WARMUPS, spec_augment=_SPEC_AUGMENT)
 
 
 def nemo_step(archive: str, batch_file: str) -> Callable[[], Turn]:

@@ -38,7 +38,7 @@ def typical_batch(model: Any, data: str, num_clips: int, path: str) -> Callable[
 
 
 def our_steps(
-    model: Any, read: Callable[[], Any], num_warmups: int = 2, **settings: Any
+    source: str, data: str, num_clips: int, batch_file: str, num_warmups: int = 2, **settings: Any
 ) -> Callable[[], Turn]:
     """A turn is a whole step: reading the audio, features, SpecAugment, both passes and the update."""
     import lightning
@@ -60,6 +60,10 @@ def our_steps(
         go.acquire()
 
     def fit() -> None:
+        # Loaded here: had the main thread a team of OpenMP threads too, this one's would sleep after each
+        # operation, which it does not in a real run.
+        model = nemo_like.load(source, device="cpu")
+        read = typical_batch(model, data, num_clips, batch_file)
         trainer = lightning.Trainer(
             accelerator="cpu",
             precision=precision,

@@ -16,10 +16,7 @@ _NUM_VALIDATED = 8
 
 
 def our_step(model: str, data: str, num_clips: int, batch_file: str) -> Callable[[], Turn]:
-    import nemo_like
-
-    loaded = nemo_like.load(model, device="cpu")
-    return steps.our_steps(loaded, steps.typical_batch(loaded, data, num_clips, batch_file))
+    return steps.our_steps(model, data, num_clips, batch_file)
 
 
 def transformers_step(model: str, batch_file: str) -> Callable[[], Turn]:
