@@ -1,13 +1,15 @@
 """Measures the accuracy of long transcription, word times, silence and `align` on one recording.
 
 python benchmarks/long_audio.py AUDIO SRT [--model openai/whisper-tiny] [--beam 1] [--only PART ...]
-                                [--precision auto] [--speakers MANIFEST ...]
+                                [--precision auto] [--starts 5] [--speakers MANIFEST ...]
 
-The SRT holds the true English utterances. The `peer` part needs faster-whisper. With `--speakers`, the
-`seams` and `peer` parts use other recordings: about two minutes of each speaker's clips, joined.
+The SRT holds the true English utterances. The `peer` part needs faster-whisper, which runs in int8 if we do.
+With `--speakers`, the `seams` and `peer` parts use other recordings: about two minutes of each speaker's
+clips, joined.
 """
 
 import argparse
+import math
 import re
 import tempfile
 from collections import defaultdict
@@ -23,6 +25,7 @@ from nemo_like.audio.samples import from_array
 from nemo_like.cli.allocator import keep_freed_memory
 from nemo_like.data.loading import load_audio
 from nemo_like.data.sources import iter_rows
+from nemo_like.inference.devices import choose_precision
 from nemo_like.text.alignment import matching_pairs
 from nemo_like.text.normalizers import basic
 from nemo_like.text.scoring import Utterance, score
@@ -59,6 +62,7 @@ class Benchmark:
     def __init__(self, arguments: argparse.Namespace, folder: Path) -> None:
         self.model, self.beam, self.folder = nemo_like.load(arguments.model), arguments.beam, folder
         self.precision, self.speakers = arguments.precision, join_speakers(arguments.speakers)
+        self.num_starts = arguments.starts
         self.path, self.cues = arguments.audio, read_cues(arguments.srt)
         self.audio, self.texts = from_array(*media.read(self.path)), [text for _, _, text in self.cues]
         self.clips = [self.audio[round(a * SAMPLE_RATE) : round(b * SAMPLE_RATE)] for a, b, _ in self.cues]
@@ -97,7 +101,7 @@ class Benchmark:
     def from_each_start(self, name: str, text_of) -> None:
         """Starting at another utterance, and going round, moves every seam. The first is the true start."""
         rates = []
-        for first in range(0, len(self.cues), len(self.cues) // 5 + 1):
+        for first in range(0, len(self.cues), math.ceil(len(self.cues) / self.num_starts)):
             order = np.roll(np.arange(len(self.cues)), -first)
             text = text_of(np.concatenate([self.clips[index] for index in order]))
             rates.append(wer([" ".join(self.texts[index] for index in order)], [text]))
@@ -152,7 +156,8 @@ class Benchmark:
 
         exported = nemo_like.export(self.model, self.folder / "exported", to="transformers")
         TransformersConverter(str(exported), copy_files=["tokenizer.json"]).convert(str(self.folder / "ct2"))
-        theirs = faster_whisper.WhisperModel(str(self.folder / "ct2"), "cpu", compute_type="float32")
+        kind = "int8" if choose_precision(self.model, self.precision) == "int8" else "float32"
+        theirs = faster_whisper.WhisperModel(str(self.folder / "ct2"), "cpu", compute_type=kind)
         runs = {
             "defaults": (theirs, {}),
             "vad_filter": (theirs, {"vad_filter": True}),
@@ -161,7 +166,7 @@ class Benchmark:
         for name, (runner, options) in runs.items():
             run = partial(runner.transcribe, language="en", beam_size=self.beam, **options)
             self.compare(
-                f"faster-whisper {faster_whisper.__version__}, {name}",
+                f"faster-whisper {faster_whisper.__version__}, {kind}, {name}",
                 lambda audio, run=run: "".join(segment.text for segment in run(audio)[0]),
             )
 
@@ -174,6 +179,7 @@ def main() -> None:
     parser.add_argument("--model", default="openai/whisper-tiny")
     parser.add_argument("--beam", type=int, default=1)
     parser.add_argument("--precision", default="auto")
+    parser.add_argument("--starts", type=int, default=5)
     parser.add_argument("--speakers", nargs="+", type=Path, default=[], metavar="MANIFEST")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     arguments = parser.parse_args()
