@@ -98,9 +98,9 @@ class Convolution(nn.Module):
         # The layers keep the checkpoints' shapes. They run faster with the channels last throughout.
         x = F.glu(F.linear(x, self.gate.weight.squeeze(2), self.gate.bias))
         x = packing.unpack(x) * valid[..., None].to(x.dtype)
-        weight, padding = self.depthwise.weight[:, :, None], (0, self.depthwise.kernel_size[0] // 2)
+        weight, padding = self.depthwise.weight[..., None], (self.depthwise.kernel_size[0] // 2, 0)
         image = F.conv2d(
-            x[:, None].permute(0, 3, 1, 2), weight, self.depthwise.bias, 1, padding, 1, len(weight)
+            x[:, :, None].permute(0, 3, 1, 2), weight, self.depthwise.bias, 1, padding, 1, len(weight)
         )
         # Batch norm counts the padding, as NeMo's does. Only what was masked above could have changed it.
         frames = self.batch_norm(image.permute(0, 2, 3, 1).flatten(0, 2)).view(x.shape)

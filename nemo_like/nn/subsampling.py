@@ -55,9 +55,10 @@ class Subsampling(nn.Module):
         taps = [padded[:, i : time - 2 + i : 2, j : mels - 2 + j : 2] for i in range(3) for j in range(3)]
         patches, lengths = torch.stack([*taps, torch.ones_like(taps[0])], dim=-1), _halved(lengths)
         assert self.first.bias is not None
-        # Stored by input, so that its gradient is the wide product, which is faster than the tall one.
-        weight = torch.cat([self.first.weight.flatten(1).T, self.first.bias[None]]).T
-        x = _rectified(_masked(patches, lengths) if self.depthwise else patches, weight, None)
+        weight = torch.cat([self.first.weight.flatten(1).T, self.first.bias[None]])
+        frames = (_masked(patches, lengths) if self.depthwise else patches).flatten(0, 1)
+        # A product for each frame, since threads share out a single thin one badly.
+        x = frames.bmm(weight.expand(len(frames), -1, -1)).relu_().unflatten(0, patches.shape[:2])
         for index, (depthwise, pointwise) in enumerate(zip(self.depthwise, self.pointwise, strict=True)):
             assert isinstance(pointwise, nn.Conv2d)
             x = depthwise((_masked(x, lengths) if index else x).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
