@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from typing import TypeVar
 
@@ -36,7 +36,10 @@ def _pool(size: int, process: int) -> ThreadPoolExecutor:
 
 
 def on_cores(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
-    """The results in order, or the first error. torch's gradient modes carry over, and autocast does not."""
+    """The results in order, or the first error. torch's gradient modes carry over, and autocast does not.
+
+    Ctrl-C waits for the items that are running, so each should be brief.
+    """
     if min(size := _num_cores(), len(items)) < 2:
         return [function(item) for item in items]
     has_gradients, is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
@@ -45,9 +48,17 @@ def on_cores(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> li
         with torch.inference_mode(is_inference), torch.set_grad_enabled(has_gradients):
             return function(item)
 
-    futures = [_pool(size, os.getpid()).submit(call, item) for item in items]
+    futures: list[Future[_Result]] = []
     try:
-        return [future.result() for future in futures]
+        for item in items:
+            try:
+                futures.append(_pool(size, os.getpid()).submit(call, item))
+            except RuntimeError as error:
+                # Once the main thread has returned, pools take no more work from those that go on.
+                if "shutdown" not in str(error):
+                    raise
+                break
+        return [future.result() for future in futures] + [function(item) for item in items[len(futures) :]]
     finally:
         # A caller that ran out of memory tries again at once, so nothing may still be running.
         wait([future for future in futures if not future.cancel()])

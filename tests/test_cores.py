@@ -1,4 +1,6 @@
 import multiprocessing
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -63,3 +65,13 @@ def test_it_can_be_nested_and_used_in_a_fork():
     child.start()
     child.join(60)
     assert child.exitcode == 0
+
+
+def test_a_thread_that_outlives_the_main_one_still_gets_its_results():
+    script = """
+import threading, torch
+from nemo_like.cores import on_cores
+torch.set_num_threads(2)
+threading.Thread(target=lambda: (threading.main_thread().join(), print(on_cores(abs, [-1, -2])))).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120) == "[1, 2]\n"

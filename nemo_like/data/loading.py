@@ -68,9 +68,8 @@ def _is_plain(cut: Cut) -> bool:
     """The usual cut is a stretch of one mono file, for which Lhotse's layers only add time."""
     if type(cut) is not MonoCut or not cut.has_recording or cut.recording.transforms:
         return False
-    source, channels = cut.recording.sources[0], [cut.channel]
-    is_mono = cut.recording.channel_ids == channels and source.channels == channels
-    return is_mono and source.type == "file" and not source.has_video
+    kinds = [(source.type, source.channels, source.has_video) for source in cut.recording.sources]
+    return kinds == [("file", [cut.channel], False)] and cut.recording.channel_ids == [cut.channel]
 
 
 def _load(cut: Cut) -> np.ndarray:

@@ -1,8 +1,9 @@
 """Runs the encoder on a batch of windows, and detects their languages."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -83,11 +84,15 @@ def _encode_together(model: Model, audio: Sequence[np.ndarray], window: str) -> 
     ]
 
 
+def _write_over(stage: Callable[[Tensor], Tensor], x: Tensor) -> None:
+    x.copy_(stage(x))
+
+
 def _encode_on_cores(encoder: WhisperEncoder, audio: Sequence[np.ndarray]) -> list[Encoded]:
     # The convolutions always get every core, since the order of their sums may follow the count.
-    convolved = [encoder.convolve_full_window(collate([row], 0.0, torch.float32)[0]) for row in audio]
-    # Written over, so that a batch is held once.
-    frames = in_rounds(lambda x: x.copy_(encoder.transform(x)), convolved)
+    frames = [encoder.convolve_full_window(collate([row], 0.0, torch.float32)[0]) for row in audio]
+    for stage in encoder.stages():
+        in_rounds(partial(_write_over, stage), frames)
     return [Encoded(x[0], SAMPLES_PER_POSITION / SAMPLE_RATE) for x in frames]
 
 

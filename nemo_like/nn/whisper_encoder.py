@@ -1,6 +1,8 @@
 """Whisper's log-mel features and audio encoder, on the full window or one fitted to the clip."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -116,6 +118,11 @@ class WhisperEncoder(Encoder):
         """(batch, mels, frames) -> (batch, frames // 2, width) and each row's length."""
         x, lengths = self._convolve(features, frame_lens), frame_lens // 2
         return self.transform(x, key_mask(lengths, x.shape[1])), lengths
+
+    def stages(self) -> list[Callable[[Tensor], Tensor]]:
+        """`transform`, a layer at a time, for windows with no padding."""
+        layers = (partial(layer, mask=None) for layer in self.layers)
+        return [lambda x: x + self.positions[: x.shape[1]], *layers, self.norm]
 
     def convolve_full_window(self, audio: Tensor) -> Tensor:
         """(batch, samples) -> what `forward` would `transform` for the full window, at less cost.

@@ -141,3 +141,10 @@ def test_clips_that_are_read_side_by_side_keep_their_order_and_fail_alone(
     with stopwatch.recording() as seconds:
         dataset[cuts]
     assert seconds["read"] > 0
+
+
+def test_a_recording_with_no_source_is_skipped(dataset, make_cut):
+    cuts = [make_cut(name, seconds=3) for name in "ab"]
+    cuts[0].recording.sources = []
+    batch = dataset[cuts]
+    assert len(batch.audio) == len(batch.skipped) == 1

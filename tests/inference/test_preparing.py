@@ -112,9 +112,10 @@ def test_int8_gives_a_clip_the_same_numbers_in_any_batch(whisper_tiny):
 
 
 @needs_int8
-@pytest.mark.parametrize("window", ["fit", "sampled", "full"])
-def test_a_window_on_a_core_of_its_own_gets_the_same_numbers(whisper_tiny, three_cores, window):
-    clips = [sound(1.3), sound(4, 1), sound(0.4, 2)]
+@pytest.mark.parametrize(("window", "count"), [("sampled", 3), ("full", 7)])
+def test_a_window_on_a_core_of_its_own_gets_the_same_numbers(whisper_tiny, three_cores, window, count):
+    torch.set_num_threads(count)
+    clips = [sound(1.3 + seed, seed) for seed in range(count)]
     shared, own = (scored(whisper_tiny, "int8", some, [5, 6], window) for some in (clips[:1], clips))
     assert torch.equal(shared, own)
 

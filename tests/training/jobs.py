@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from nemo_like.cli import main
-from nemo_like.data import dataset
+from nemo_like.data import loading
 from nemo_like.training.module import SpeechModule
 
 PATIENCE_SECONDS = 240
@@ -43,7 +43,7 @@ def _rank(rank, arguments, environment, trace, stop):
     multiprocessing.set_start_method("fork", force=True)
     log = os.open(f"{trace}.log", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     os.dup2(log, 1), os.dup2(log, 2)
-    load, step = dataset.load_audio, SpeechModule.training_step
+    load, step = loading.load_audio, SpeechModule.training_step
 
     stops = [stop] if stop else []
 
@@ -61,7 +61,7 @@ def _rank(rank, arguments, environment, trace, stop):
             os.killpg(0, stops.pop()[2])  # The workers get it too, as from a terminal or a scheduler.
         return step(self, batch, index)
 
-    dataset.load_audio, SpeechModule.training_step = traced_load, traced_step
+    loading.load_audio, SpeechModule.training_step = traced_load, traced_step
     sys.exit(main(["train", *map(str, arguments)]))
 
 
