@@ -10,6 +10,7 @@ from nemo_like.errors import InputError, first_line, require_choice
 from nemo_like.files import PathLike
 from nemo_like.formats.models import load_model
 from nemo_like.model import Model
+from nemo_like.nn.instructions import has_amx, has_bf16
 from nemo_like.nn.int8 import weight_limit
 from nemo_like.progress import warn
 
@@ -51,10 +52,7 @@ def has_fast_bf16(device: torch.device) -> bool:
     """Without hardware for it, bf16 is emulated and far slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    checks = (
-        getattr(torch.cpu, name, None) for name in ("_is_amx_tile_supported", "_is_avx512_bf16_supported")
-    )
-    return device.type == "cpu" and any(check() for check in checks if check is not None)
+    return device.type == "cpu" and has_bf16()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -67,11 +65,6 @@ def is_out_of_memory(error: BaseException) -> bool:
 def free_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
-
-
-def _has_amx() -> bool:
-    """A virtual machine can list it, and still refuse its use."""
-    return all(getattr(torch.cpu, name, bool)() for name in ("_is_amx_tile_supported", "_init_amx"))
 
 
 def choose_precision(model: Model, precision: str, compile: bool = False) -> str:
@@ -96,8 +89,8 @@ def choose_precision(model: Model, precision: str, compile: bool = False) -> str
     # A network that its user has cast runs as it is, which is what `fp32` does.
     if device.type != "cpu" or not is_fp32 or model.network.decoder.config.width < _MIN_WIDTH_TO_LOWER:
         return "fp32"
-    # AMX speeds up attention too, which int8 leaves in fp32. Other bf16 hardware gains less than int8 does.
-    if not _has_amx() and not compile and weight_limit():
+    # Other bf16 hardware than AMX gains less than int8 does.
+    if not has_amx() and not compile and weight_limit():
         return "int8"
     return "bf16" if has_fast_bf16(device) else "fp32"
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from nemo_like.nn.attending import attend
 
 
 def _gather_in_place(tensors: list[Tensor], order: Tensor, length: int | None = None) -> list[Tensor]:
@@ -38,7 +39,7 @@ class CrossCache:
 
     def attend(self, layer: int, queries: Tensor) -> Tensor:
         """(clips, heads, time, head width) -> the same shape."""
-        return F.scaled_dot_product_attention(queries, self.keys[layer], self.values[layer], self.mask)
+        return attend(queries, self.keys[layer], self.values[layer], self.mask)
 
     def select(self, order: Tensor) -> None:
         self.keys = _gather_in_place(self.keys, order)

@@ -3,9 +3,9 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nemo_like.nn.attending import attend
 from nemo_like.nn.dropout import Dropout
 from nemo_like.nn.packing import PADDED, Packing
 
@@ -73,8 +73,7 @@ class Attention(nn.Module):
         causal: bool = False,
     ) -> Tensor:
         """`mask` is true where attention is allowed, or is added to the scores."""
-        mixed = F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal)
-        return self.merge(mixed, packing)
+        return self.merge(attend(queries, keys, values, mask, causal=causal), packing)
 
     def merge(self, mixed: Tensor, packing: Packing = PADDED) -> Tensor:
         """(batch, heads, time, head width) -> (batch, time, width)."""

@@ -8,12 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nemo_like.nn.attending import attend_by_heads
 from nemo_like.nn.decoder import Decoder
+from nemo_like.nn.instructions import has_bf16
 from nemo_like.nn.int8 import Int8Linear, Int8Vocabulary
 from nemo_like.nn.layers import Attention
 from nemo_like.nn.packing import PADDED, Packing
+from nemo_like.nn.whisper_encoder import EncoderLayer
 
 _Module = TypeVar("_Module", bound=nn.Module)
+# With fewer, making a kernel for each new length costs more than bf16 saves.
+_MIN_POSITIONS_IN_BF16 = 500
 
 
 class _CastLinear(nn.Module):
@@ -43,6 +48,7 @@ class _FusedAttention(Attention):
     def __init__(self, plain: Attention, dtype: torch.dtype, *, is_cross: bool) -> None:
         nn.Module.__init__(self)
         self.num_heads, self.out = plain.num_heads, _lower(plain.out, dtype)
+        self.attends_in_bf16 = False
         if is_cross:
             self.query = _lower(plain.query, dtype)
         self.fused = _joined([*([] if is_cross else [plain.query]), plain.key, plain.value], dtype)
@@ -53,9 +59,25 @@ class _FusedAttention(Attention):
 
     def project_all(self, x: Tensor, packing: Packing = PADDED) -> tuple[Tensor, Tensor, Tensor]:
         heads = packing.unpack(self.fused(x)).unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
+        if self.attends_in_bf16 and heads.shape[3] >= _MIN_POSITIONS_IN_BF16:
+            heads = heads.to(torch.bfloat16, memory_format=torch.contiguous_format)
         # A processor's attention gains more from contiguous heads than the copy costs.
         queries, keys, values = (heads.contiguous() if x.is_cpu else heads).unbind()
         return queries, keys, values
+
+    def forward(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        mask: Tensor | None = None,
+        packing: Packing = PADDED,
+        *,
+        causal: bool = False,
+    ) -> Tensor:
+        if self.attends_in_bf16 and queries.dtype == torch.bfloat16 and not causal:
+            return self.merge(attend_by_heads(queries, keys, values, mask), packing)
+        return super().forward(queries, keys, values, mask, packing, causal=causal)
 
 
 def is_ours(module: nn.Module) -> bool:
@@ -78,6 +100,8 @@ def _lower(module: Any, dtype: torch.dtype, name: str = "") -> Any:
     twin.training = False
     vars(twin).pop("forward", None)  # Training's wrappers are bound to the original.
     twin._modules = {key: _lower(child, dtype, key) for key, child in module._modules.items()}
+    if isinstance(twin, EncoderLayer) and isinstance(twin.self_attention, _FusedAttention):
+        twin.self_attention.attends_in_bf16 = dtype == torch.int8 and has_bf16()
     if isinstance(twin, Decoder):
         output = (twin.embedding if twin.output_weight is None else twin.output_weight, twin.output_bias)
         twin.lowered_output = Int8Vocabulary(*output) if dtype == torch.int8 else _CastLinear(*output, dtype)

@@ -1,6 +1,7 @@
 """FastConformer's first stage: strided convolutions that halve time and the mel bins again and again."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,14 @@ def _masked(x: Tensor, lengths: Tensor) -> Tensor:
 def _rectified(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A linear layer and ReLU. On a view, autograd would answer the change in place with copies."""
     return F.linear(x.flatten(0, -2), weight, bias).relu_().unflatten(0, x.shape[:-1])
+
+
+def _unmixed(layer: Callable[[Tensor], Tensor], x: Tensor, weight: Tensor) -> Tensor:
+    """Trains in the type of `weight` on a processor, where a strided depthwise gradient crawls in bf16."""
+    if not (x.is_cpu and torch.is_grad_enabled()):
+        return layer(x)
+    with torch.autocast("cpu", enabled=False):
+        return layer(x.to(weight.dtype))
 
 
 class Subsampling(nn.Module):
@@ -58,10 +67,12 @@ class Subsampling(nn.Module):
         weight = torch.cat([self.first.weight.flatten(1).T, self.first.bias[None]])
         frames = (_masked(patches, lengths) if self.depthwise else patches).flatten(0, 1)
         # A product for each frame, since threads share out a single thin one badly.
-        x = frames.bmm(weight.expand(len(frames), -1, -1)).relu_().unflatten(0, patches.shape[:2])
+        x = _unmixed(lambda x: x.bmm(weight.expand(len(x), -1, -1)), frames, weight)
+        x = x.relu_().unflatten(0, patches.shape[:2])
         for index, (depthwise, pointwise) in enumerate(zip(self.depthwise, self.pointwise, strict=True)):
             assert isinstance(pointwise, nn.Conv2d)
-            x = depthwise((_masked(x, lengths) if index else x).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+            image = (_masked(x, lengths) if index else x).permute(0, 3, 1, 2)
+            x = _unmixed(depthwise, image, weight).permute(0, 2, 3, 1)
             x, lengths = _rectified(x, pointwise.weight.flatten(1), pointwise.bias), _halved(lengths)
         return x.transpose(2, 3).flatten(2)
 

@@ -1,8 +1,10 @@
 """Precisions, compiling and reading ahead each give the plain path's text."""
 
+import copy
 import json
 import threading
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from nemo_like.audio.samples import from_array
 from nemo_like.inference import ahead, devices, transcriber
 from nemo_like.inference.listening import cross_cache, decoding, encode
 from nemo_like.inference.preparing import prepare
+from nemo_like.nn import lowering
 from nemo_like.nn.int8 import weight_limit
 from nemo_like.nn.layers import length_mask
 from tests.helpers import DEMO, RATE, make_whisper, read_jsonl, sound, write_rows, write_wav
@@ -38,7 +41,7 @@ def texts(model, lengths, **options):
     ],
 )
 def test_auto_follows_the_processor(whisper_tiny, model, monkeypatch, amx, bf16, limit, compile, expected):
-    monkeypatch.setattr(devices, "_has_amx", lambda: amx)
+    monkeypatch.setattr(devices, "has_amx", lambda: amx)
     monkeypatch.setattr(devices, "has_fast_bf16", lambda _: bf16)
     monkeypatch.setattr(devices, "weight_limit", lambda: limit)
     assert devices.choose_precision(whisper_tiny, "auto", compile) == expected
@@ -91,17 +94,22 @@ def scored(model, precision, clips, tokens, window):
 
 
 @needs_int8
-def test_int8_keeps_whispers_predictions(whisper_tiny):
-    gaps = []
+@pytest.mark.parametrize("window", ["full", "sampled"])
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_int8_keeps_whispers_predictions(whisper_tiny, monkeypatch, has_bf16, window):
+    monkeypatch.setattr(lowering, "has_bf16", lambda: has_bf16)
+    monkeypatch.setattr(lowering, "attend_by_heads", by_heads := Mock(wraps=lowering.attend_by_heads))
+    whisper_tiny, gaps = copy.deepcopy(whisper_tiny), []  # The original may keep an earlier int8 copy.
     for row in read_jsonl(DEMO / "train.jsonl")[:2]:
         audio, tokens = (
             from_array(*media.read(DEMO / row["audio_filepath"])),
             whisper_tiny.tokenizer.encode(row["text"]),
         )
         prompt = whisper_tiny.prompt.encode(whisper_tiny.prompt.resolve({"source_lang": "en"}))
-        exact, ours = (scored(whisper_tiny, p, [audio], prompt + tokens, "full") for p in ("fp32", "int8"))
+        exact, ours = (scored(whisper_tiny, p, [audio], prompt + tokens, window) for p in ("fp32", "int8"))
         gaps += (exact.exp() * (exact - ours)).sum(dim=-1)[len(prompt) - 1 :].tolist()
     assert 0 < np.mean(gaps) < 0.01
+    assert by_heads.called == has_bf16
 
 
 @needs_int8
