@@ -20,6 +20,13 @@ _NOMINAL_TARGETS = 256
 _MAX_BAD_STEPS = 10
 
 
+def total_norm(gradients: list[Tensor]) -> float:
+    if gradients and all(type(g) is Tensor and g.is_cpu and g.dtype == torch.float32 for g in gradients):
+        # On a processor, torch's norm uses one thread, and a dot product uses all.
+        return math.sqrt(sum(float(flat.dot(flat)) for flat in map(torch.flatten, gradients)))
+    return float(whole(torch.nn.utils.get_total_norm(gradients)))
+
+
 @dataclass(frozen=True)
 class StepResult:
     """`loss` and `grad_norm` are None if the weights were not changed."""
@@ -66,7 +73,7 @@ class StepLedger:
             ]
             factor = _NOMINAL_TARGETS * num_batches / num_targets
             # The ranks have shared their gradients, so they agree on this.
-            norm = factor * float(whole(torch.nn.utils.get_total_norm(gradients)))
+            norm = factor * total_norm(gradients)
             # One pass over the gradients does both.
             torch._foreach_mul_(gradients, factor * min(1.0, (max_norm or math.inf) / (norm + 1e-6)))
         if math.isfinite(norm):
