@@ -8,7 +8,6 @@ import torch
 from lhotse import CutSet
 from lhotse.cut import Cut
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
 from nemo_like.audio import SAMPLE_RATE
@@ -59,11 +58,12 @@ def tokenize(cut: Cut, tokenizer: Tokenizer, prompt: PromptFormat) -> Tokens:
 
 def collate(rows: Sequence[Any], padding: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Rows padded on the right (rows, longest), and their lengths."""
-    lengths = torch.tensor([len(row) for row in rows], dtype=torch.long)
-    if not rows:
-        return torch.empty(0, 0, dtype=dtype), lengths
-    tensors = [torch.as_tensor(row, dtype=dtype) for row in rows]
-    return pad_sequence(tensors, batch_first=True, padding_value=padding), lengths
+    lengths = [len(row) for row in rows]
+    padded = torch.empty(len(rows), max(lengths, default=0), dtype=dtype, device="cpu")
+    # After a copy by torch, its threads would spin on the cores that the next batch is decoded on.
+    for line, row in zip(padded.numpy(), rows, strict=True):
+        line[: len(row)], line[len(row) :] = row, padding
+    return padded, torch.tensor(lengths, dtype=torch.long)
 
 
 class PromptedAudioToTextLhotseDataset(Dataset):

@@ -7,6 +7,7 @@ from lhotse import CutSet, Recording, SupervisionSegment
 
 from nemo_like import InputError, PromptedAudioToTextLhotseDataset, stopwatch
 from nemo_like.audio import media
+from nemo_like.data.dataset import collate
 from tests.helpers import RATE, sound, write_wav
 
 
@@ -148,3 +149,18 @@ def test_a_recording_with_no_source_is_skipped(dataset, make_cut):
     cuts[0].recording.sources = []
     batch = dataset[cuts]
     assert len(batch.audio) == len(batch.skipped) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.long, torch.float32])
+@pytest.mark.parametrize("kind", [list, np.asarray, torch.tensor])
+def test_rows_are_padded_as_torch_pads_them(kind, dtype):
+    generator = np.random.default_rng(0)
+    for count in range(1, 12):
+        given = [
+            kind(generator.integers(60_000, size=size).tolist()) for size in generator.integers(6, size=count)
+        ]
+        padded, lengths = collate(given, 7, dtype)
+        tensors = [torch.as_tensor(row, dtype=dtype) for row in given]
+        expected = torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=7)
+        torch.testing.assert_close(padded, expected, rtol=0, atol=0)
+        assert lengths.tolist() == [len(row) for row in given]
