@@ -19,10 +19,11 @@ from nemo_like.cli.allocator import keep_freed_memory
 from nemo_like.inference import searching, transcriber
 from nemo_like.inference.listening import decoding, encode
 from nemo_like.inference.preparing import prepare
-from nemo_like.nn import int8
+from nemo_like.nn import int8, lowering
 from nemo_like.nn.cache import CrossCache
 from nemo_like.nn.decoder import Decoder
 from nemo_like.nn.half_cache import HalfCrossCache
+from nemo_like.nn.instructions import has_bf16
 
 
 def least_seconds(work, repeats: int = 5) -> float:
@@ -38,6 +39,8 @@ def product_rates(size: int = 1536) -> dict[str, float]:
     """Operations a second, for square matrices and nothing but the kernel."""
     square = torch.randn(size, size)
     products = {"fp32": partial(torch.mm, square, square)}
+    if has_bf16():
+        products["bf16"] = partial(torch.mm, square.bfloat16(), square.bfloat16())
     if int8.weight_limit():
         rows = torch.randint(256, (size, size), dtype=torch.uint8)
         products["int8"] = partial(int8.Int8Linear([square], None).multiply, rows)
@@ -52,7 +55,8 @@ def report_encoder(model, rates: dict[str, float]) -> None:
     for precision, rate in rates.items():
         with decoding(prepared := prepare(model, precision), precision):
             seconds = least_seconds(partial(encode, prepared, [silence], "full"))
-        ideal = linear / rate + attention / rates["fp32"]
+        attention_rate = rates.get("bf16", rates["fp32"]) if precision == "int8" else rate
+        ideal = linear / rate + attention / attention_rate
         print(
             f"{precision}: products run at {rate / 1e9:.0f} billion operations a second. A window takes "
             f"{1e3 * seconds:.0f} ms, and its layers' products alone would take {1e3 * ideal:.0f}: "
@@ -81,6 +85,7 @@ def report_job(model, data: str, precision: str) -> None:
 
     count(transcriber, "encode", "encoder, the rest")
     count(F, "scaled_dot_product_attention", "encoder, attention", only_in="encoder, the rest")
+    count(lowering, "attend_by_heads", "encoder, attention")
     count(type(model.network.encoder.features), "forward", "features")
     count(searching, "cross_cache", "projecting the audio's keys and values")
     count(searching, "search", "decoder, the rest")
