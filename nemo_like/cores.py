@@ -11,7 +11,6 @@ import torch
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
-_SETTING = threading.Lock()
 
 
 def _num_cores() -> int:
@@ -19,20 +18,31 @@ def _num_cores() -> int:
     return torch.get_num_threads() if torch.backends.openmp.is_available() else 1
 
 
-def _keep_to_one_core() -> None:
-    with _SETTING:
-        if (count := _num_cores()) > 1:
-            torch.set_num_threads(1)
-            # That has also become the count for threads yet to start. Another thread can set it back.
-            restoring = threading.Thread(target=torch.set_num_threads, args=(count,))
-            restoring.start()
-            restoring.join()
+def _keep_to_one_core(everyone: threading.Barrier) -> None:
+    # A thread takes the process's count when it first asks, which would undo one that was set before.
+    torch.get_num_threads()
+    torch.set_num_threads(1)
+    everyone.wait()
 
 
 @cache
 def _pool(size: int, process: int) -> ThreadPoolExecutor:
-    """For each process, since a fork has none of the threads."""
-    return ThreadPoolExecutor(size, "core", _keep_to_one_core)
+    """For each process, since a fork has none of the threads.
+
+    They are all set up before it returns, so that no later fork or thread meets one half-way.
+    """
+    pool, everyone = ThreadPoolExecutor(size, "core"), threading.Barrier(size)
+    starting: list[Future[None]] = []
+    try:
+        for _ in range(size):
+            starting.append(pool.submit(_keep_to_one_core, everyone))
+        wait(starting)
+    finally:
+        everyone.abort()
+        wait(starting)
+        # One core has also become the count for threads yet to start.
+        torch.set_num_threads(size)
+    return pool
 
 
 def on_cores(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:

@@ -25,6 +25,19 @@ def test_items_run_at_once_on_a_core_each_and_no_other_thread_loses_its_cores():
         assert later.submit(torch.get_num_threads).result() == torch.get_num_threads() == 3
 
 
+def test_a_thread_that_is_slow_to_start_takes_no_cores_from_later_ones(monkeypatch):
+    set_num_threads, delays = torch.set_num_threads, [0.5, 0, 0]
+
+    def dawdle(count):
+        set_num_threads(count)
+        time.sleep(delays.pop() if count == 1 and delays else 0)
+
+    monkeypatch.setattr(torch, "set_num_threads", dawdle)
+    on_cores(time.sleep, [0.05] * 3)
+    with ThreadPoolExecutor() as later:
+        assert later.submit(torch.get_num_threads).result() == 3
+
+
 @pytest.mark.parametrize(("count", "expected"), [(0, []), (2, [3, 3]), (3, [1, 1, 1]), (4, [1, 1, 1, 3])])
 def test_what_does_not_fill_a_round_gets_all_the_cores(count, expected):
     assert in_rounds(lambda _: torch.get_num_threads(), range(count)) == expected
