@@ -38,6 +38,7 @@ def _pool(size: int, process: int) -> ThreadPoolExecutor:
             starting.append(pool.submit(_keep_to_one_core, everyone))
         wait(starting)
     finally:
+        # If one could not be started, the others would wait for it for ever.
         everyone.abort()
         wait(starting)
         # One core has also become the count for threads yet to start.
