@@ -1,10 +1,18 @@
 """The ways to compute attention, since torch's fused kernel is slow in bf16 on a processor without AMX."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_like.nn.instructions import has_amx
+
+_BITS_PER_NAT = math.log2(math.e)
+# So many queries' scores stay in a core's cache.
+_QUERY_BLOCK = 500
+# bf16 spans 2^-126 to 2^127, so this leaves room for the values. Whisper's totals stay near 2^80 or below.
+_SAFE_TOTAL = 2.0**100
 
 
 def attend(
@@ -22,16 +30,37 @@ def attend(
         return F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal).bfloat16()
 
 
+def _weighted_sums(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, shift: bool) -> Tensor:
+    """One head's values, weighted by two to the power of the scores. `shift` makes the largest weight one."""
+    sums = []
+    for block in queries.split(_QUERY_BLOCK):
+        scores = block @ keys.T
+        if mask is not None:
+            scores += mask
+        if shift:
+            scores -= scores.amax(dim=1, keepdim=True)
+        sums.append(scores.exp2_() @ values)
+    return torch.cat(sums)
+
+
 def attend_by_heads(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
-    """`attend` as plain products, which do gain from bf16. A mask is (batch, 1, 1, keys). No gradients."""
+    """`attend` as plain products, which do gain from bf16. A mask is (batch, 1, 1, keys). No gradients.
+
+    Of softmax's three passes over the scores, only the power is left. A column of ones beside the values
+    gives the weights' total, and the shift that guards against overflow is made only if that total asks.
+    """
     batch, heads, time, width = queries.shape
-    mixed, queries = queries.new_empty(batch, time, heads, width).transpose(1, 2), queries * width**-0.5
-    if mask is not None and not mask.is_floating_point():
-        mask = torch.where(mask, 0.0, -torch.inf)
+    mixed = queries.new_empty(batch, time, heads, width).transpose(1, 2)
+    queries, values = queries * (_BITS_PER_NAT * width**-0.5), F.pad(values, (0, 1), value=1.0)
+    if mask is not None:
+        mask = mask * _BITS_PER_NAT if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf)
     for row in range(batch):
+        own_mask = None if mask is None else mask[row, 0].to(queries.dtype)
         for head in range(heads):
-            scores = queries[row, head] @ keys[row, head].T
-            if mask is not None:
-                scores += mask[row, 0].to(scores.dtype)
-            mixed[row, head] = scores.softmax(dim=-1) @ values[row, head]
+            inputs = queries[row, head], keys[row, head], values[row, head], own_mask
+            sums = _weighted_sums(*inputs, shift=False)
+            least, most = map(float, sums[:, -1].aminmax())
+            if not 1 / _SAFE_TOTAL < least <= most < _SAFE_TOTAL:
+                sums = _weighted_sums(*inputs, shift=True)
+            torch.div(sums[:, :-1], sums[:, -1:], out=mixed[row, head])
     return mixed

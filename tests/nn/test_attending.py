@@ -35,6 +35,21 @@ def test_a_head_at_a_time_equals_the_fused_kernel(lengths, num_queries, kind):
     assert_close(attend_by_heads(*(x.bfloat16() for x in heads), mask).float(), plain, 0.03)
 
 
+@settings(max_examples=40)
+@given(LENGTHS, st.integers(-300, 300), MASKS)
+def test_scores_too_large_or_small_for_their_powers_give_the_same(lengths, offset, kind):
+    (queries, keys, values), mask = inputs(lengths, 3, kind)
+    keys[..., 0] = 8**0.5
+    plain = F.scaled_dot_product_attention(queries, keys, values, mask)
+    queries[:, 0, 1, 0] += offset  # Moves all of one query's scores, which changes no weight.
+    assert_close(attend_by_heads(queries, keys, values, mask), plain, 1e-3)
+
+
+def test_queries_past_one_block_equal_the_fused_kernel():
+    heads, mask = inputs([20, 7], 1_203, "allowed")
+    assert_close(attend_by_heads(*heads, mask), F.scaled_dot_product_attention(*heads, mask), 1e-5)
+
+
 @settings(max_examples=25)
 @given(LENGTHS, st.integers(1, 20), MASKS, st.booleans())
 def test_without_amx_training_in_bf16_only_rounds_the_result(lengths, num_queries, kind, causal):
