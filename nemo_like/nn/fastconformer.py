@@ -70,16 +70,16 @@ class RelativeAttention(nn.Module):
         # Rereading the rows one element shorter slides row i so that column j holds distance i - j.
         scores = scores.unflatten(1, (-1, time)).flatten(2)[..., time - 1 : -1].transpose(0, 1)
         scores = scores.unflatten(2, (time, 2 * time - 1))[..., :time]
-        bias = scores + scores.new_zeros(valid.shape).masked_fill(~valid, -torch.inf)[:, None, None]
-        queries = (queries + self.content_bias.flatten()).to(keys.dtype)
+        padding = scores.new_zeros(valid.shape).masked_fill(~valid, -torch.inf)[:, None, None]
+        queries = torch.add(self.content_bias.flatten() * scale, queries, alpha=scale).to(keys.dtype)
         queries, keys, values = map(self._split_heads, (queries, keys, values))
         if self.training and x.is_cpu:
             # No fused kernel there trains a bias, and the one that stands in has torch's slow dropout.
-            weights = (queries * scale @ keys.transpose(-1, -2) + bias).softmax(dim=-1)
+            weights = (queries @ keys.transpose(-1, -2)).add_(scores).add_(padding).softmax(dim=-1)
             mixed = dropout(weights, self.dropout, training=True) @ values
         else:
             share = self.dropout if self.training else 0.0
-            mixed = F.scaled_dot_product_attention(queries, keys, values, attn_mask=bias, dropout_p=share)
+            mixed = F.scaled_dot_product_attention(queries, keys, values, scores + padding, share, scale=1.0)
         return self.out(packing.pack(mixed.transpose(1, 2).flatten(2)))
 
 
@@ -124,10 +124,10 @@ class ConformerLayer(nn.Module):
         self.dropout = Dropout(config.dropout)
 
     def forward(self, x: Tensor, distances: Tensor, valid: Tensor, packing: Packing) -> Tensor:
-        x = x.add(self.dropout(self.feed_forward1(self.feed_forward1_norm(x))), alpha=0.5)
-        x = x + self.dropout(self.attention(self.attention_norm(x), distances, valid, packing))
-        x = x + self.dropout(self.convolution(self.convolution_norm(x), valid, packing))
-        x = x.add(self.dropout(self.feed_forward2(self.feed_forward2_norm(x))), alpha=0.5)
+        x = self.dropout.onto(x, self.feed_forward1(self.feed_forward1_norm(x)), 0.5)
+        x = self.dropout.onto(x, self.attention(self.attention_norm(x), distances, valid, packing))
+        x = self.dropout.onto(x, self.convolution(self.convolution_norm(x), valid, packing))
+        x = self.dropout.onto(x, self.feed_forward2(self.feed_forward2_norm(x)), 0.5)
         return self.out_norm(x)
 
 

@@ -2,13 +2,11 @@
 
 from unittest import mock
 
-import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_like.nn.dropout import dropout
 from nemo_like.nn.fastconformer import Convolution, FastConformerConfig, RelativeAttention
 from nemo_like.nn.layers import length_mask, sinusoids
 from nemo_like.nn.subsampling import Subsampling
@@ -64,25 +62,3 @@ def test_attention_is_the_same_in_training_as_in_the_fused_kernel(lengths):
     x = torch.randn(len(lengths), time, 8).double().requires_grad_()
     inputs = x, sinusoids(torch.arange(time - 1, -time - 1, -1), 8).double(), length_mask(lengths, time)
     assert_same_with_gradients(module.train()(*inputs), module.eval()(*inputs), [x, *module.parameters()])
-
-
-@pytest.mark.parametrize("share", [0.002, 0.1, 0.5, 0.9])
-def test_dropout_drops_its_share_evenly_and_keeps_the_mean(share):
-    ones = torch.ones(4_001, 3, requires_grad=True)
-    torch.manual_seed(0)
-    outputs = torch.stack([dropout(ones, share, training=True) for _ in range(200)]).detach()
-    assert float(outputs.mean()) == pytest.approx(1, abs=0.007)
-    # The eight elements that share a draw are dropped as often as each other, and independently.
-    dropped = (outputs == 0).flatten(1)[:, :12_000].reshape(-1, 8).float()
-    assert dropped.mean(dim=0).tolist() == pytest.approx([share] * 8, abs=0.01 * share**0.5)
-    assert (dropped.T.corrcoef() - torch.eye(8)).abs().max() < 0.025
-    torch.manual_seed(0)
-    output = dropout(ones, share, training=True)
-    assert torch.equal(torch.autograd.grad(output.sum(), ones)[0], output)
-    assert torch.equal(output, outputs[0]) and not (outputs == output).all()
-
-
-def test_dropout_at_its_ends():
-    ones = torch.ones(7)
-    assert dropout(ones, 0.5, training=False).all() and dropout(ones, 0.0, training=True).all()
-    assert not dropout(ones, 1.0, training=True).any()

@@ -1,0 +1,89 @@
+"""Dropout on a processor: its masks, and its joined forms beside the plain ones."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from nemo_like.nn.dropout import _RING_SIZE, Dropout, _ring, dropout
+from tests.helpers import assert_close
+
+SHAPES = st.lists(st.integers(1, 9), min_size=1, max_size=3)
+
+
+@pytest.mark.parametrize("share", [0.002, 0.1, 0.5, 0.9])
+def test_dropout_drops_its_share_evenly_and_keeps_the_mean(share):
+    ones = torch.ones(4_001, 3, requires_grad=True)
+    torch.manual_seed(0)
+    outputs = torch.stack([dropout(ones, share, training=True) for _ in range(200)]).detach()
+    assert float(outputs.mean()) == pytest.approx(1, abs=0.007)
+    # Neighbours are dropped as often as each other, and independently.
+    dropped = (outputs == 0).flatten(1)[:, :12_000].reshape(-1, 8).float()
+    assert dropped.mean(dim=0).tolist() == pytest.approx([share] * 8, abs=0.01 * share**0.5)
+    assert (dropped.T.corrcoef() - torch.eye(8)).abs().max() < 0.025
+    torch.manual_seed(0)
+    output = dropout(ones, share, training=True)
+    assert torch.equal(torch.autograd.grad(output.sum(), ones)[0], output)
+    assert torch.equal(output, outputs[0]) and not (outputs == output).all()
+
+
+def test_dropout_at_its_ends():
+    ones = torch.ones(7)
+    assert dropout(ones, 0.5, training=False).all() and dropout(ones, 0.0, training=True).all()
+    assert not dropout(ones, 1.0, training=True).any()
+
+
+def test_an_element_is_dropped_independently_from_call_to_call():
+    torch.manual_seed(0)
+    dropped = torch.stack([dropout(torch.ones(16), 0.25, training=True) == 0 for _ in range(4_000)]).float()
+    assert dropped.mean(dim=0).tolist() == pytest.approx([0.25] * 16, abs=0.03)
+    assert (torch.cat([dropped[1:], dropped[:-1]], dim=1).T.corrcoef() - torch.eye(32)).abs().max() < 0.07
+
+
+@pytest.mark.parametrize("size", [0, _RING_SIZE, 2 * _RING_SIZE + 5_000])
+def test_a_tensor_may_be_empty_or_larger_than_the_ring(size):
+    torch.manual_seed(0)
+    dropped = dropout(torch.ones(size), 0.1, training=True) == 0
+    assert int(dropped.sum()) == pytest.approx(0.1 * size, abs=100)
+    # Two independent masks share a hundredth of their places.
+    assert int((dropped[_RING_SIZE:] & dropped[:-_RING_SIZE]).sum()) <= 0.011 * max(0, size - _RING_SIZE)
+
+
+def test_masks_depend_on_the_seed_alone():
+    def draw():
+        torch.manual_seed(3)
+        return dropout(torch.ones(100, requires_grad=True), 0.3, training=True)
+
+    first = draw()
+    _ring.cache_clear()
+    torch.manual_seed(4)
+    with torch.inference_mode():  # A ring made here must serve training too.
+        dropout(torch.ones(5), 0.3, training=True)
+    assert torch.equal(draw(), first)
+
+
+@settings(max_examples=60)
+@given(SHAPES, st.sampled_from([0, 0.1, 0.6, 1]), st.sampled_from([nn.SiLU(), nn.ReLU()]), st.booleans())
+def test_the_joined_forms_equal_the_plain_ones(shape, share, activation, training):
+    layer = Dropout(share).train(training)
+    x, branch, weights = (torch.randn(shape, dtype=torch.double, requires_grad=True) for _ in range(3))
+
+    def outcome(compute):
+        torch.manual_seed(0)
+        output = compute()
+        return output, *torch.autograd.grad(output, (x, branch), weights.detach())
+
+    joined = outcome(lambda: layer.onto(x, layer.after(activation, branch), 0.5))
+    plain = outcome(lambda: x + 0.5 * layer(layer(activation(branch))))
+    torch.testing.assert_close(joined, plain)
+
+
+def test_a_branch_in_bf16_joins_a_stream_in_fp32():
+    torch.manual_seed(0)
+    x, branch = torch.randn(50), torch.ones(50, dtype=torch.bfloat16, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        output = Dropout(0.5).onto(x, branch)
+    (gradient,) = torch.autograd.grad(output.sum(), branch)
+    assert output.dtype == torch.float32 and set(gradient.tolist()) == {0, 2}
+    assert_close(output, x + gradient, 1e-6)
