@@ -97,7 +97,7 @@ class Convolution(nn.Module):
     def forward(self, x: Tensor, valid: Tensor, packing: Packing = PADDED) -> Tensor:
         # The layers keep the checkpoints' shapes. They run faster with the channels last throughout.
         x = F.glu(F.linear(x, self.gate.weight.squeeze(2), self.gate.bias))
-        x = packing.unpack(x) * valid[..., None].to(x.dtype)
+        x = x * valid[..., None].to(x.dtype) if packing.plan is None else packing.unpack(x)
         weight, padding = self.depthwise.weight[..., None], (self.depthwise.kernel_size[0] // 2, 0)
         image = F.conv2d(
             x[:, :, None].permute(0, 3, 1, 2), weight, self.depthwise.bias, 1, padding, 1, len(weight)

@@ -181,8 +181,10 @@ class SpeechModule(LightningModule):
         return self._filler_loss() if self._is_sharded and is_missing else 0.0
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        max_norm = None if self.trainer.gradient_clip_algorithm == "value" else self.trainer.gradient_clip_val
-        self.last_step = step = self._ledger.close(self.trainer, optimizer, max_norm)
+        clips_values = self.trainer.gradient_clip_algorithm == "value"
+        max_norm = None if clips_values else self.trainer.gradient_clip_val
+        may_defer = type(self) is SpeechModule and not clips_values  # A subclass may read the gradient.
+        self.last_step = step = self._ledger.close(self.trainer, optimizer, max_norm, may_defer=may_defer)
         if step.loss is not None and step.grad_norm is not None:
             self.log("train_loss", step.loss, prog_bar=True, batch_size=1)
             # Lightning's own step count starts at 0, and would differ from that of checkpoints and reports.

@@ -20,8 +20,12 @@ _NOMINAL_TARGETS = 256
 _MAX_BAD_STEPS = 10
 
 
+def _are_plain(gradients: list[Tensor]) -> bool:
+    return all(type(g) is Tensor and g.is_cpu and g.dtype == torch.float32 for g in gradients)
+
+
 def total_norm(gradients: list[Tensor]) -> float:
-    if gradients and all(type(g) is Tensor and g.is_cpu and g.dtype == torch.float32 for g in gradients):
+    if _are_plain(gradients):
         # On a processor, torch's norm uses one thread, and a dot product uses all.
         return math.sqrt(sum(float(flat.dot(flat)) for flat in map(torch.flatten, gradients)))
     return float(whole(torch.nn.utils.get_total_norm(gradients)))
@@ -57,9 +61,12 @@ class StepLedger:
         return summed_loss / _NOMINAL_TARGETS
 
     def close(
-        self, trainer: Trainer, optimizer: torch.optim.Optimizer, max_norm: float | None = None
+        self, trainer: Trainer, optimizer: torch.optim.Optimizer, max_norm: float | None, *, may_defer: bool
     ) -> StepResult:
-        """Turns the gradient into that of the mean over all the step's targets, clipped to `max_norm`."""
+        """Turns the gradient into that of the mean over all the step's targets, clipped to `max_norm`.
+
+        With `may_defer`, nothing reads the gradient before the optimiser. A fused one then scales it itself.
+        """
         own = torch.stack(self._totals).tolist() if self._totals else []
         cuts, statistics = self._cuts, self._statistics or []
         self._totals, self._cuts, self._statistics = [], [], None
@@ -74,8 +81,11 @@ class StepLedger:
             factor = _NOMINAL_TARGETS * num_batches / num_targets
             # The ranks have shared their gradients, so they agree on this.
             norm = factor * total_norm(gradients)
-            # One pass over the gradients does both.
-            torch._foreach_mul_(gradients, factor * min(1.0, (max_norm or math.inf) / (norm + 1e-6)))
+            factor *= min(1.0, (max_norm or math.inf) / (norm + 1e-6))
+            if may_defer and _are_plain(gradients) and all(g.get("fused") for g in optimizer.param_groups):
+                vars(optimizer)["grad_scale"] = torch.tensor(factor, dtype=torch.float32).reciprocal()
+            else:
+                torch._foreach_mul_(gradients, factor)
         if math.isfinite(norm):
             self._num_bad = 0
             return StepResult(lr, int(num_targets), summed_loss / num_targets, norm)

@@ -68,6 +68,24 @@ def test_gradients_are_clipped(model, manifest, precision):
     )
 
 
+@pytest.mark.parametrize("clipping", [{}, {"gradient_clip_val": 0.01}])
+def test_scaling_in_the_optimiser_equals_scaling_before_it_as_a_subclass_sees(tiny, manifest, clipping):
+    class Watching(SpeechModule):
+        def on_before_optimizer_step(self, optimizer):
+            super().on_before_optimizer_step(optimizer)
+            if self.last_step.loss is not None:
+                self.seen = self.network.decoder.positions.grad.clone()
+
+    moments = []
+    for kind in (SpeechModule, Watching):
+        module, gradients = kind(nemo_like.load(tiny), spec_augment=NO_AUGMENTATION), Gradients()
+        trainer = make_trainer(max_epochs=1, callbacks=[gradients], **clipping)
+        trainer.fit(module, batches(module.model, manifest, [0], [], [1, 2, 3]))
+        moments.append(trainer.optimizers[0].state[module.network.decoder.positions]["exp_avg"])
+    assert_close(*moments, 1e-4)
+    assert torch.equal(module.seen, gradients.values["decoder.positions"])
+
+
 def test_a_step_with_no_rows_moves_nothing(tiny, manifest):
     plain, interrupted = nemo_like.load(tiny), nemo_like.load(tiny)
     for model, groups in ((plain, [[0]]), (interrupted, [[0], []])):
