@@ -48,7 +48,8 @@ def product_rates(size: int = 1536) -> dict[str, float]:
 
 
 def report_encoder(model, rates: dict[str, float]) -> None:
-    config, silence = model.network.encoder.config, torch.zeros(8 * 16_000).numpy()
+    # It fills the window, so that no position is left out.
+    config, silence = model.network.encoder.config, torch.zeros(model.network.encoder.max_samples).numpy()
     positions, width = config.max_positions, config.width
     linear = config.num_layers * 2 * positions * width * (4 * width + 2 * config.inner_width)
     attention = config.num_layers * 4 * positions**2 * width

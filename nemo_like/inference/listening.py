@@ -1,6 +1,6 @@
 """Runs the encoder on a batch of windows, and detects their languages."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -19,8 +19,12 @@ from nemo_like.inference.preparing import Prepared, source_of
 from nemo_like.model import Model
 from nemo_like.nn.cache import CrossCache
 from nemo_like.nn.half_cache import HalfCrossCache
-from nemo_like.nn.sampled_window import DECODING_PERIOD, SAMPLED, encode_sampled
+from nemo_like.nn.sampled_window import SAMPLED, can_sample
+from nemo_like.nn.thinned_window import ThinnedWindow
 from nemo_like.nn.whisper_encoder import SAMPLES_PER_POSITION, WhisperEncoder
+
+# One position in so many of a window's silence is computed. Halving it costs far less than int8's rounding.
+STRIDES = {"full": 2, SAMPLED: 4}
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Encoded:
     # (frames, width)
     frames: Tensor
     frame_seconds: float
-    # In a sampled window, (frames,): the log of how many frames each stands for.
+    # In a thinned window, (frames,): the log of how many frames each stands for.
     log_weights: Tensor | None = None
 
 
@@ -68,10 +72,6 @@ def _encode_together(model: Model, audio: Sequence[np.ndarray], window: str) -> 
         samples, lengths = (x.pin_memory().to(model.device, non_blocking=True) for x in (samples, lengths))
     else:
         samples, lengths = samples.to(model.device), lengths.to(model.device)
-    if window == SAMPLED:
-        assert isinstance(encoder, WhisperEncoder)
-        frames, bias = encode_sampled(encoder, encoder.extract(samples, lengths, "fit")[0], DECODING_PERIOD)
-        return [Encoded(frames[0], SAMPLES_PER_POSITION / SAMPLE_RATE, bias.flatten())]
     if window == "full" and type(encoder) is WhisperEncoder and _is_in(model, "bf16", "fp16"):
         frames = encoder.transform(encoder.convolve_full_window(samples))
         counts = [frames.shape[1]] * len(frames)
@@ -84,25 +84,30 @@ def _encode_together(model: Model, audio: Sequence[np.ndarray], window: str) -> 
     ]
 
 
-def _write_over(stage: Callable[[Tensor], Tensor], x: Tensor) -> None:
-    x.copy_(stage(x))
-
-
-def _encode_on_cores(encoder: WhisperEncoder, audio: Sequence[np.ndarray]) -> list[Encoded]:
+def encode_thinned(model: Model, audio: Sequence[np.ndarray], stride: int) -> list[Encoded]:
+    """Whisper's full window, whole if `stride` is one. In int8, each core takes a window of its own."""
+    encoder = model.network.encoder
+    assert isinstance(encoder, WhisperEncoder)
     # The convolutions always get every core, since the order of their sums may follow the count.
-    frames = [encoder.convolve_full_window(collate([row], 0.0, torch.float32)[0]) for row in audio]
-    for stage in encoder.stages():
-        in_rounds(partial(_write_over, stage), frames)
-    return [Encoded(x[0], SAMPLES_PER_POSITION / SAMPLE_RATE) for x in frames]
+    clips = (collate([samples], 0.0, torch.float32)[0].to(model.device) for samples in audio)
+    windows = [ThinnedWindow(encoder, clip, stride) for clip in clips]
+    for index in range(len(encoder.layers)):
+        pass_layer = partial(ThinnedWindow.pass_layer, index=index)
+        if _is_in(model, "int8"):
+            in_rounds(pass_layer, windows)
+        else:
+            list(map(pass_layer, windows))
+    return [Encoded(one.frames(), SAMPLES_PER_POSITION / SAMPLE_RATE, one.log_weights) for one in windows]
 
 
 def encode(model: Model, audio: Sequence[np.ndarray], window: str | None) -> list[Encoded]:
-    window, encoder = window or model.window, model.network.encoder
-    if window == "full" and type(encoder) is WhisperEncoder and _is_in(model, "int8"):
-        return _encode_on_cores(encoder, audio)
-    # One window keeps a processor busy, and stays in its cache. And int8 would magnify what a batch changes.
-    is_large = window == "full" and model.device.type == "cpu" and _is_in(model, "bf16")
-    if is_large or window == SAMPLED or _is_in(model, "int8"):
+    window = window or model.window
+    # A processor takes one window at a time, which keeps it busy and stays in its cache.
+    is_one_by_one = model.device.type == "cpu" and _is_in(model, "int8", "bf16")
+    if window == SAMPLED or (window == "full" and is_one_by_one and can_sample(model.network.encoder)):
+        return encode_thinned(model, audio, STRIDES[window])
+    # int8 would magnify what a batch changes.
+    if _is_in(model, "int8") or (window == "full" and is_one_by_one):
         return [item for samples in audio for item in _encode_together(model, [samples], window)]
     return _encode_together(model, audio, window)
 

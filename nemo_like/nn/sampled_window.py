@@ -1,4 +1,4 @@
-"""Whisper's full window at a fraction of its cost: most of the silence after the clips is left out.
+"""Whisper's full window for training, at a fraction of its cost: most of the clips' padding is left out.
 
 Silent positions differ only in where they lie, so attention can weigh a few stretches of them to stand for
 all. Unlike the `fit` window, this changes a stock model's predictions very little.
@@ -17,8 +17,8 @@ from nemo_like.nn.whisper_encoder import HOP, WhisperEncoder
 SAMPLED = "sampled"
 # Some heads look at a position's neighbours, so positions are kept in stretches.
 _STRETCH = 16
-# One stretch is kept in each period. Training sees other ones at each step, and decoding has one chance.
-PERIOD, DECODING_PERIOD = 12 * _STRETCH, 4 * _STRETCH
+# One stretch is kept in each period, and training sees other ones at each step.
+PERIOD = 12 * _STRETCH
 
 
 def can_sample(encoder: Encoder) -> bool:

@@ -1,8 +1,6 @@
 """Whisper's log-mel features and audio encoder, on the full window or one fitted to the clip."""
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -60,9 +58,14 @@ class EncoderLayer(nn.Module):
         self.feed_forward_norm = nn.LayerNorm(config.width)
         self.feed_forward = FeedForward(config.width, config.inner_width)
 
-    def forward(self, x: Tensor, mask: Tensor | None, packing: Packing = PADDED) -> Tensor:
-        heads = self.self_attention.project_all(self.self_attention_norm(x), packing)
-        x = x + self.self_attention(*heads, mask, packing)
+    def forward(
+        self, x: Tensor, mask: Tensor | None, packing: Packing = PADDED, kept: Tensor | None = None
+    ) -> Tensor:
+        """With `kept`, only those positions of an unpacked `x` are computed. They still attend to all."""
+        queries, keys, values = self.self_attention.project_all(self.self_attention_norm(x), packing)
+        if kept is not None:
+            x, queries = x[:, kept], queries[:, :, kept]
+        x = x + self.self_attention(queries, keys, values, mask, packing)
         return x + self.feed_forward(self.feed_forward_norm(x))
 
 
@@ -118,11 +121,6 @@ class WhisperEncoder(Encoder):
         """(batch, mels, frames) -> (batch, frames // 2, width) and each row's length."""
         x, lengths = self._convolve(features, frame_lens), frame_lens // 2
         return self.transform(x, key_mask(lengths, x.shape[1])), lengths
-
-    def stages(self) -> list[Callable[[Tensor], Tensor]]:
-        """`transform`, a layer at a time, for windows with no padding."""
-        layers = (partial(layer, mask=None) for layer in self.layers)
-        return [lambda x: x + self.positions[: x.shape[1]], *layers, self.norm]
 
     def convolve_full_window(self, audio: Tensor) -> Tensor:
         """(batch, samples) -> what `forward` would `transform` for the full window, at less cost.

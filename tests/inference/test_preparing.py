@@ -148,6 +148,17 @@ def test_compiling_changes_no_text_and_is_not_repeated_for_new_lengths(model, gr
         assert len(graphs) == 2  # An encoder layer, and the step.
 
 
+def test_compiling_a_thinned_window_is_not_repeated_for_new_lengths(model, graphs):
+    counts = []
+    for lengths in ([1, 30, 2], [7, 0.5, 12], [3, 29.9, 21, 1.5]):
+        assert texts(model, lengths, window="sampled", compile=True) == texts(
+            model, lengths, window="sampled"
+        )
+        counts.append(len(graphs))
+    # The step, and a layer that is whole, thins or is thinned.
+    assert counts == [4, 4, 4]
+
+
 def test_the_whole_whisper_encoder_is_one_graph_for_all_lengths(model, graphs):
     encoder = torch.compile(model.network.encoder, dynamic=True)
     for frames in (100, 222, 3000):

@@ -6,11 +6,9 @@ from hypothesis import strategies as st
 from nemo_like.data.dataset import collate
 from nemo_like.data.loading import load_audio
 from nemo_like.data.sources import read_rows
-from nemo_like.errors import InputError
-from nemo_like.inference.listening import cross_cache, encode
 from nemo_like.nn import network
 from nemo_like.nn.distillation import soften, summed_divergence
-from nemo_like.nn.sampled_window import DECODING_PERIOD, PERIOD, sample_positions
+from nemo_like.nn.sampled_window import PERIOD, sample_positions
 from tests.helpers import DEMO, assert_close, sound
 
 
@@ -44,33 +42,6 @@ def test_stock_whisper_hardly_notices_it_though_it_does_the_fitted_window(whispe
     full, sampled, fit = (logits_of(model, audio, tokens, w)[0, 3:] for w in ("full", "sampled", "fit"))
     near, far = (float(summed_divergence(logits, soften(full))) / len(full) for logits in (sampled, fit))
     assert near < 0.02 and far > 5 * near
-
-
-@pytest.mark.parametrize("precision", ["fp32", "auto"])
-def test_decoding_with_it_keeps_the_times_and_gives_the_same_text_in_any_batch(whisper_tiny, precision):
-    path = DEMO / "audio/test-02-cori.opus"
-    options = {"language": "en", "timestamps": "word", "precision": precision}
-    full = whisper_tiny.transcribe(path, **options)
-    sampled = whisper_tiny.transcribe(path, window="sampled", **options)
-    ends = [[word.end for segment in one.segments for word in segment.words] for one in (full, sampled)]
-    assert sampled.text.split()[:2] == full.text.split()[:2] and abs(ends[0][-1] - ends[1][-1]) < 0.2
-    assert abs(len(ends[0]) - len(ends[1])) <= 2 and ends[1][:2] == pytest.approx(ends[0][:2], abs=0.1)
-    longer = DEMO / "audio/train-52-cori.opus"
-    assert whisper_tiny.transcribe([longer, path], window="sampled", **options)[1].text == sampled.text
-
-
-def test_the_decoder_weighs_each_clips_own_silence(model, monkeypatch):
-    monkeypatch.setattr(network, "PERIOD", DECODING_PERIOD)
-    audio, tokens = [sound(0.7), sound(4, seed=1)], [257, 5, 9]
-    with torch.no_grad():
-        cross = cross_cache(model, encode(model, audio, "sampled"))
-        together = model.network.decoder.logits(model.network.decoder(torch.tensor([tokens] * 2), cross))
-    assert_close(together, torch.cat([logits_of(model, [clip], tokens, "sampled") for clip in audio]))
-
-
-def test_a_model_without_it_refuses_it(canary):
-    with pytest.raises(InputError, match=r"window cannot be 'sampled'\. Choose from: fit"):
-        canary.transcribe(sound(1), 16_000, language="en", window="sampled")
 
 
 @given(st.integers(0, 1_000), st.floats(0.1, 8))

@@ -1,0 +1,111 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+import nemo_like
+from nemo_like.data.loading import load_audio
+from nemo_like.data.sources import read_rows
+from nemo_like.errors import InputError
+from nemo_like.inference.listening import STRIDES, cross_cache, decoding, encode, encode_thinned
+from nemo_like.inference.preparing import prepare
+from nemo_like.nn.int8 import weight_limit
+from nemo_like.nn.thinned_window import ThinnedWindow, thin_positions
+from tests.helpers import DEMO, RATE, assert_close, sound
+
+needs_int8 = pytest.mark.skipif(weight_limit() is None, reason="needs an x86 processor with AVX2")
+
+
+@given(st.integers(1, 1500), st.integers(1, 1500), st.integers(1, 5))
+def test_the_positions_kept_stand_for_the_whole_window(num_heard, size, stride):
+    num_heard = min(num_heard, size)
+    positions, log_weights = thin_positions(num_heard, size, stride)
+    assert positions[:num_heard].tolist() == list(range(num_heard)) and not log_weights[:num_heard].any()
+    assert positions[-1] == size - 1 and all(0 < gap <= stride for gap in positions.diff().tolist())
+    assert float(log_weights.exp().sum()) == pytest.approx(size, rel=1e-4)
+    assert len(positions) <= num_heard + (size - num_heard) / stride + 52
+
+
+@torch.no_grad()
+def log_probs(model, encoded, tokens):
+    decoder = model.network.decoder
+    hidden = decoder(torch.tensor([tokens] * len(encoded)), cross_cache(model, encoded))
+    return decoder.logits(hidden).log_softmax(dim=-1)
+
+
+@settings(max_examples=6)
+@given(st.integers(1, 30 * RATE), st.just(1))
+@example(30 * RATE - 4000, 4)
+@torch.no_grad()
+def test_with_nothing_left_out_it_is_the_full_window(tiny, length, stride):
+    model, audio = nemo_like.load(tiny, device="cpu"), [sound(length / RATE)]
+    assert_close(encode_thinned(model, audio, stride)[0].frames, encode(model, audio, "full")[0].frames)
+
+
+@torch.no_grad()
+def test_the_first_layer_is_exact_where_it_is_computed(model):
+    audio = torch.from_numpy(sound(2))[None]
+    whole, thinned = (ThinnedWindow(model.network.encoder, audio, stride) for stride in (1, 4))
+    whole.pass_layer(0), thinned.pass_layer(0)
+    assert thinned.x.shape[1] < 500
+    assert_close(thinned.x, whole.x[:, thinned.kept])
+
+
+@torch.no_grad()
+def test_the_decoder_weighs_each_clips_own_silence(model):
+    clips, tokens = [sound(0.7), sound(30, seed=1), sound(11, seed=2)], [257, 5, 9]
+    alone = [log_probs(model, encode(model, [clip], "sampled"), tokens) for clip in clips]
+    assert_close(log_probs(model, encode(model, clips, "sampled"), tokens), torch.cat(alone))
+
+
+@torch.no_grad()
+def test_stock_whisper_hardly_notices_it(whisper_tiny):
+    """int8's rounding alone costs 1e-3 or more."""
+    model, gaps = whisper_tiny, {"full": [], "sampled": []}
+    prompt = model.prompt.encode(model.prompt.resolve({"source_lang": "en"}))
+    for row in read_rows(DEMO / "test.jsonl", with_text=True)[:2]:
+        audio = [load_audio(row.cut)]
+        text = model.transcribe(audio[0], RATE, language="en", precision="fp32").text
+        tokens = prompt + model.tokenizer.encode(text)
+        exact = log_probs(model, encode(model, audio, "full"), tokens)
+        for window, own in gaps.items():
+            ours = log_probs(model, encode_thinned(model, audio, STRIDES[window]), tokens)
+            own += (exact.exp() * (exact - ours)).sum(dim=-1)[0, len(prompt) - 1 :].tolist()
+    assert 0 < np.mean(gaps["full"]) < 1e-4 and np.mean(gaps["sampled"]) < 5e-4
+
+
+@pytest.mark.parametrize(
+    ("precision", "window", "count"),
+    [
+        ("fp32", "full", 1500),
+        ("fp16", "full", 1500),
+        ("bf16", "full", 806),
+        pytest.param("int8", "full", 806, marks=needs_int8),
+        ("fp32", "sampled", 459),
+        pytest.param("int8", "sampled", 459, marks=needs_int8),
+    ],
+)
+def test_a_processor_halves_the_silence_only_in_its_fast_precisions(model, precision, window, count):
+    with decoding(prepared := prepare(model, precision), precision):
+        assert len(encode(prepared, [sound(1)], window)[0].frames) == count
+
+
+@pytest.mark.parametrize("precision", ["fp32", "auto"])
+def test_the_sampled_window_keeps_the_times_and_gives_the_same_text_in_any_batch(whisper_tiny, precision):
+    path = DEMO / "audio/test-02-cori.opus"
+    options = {"language": "en", "timestamps": "word", "precision": precision}
+    full = whisper_tiny.transcribe(path, **options)
+    sampled = whisper_tiny.transcribe(path, window="sampled", **options)
+    ends = [[word.end for segment in one.segments for word in segment.words] for one in (full, sampled)]
+    # The first letter's case is a near-tie.
+    assert sampled.text.lower().split()[:2] == full.text.lower().split()[:2]
+    assert abs(ends[0][-1] - ends[1][-1]) < 0.2
+    assert abs(len(ends[0]) - len(ends[1])) <= 2 and ends[1][:2] == pytest.approx(ends[0][:2], abs=0.1)
+    longer = DEMO / "audio/train-52-cori.opus"
+    assert whisper_tiny.transcribe([longer, path], window="sampled", **options)[1].text == sampled.text
+
+
+def test_a_model_without_the_sampled_window_refuses_it(canary):
+    with pytest.raises(InputError, match=r"window cannot be 'sampled'\. Choose from: fit"):
+        canary.transcribe(sound(1), 16_000, language="en", window="sampled")
