@@ -1,7 +1,7 @@
 """Whisper's full window for decoding, with the silence after the clip computed only at every few positions.
 
-Only the first layer tells a silent position from its neighbours, so it keeps the keys of all. After it, the
-silence changes slowly along the window, and attention weighs each position that is left to stand for a few.
+The first layer needs each position's neighbours, so it keeps the keys of all. The later ones do not, and
+their attention weighs each position that is left to stand for a few. docs/fast-decoding.md has the error.
 """
 
 import math
