@@ -148,12 +148,13 @@ def test_compiling_changes_no_text_and_is_not_repeated_for_new_lengths(model, gr
         assert len(graphs) == 2  # An encoder layer, and the step.
 
 
-def test_compiling_a_thinned_window_is_not_repeated_for_new_lengths(model, graphs):
+@pytest.mark.parametrize("options", [{"window": "sampled"}, {"precision": "bf16"}])
+def test_compiling_a_thinned_window_is_not_repeated_for_new_lengths(model, graphs, options):
     counts = []
     for lengths in ([1, 30, 2], [7, 0.5, 12], [3, 29.9, 21, 1.5]):
-        assert texts(model, lengths, window="sampled", compile=True) == texts(
-            model, lengths, window="sampled"
-        )
+        compiled = texts(model, lengths, compile=True, **options)
+        # Fixed slots round differently in bf16, and a random model is full of near-ties.
+        assert "precision" in options or compiled == texts(model, lengths, **options)
         counts.append(len(graphs))
     # The step, and a layer that is whole, thins or is thinned.
     assert counts == [4, 4, 4]
