@@ -5,14 +5,19 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 import soundfile
 import tokenizers
 import torch
 import transformers
 
+from nemo_like.nn.int8 import weight_limit
+
 ROOT = Path(__file__).parents[1]
 DEMO = ROOT / "examples" / "demo"
 RATE = 16_000
+
+needs_int8 = pytest.mark.skipif(weight_limit() is None, reason="needs an x86 processor with AVX2")
 
 
 def write_tokenizer(folder, languages, text_vocab=256):

@@ -64,14 +64,15 @@ def _is_in(model: Model, *precisions: str) -> bool:
     return isinstance(model, Prepared) and model.precision in precisions
 
 
+def _sent(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
 def _encode_together(model: Model, audio: Sequence[np.ndarray], window: str) -> list[Encoded]:
     encoder = model.network.encoder
     samples, lengths = collate(audio, 0.0, torch.float32)
     padded = encoder.padded_samples(lengths, window).tolist()
-    if model.device.type == "cuda":
-        samples, lengths = (x.pin_memory().to(model.device, non_blocking=True) for x in (samples, lengths))
-    else:
-        samples, lengths = samples.to(model.device), lengths.to(model.device)
+    samples, lengths = _sent(samples, model.device), _sent(lengths, model.device)
     if window == "full" and type(encoder) is WhisperEncoder and _is_in(model, "bf16", "fp16"):
         frames = encoder.transform(encoder.convolve_full_window(samples))
         counts = [frames.shape[1]] * len(frames)
@@ -89,7 +90,7 @@ def encode_thinned(model: Model, audio: Sequence[np.ndarray], stride: int) -> li
     encoder = model.network.encoder
     assert isinstance(encoder, WhisperEncoder)
     # The convolutions always get every core, since the order of their sums may follow the count.
-    clips = (collate([samples], 0.0, torch.float32)[0].to(model.device) for samples in audio)
+    clips = (_sent(collate([samples], 0.0, torch.float32)[0], model.device) for samples in audio)
     windows = [ThinnedWindow(encoder, clip, stride) for clip in clips]
     for index in range(len(encoder.layers)):
         pass_layer = partial(ThinnedWindow.pass_layer, index=index)

@@ -9,7 +9,7 @@ from nemo_like.nn.distillation import SoftTargets, summed_divergence
 from nemo_like.nn.encoder import Encoder
 from nemo_like.nn.loss import IGNORED, summed_cross_entropy
 from nemo_like.nn.packing import Packing
-from nemo_like.nn.sampled_window import PERIOD, SAMPLED, blank_padding, encode_sampled
+from nemo_like.nn.sampled_window import SAMPLED, blank_padding, encode_sampled
 from nemo_like.nn.spec_augment import SpecAugment
 from nemo_like.nn.whisper_encoder import WhisperEncoder
 
@@ -43,7 +43,7 @@ class EncoderDecoder(nn.Module):
         if window != SAMPLED:
             return self.decoder.listen(*self.encoder(features, frame_lens))
         assert isinstance(self.encoder, WhisperEncoder)
-        encoded, bias = encode_sampled(self.encoder, features, PERIOD)
+        encoded, bias = encode_sampled(self.encoder, features)
         cross = self.decoder.listen(encoded, torch.full_like(frame_lens, encoded.shape[1]))
         cross.mask = bias
         return cross

@@ -48,14 +48,14 @@ def blank_padding(features: Tensor, audio_lens: Tensor, is_chosen: Tensor) -> Te
     return features.masked_fill(is_padding[:, None], 0.0)
 
 
-def encode_sampled(encoder: WhisperEncoder, features: Tensor, period: int) -> tuple[Tensor, Tensor]:
+def encode_sampled(encoder: WhisperEncoder, features: Tensor) -> tuple[Tensor, Tensor]:
     """A fitted window's features (batch, mels, frames) -> (batch, kept, width), and its attention bias."""
     x = F.gelu(encoder.conv1(features.to(encoder.conv1.weight.dtype)))
     x = F.gelu(encoder.conv2(x)).transpose(1, 2)
     num_heard, size = x.shape[1], len(encoder.positions)
-    phase = int(torch.randint(period, ())) if encoder.training else 0
+    phase = int(torch.randint(PERIOD, ())) if encoder.training else 0
     positions, log_weights = (
-        tensor.to(x.device) for tensor in sample_positions(num_heard, size, period, phase)
+        tensor.to(x.device) for tensor in sample_positions(num_heard, size, PERIOD, phase)
     )
     # The fitted window's last position saw the convolutions' edge, and the one before it only silence.
     sources = torch.where(positions == size - 1, num_heard - 1, positions.clamp(max=num_heard - 2))

@@ -18,11 +18,8 @@ from nemo_like.inference import ahead, devices, transcriber
 from nemo_like.inference.listening import cross_cache, decoding, encode
 from nemo_like.inference.preparing import prepare
 from nemo_like.nn import lowering
-from nemo_like.nn.int8 import weight_limit
 from nemo_like.nn.layers import length_mask
-from tests.helpers import DEMO, RATE, make_whisper, read_jsonl, sound, write_rows, write_wav
-
-needs_int8 = pytest.mark.skipif(weight_limit() is None, reason="needs an x86 processor with AVX2")
+from tests.helpers import DEMO, RATE, make_whisper, needs_int8, read_jsonl, sound, write_rows, write_wav
 
 
 def texts(model, lengths, **options):

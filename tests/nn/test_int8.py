@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_like.nn.int8 import Int8Linear, Int8Vocabulary, weight_limit
+from nemo_like.nn.int8 import Int8Linear, Int8Vocabulary
+from tests.helpers import needs_int8
 
-pytestmark = pytest.mark.skipif(weight_limit() is None, reason="needs an x86 processor with AVX2")
+pytestmark = needs_int8
 
 
 def relative_errors(ours, exact):

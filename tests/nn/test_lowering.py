@@ -8,11 +8,9 @@ from torch import nn
 
 import nemo_like
 from nemo_like.nn.half_cache import HalfCrossCache
-from nemo_like.nn.int8 import weight_limit
 from nemo_like.nn.lowering import lowered
-from tests.helpers import RATE, ROOT, assert_close, sound
+from tests.helpers import RATE, ROOT, assert_close, needs_int8, sound
 
-needs_int8 = pytest.mark.skipif(weight_limit() is None, reason="needs an x86 processor with AVX2")
 TOKENS = torch.arange(5, 12)[None]
 
 

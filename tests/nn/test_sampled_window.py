@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from nemo_like.data.dataset import collate
 from nemo_like.data.loading import load_audio
 from nemo_like.data.sources import read_rows
-from nemo_like.nn import network
+from nemo_like.nn import sampled_window
 from nemo_like.nn.distillation import soften, summed_divergence
 from nemo_like.nn.sampled_window import PERIOD, sample_positions
 from tests.helpers import DEMO, assert_close, sound
@@ -29,7 +29,7 @@ def logits_of(model, audio, tokens, window, is_blank=None):
 
 @pytest.mark.parametrize("is_blank", [None, torch.tensor([True, False])])
 def test_with_nothing_left_out_it_is_the_full_window(model, monkeypatch, is_blank):
-    monkeypatch.setattr(network, "PERIOD", 2_000)
+    monkeypatch.setattr(sampled_window, "PERIOD", 2_000)
     audio = [sound(0.7), sound(1.3, seed=1)]
     sampled, full = (logits_of(model, audio, [257, 5, 9], window, is_blank) for window in ("sampled", "full"))
     assert_close(sampled, full)

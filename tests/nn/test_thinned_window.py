@@ -10,11 +10,8 @@ from nemo_like.data.sources import read_rows
 from nemo_like.errors import InputError
 from nemo_like.inference.listening import STRIDES, cross_cache, decoding, encode, encode_thinned
 from nemo_like.inference.preparing import prepare
-from nemo_like.nn.int8 import weight_limit
 from nemo_like.nn.thinned_window import ThinnedWindow, thin_positions
-from tests.helpers import DEMO, RATE, assert_close, sound
-
-needs_int8 = pytest.mark.skipif(weight_limit() is None, reason="needs an x86 processor with AVX2")
+from tests.helpers import DEMO, RATE, assert_close, needs_int8, sound
 
 
 @given(st.integers(1, 1500), st.integers(1, 1500), st.integers(1, 5))
@@ -98,7 +95,8 @@ def test_the_sampled_window_keeps_the_times_and_gives_the_same_text_in_any_batch
     full = whisper_tiny.transcribe(path, **options)
     sampled = whisper_tiny.transcribe(path, window="sampled", **options)
     ends = [[word.end for segment in one.segments for word in segment.words] for one in (full, sampled)]
-    # The first letter's case is a near-tie.
+    # The first letter's case is a near-tie, which int8's rounding can turn.
+    assert precision == "auto" or sampled.text.split()[:2] == full.text.split()[:2]
     assert sampled.text.lower().split()[:2] == full.text.lower().split()[:2]
     assert abs(ends[0][-1] - ends[1][-1]) < 0.2
     assert abs(len(ends[0]) - len(ends[1])) <= 2 and ends[1][:2] == pytest.approx(ends[0][:2], abs=0.1)
