@@ -15,6 +15,8 @@ _MIDDLE = 128
 # The largest weight, and the largest pair of them whose products with 255 fit into 16 bits.
 _LARGEST, _NARROW_PAIRS = 127, 128
 _TINY = 1e-20
+# A byte times this is that byte twice.
+_BOTH_BYTES = 257
 # oneDNN generates code for each number of rows, so a long input's is rounded up to a multiple of this.
 _ROW_STEP = 32
 # Weights are rounded this many rows at a time, so that no fp32 copy of them is made.
@@ -73,6 +75,10 @@ def weight_limit() -> int | None:
     return None
 
 
+def has_vnni() -> bool:
+    return weight_limit() == 2 * _LARGEST
+
+
 def _steps(weight: Tensor, pair_limit: int) -> Tensor:
     """(outputs, inputs) -> (outputs,): the finest that keep each weight, and each pair, within its limit."""
     steps = weight.abs().amax(dim=1) / _LARGEST
@@ -104,17 +110,28 @@ class Int8Linear(nn.Module):
         self.bias = None if bias is None else bias.detach().float()
         # A whole row of them, since torch vectorises no operation that broadcasts two inputs along the row.
         self.offsets = torch.full(rounded[0].shape[1:], self.zero + 0.5)
+        # Inputs in 16 bits have next to no error, and cost twice the rows.
+        self.takes_two_bytes = False
+
+    def _product(self, whole: Tensor) -> Tensor:
+        """Of the lowest byte of each integer in `whole`: (..., inputs) -> (rows, outputs)."""
+        num_rows = whole.shape[:-1].numel()
+        size = round_up(num_rows, _ROW_STEP) if num_rows > _ROW_STEP else num_rows
+        rounded = torch.empty(size, whole.shape[-1], dtype=torch.uint8)
+        rounded[:num_rows].view(whole.shape).copy_(whole)
+        return self.multiply(rounded)[:num_rows]
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1]).float()
         above = rows.amax(dim=1, keepdim=True).div_(255 - self.zero)
         steps = torch.maximum(above, rows.amin(dim=1, keepdim=True).div_(-self.zero)).add_(_TINY)
-        # The casts round down. By way of int16, they are twice as fast.
-        shifted, num_rows = torch.addcmul(self.offsets, rows, steps.reciprocal()), len(rows)
-        size = round_up(num_rows, _ROW_STEP) if num_rows > _ROW_STEP else num_rows
-        rounded = torch.empty(size, rows.shape[1], dtype=torch.uint8)
-        rounded[:num_rows] = shifted.to(torch.int16)
-        y = self.multiply(rounded)[:num_rows]
+        # The casts round down. By way of a wider integer, they are twice as fast.
+        if self.takes_two_bytes:
+            whole = (rows / steps.div_(_BOTH_BYTES)).add_(self.zero * _BOTH_BYTES + 0.5).int()
+            low, high = self._product(torch.stack([whole, whole >> 8])).chunk(2)
+            y = low.add_(high, alpha=256)
+        else:
+            y = self._product(torch.addcmul(self.offsets, rows, steps.reciprocal()).to(torch.int16))
         y = y.mul_(steps) if self.bias is None else torch.addcmul(self.bias, y, steps, out=y)
         return y.view(*x.shape[:-1], -1)
 

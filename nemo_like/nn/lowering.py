@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemo_like.nn.attending import attend_by_heads
-from nemo_like.nn.decoder import Decoder
+from nemo_like.nn.decoder import Decoder, DecoderLayer
 from nemo_like.nn.instructions import has_bf16
-from nemo_like.nn.int8 import Int8Linear, Int8Vocabulary
+from nemo_like.nn.int8 import Int8Linear, Int8Vocabulary, has_vnni
 from nemo_like.nn.layers import Attention
 from nemo_like.nn.packing import PADDED, Packing
 from nemo_like.nn.whisper_encoder import EncoderLayer
@@ -85,6 +85,14 @@ def is_ours(module: nn.Module) -> bool:
     return type(module).__module__.startswith(f"{__package__}.")
 
 
+def _widen_inputs(layer: DecoderLayer) -> None:
+    """The tokens' rows are few, yet rounding them to 8 bits is a third of a network's error."""
+    on_frames = [f"cross_attention.{name}" for name in ("fused", "key", "value")]
+    for name, part in layer.named_modules():
+        if isinstance(part, Int8Linear):
+            part.takes_two_bytes = name not in on_frames
+
+
 def _lower(module: Any, dtype: torch.dtype, name: str = "") -> Any:
     # By exact type: a subclass, such as an adapter, has a `forward` of its own, which must run.
     if type(module) is nn.Linear:
@@ -102,6 +110,9 @@ def _lower(module: Any, dtype: torch.dtype, name: str = "") -> Any:
     twin._modules = {key: _lower(child, dtype, key) for key, child in module._modules.items()}
     if isinstance(twin, EncoderLayer) and isinstance(twin.self_attention, _FusedAttention):
         twin.self_attention.attends_in_bf16 = dtype == torch.int8 and has_bf16()
+    # Without VNNI, the rows that this adds cost twice as much.
+    if isinstance(twin, DecoderLayer) and dtype == torch.int8 and has_vnni():
+        _widen_inputs(twin)
     if isinstance(twin, Decoder):
         output = (twin.embedding if twin.output_weight is None else twin.output_weight, twin.output_bias)
         twin.lowered_output = Int8Vocabulary(*output) if dtype == torch.int8 else _CastLinear(*output, dtype)

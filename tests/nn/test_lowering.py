@@ -8,6 +8,7 @@ from torch import nn
 
 import nemo_like
 from nemo_like.nn.half_cache import HalfCrossCache
+from nemo_like.nn.int8 import has_vnni
 from nemo_like.nn.lowering import lowered
 from tests.helpers import RATE, ROOT, assert_close, needs_int8, sound
 
@@ -40,6 +41,16 @@ def test_the_copy_agrees_and_the_network_is_untouched(network, family, dtype, to
     assert not any(type(module) is nn.Linear for module in twin.modules())
     assert list(network.modules()) == modules and torch.equal(log_probs(network), exact)
     torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
+
+
+@needs_int8
+def test_only_the_tokens_rows_take_two_bytes_and_only_with_vnni(network):
+    parts = lowered(network, torch.int8).named_modules()
+    found = {name for name, part in parts if getattr(part, "takes_two_bytes", False)}
+    names = ["self_attention.fused", "self_attention.out", "cross_attention.query", "cross_attention.out"]
+    names += ["feed_forward.up", "feed_forward.down"]
+    expected = {f"decoder.layers.{i}.{name}" for i in range(len(network.decoder.layers)) for name in names}
+    assert found == (expected if has_vnni() else set())
 
 
 def test_a_subclass_of_a_linear_layer_still_runs(network):
