@@ -8,7 +8,6 @@ from torch import nn
 
 import nemo_like
 from nemo_like.nn.half_cache import HalfCrossCache
-from nemo_like.nn.int8 import has_vnni
 from nemo_like.nn.lowering import lowered
 from tests.helpers import RATE, ROOT, assert_close, needs_int8, sound
 
@@ -44,13 +43,16 @@ def test_the_copy_agrees_and_the_network_is_untouched(network, family, dtype, to
 
 
 @needs_int8
-def test_only_the_tokens_rows_take_two_bytes_and_only_with_vnni(network):
-    parts = lowered(network, torch.int8).named_modules()
-    found = {name for name, part in parts if getattr(part, "takes_two_bytes", False)}
+@pytest.mark.parametrize("has_vnni", [False, True])
+def test_only_the_tokens_rows_take_two_bytes_and_only_with_vnni(network, monkeypatch, has_vnni):
+    monkeypatch.setattr("nemo_like.nn.lowering.has_vnni", lambda: has_vnni)
+    twin = lowered(network, torch.int8)
+    assert_close(log_probs(twin), log_probs(network), 0.03)
+    found = {name for name, part in twin.named_modules() if getattr(part, "takes_two_bytes", False)}
     names = ["self_attention.fused", "self_attention.out", "cross_attention.query", "cross_attention.out"]
     names += ["feed_forward.up", "feed_forward.down"]
     expected = {f"decoder.layers.{i}.{name}" for i in range(len(network.decoder.layers)) for name in names}
-    assert found == (expected if has_vnni() else set())
+    assert found == (expected if has_vnni else set())
 
 
 def test_a_subclass_of_a_linear_layer_still_runs(network):
