@@ -11,7 +11,7 @@ from nemo_like.decoding.fixed_slots import FixedSlots
 from nemo_like.nn.cache import CrossCache, SelfCache
 from nemo_like.nn.decoder import Decoder
 
-# Takes a clip's index and its likeliest tokens so far, after each step. A clip that it stops is truncated.
+# Takes a clip's index and its likeliest unfinished text, after each step. A text that it stops is truncated.
 StopRule = Callable[[int, Sequence[int]], bool]
 # Looking for the end makes the processor wait for the device, so fixed slots look only this often.
 _STEPS_BETWEEN_LOOKS = 8
@@ -169,11 +169,13 @@ def _beam(live: _LiveClips, eos_id: int, pad_id: int, per_token: bool) -> list[H
         tokens.masked_fill_(tokens == pad_id, eos_id)
         history = torch.cat([history.take_along_dim(parents[..., None], dim=1), tokens[..., None]], dim=2)
         ended = (tokens == eos_id) | scores.isneginf()
-        # A beam that has ended is filled with end tokens, which are no loop.
-        leaders = [_hypothesis(beam, eos_id).tokens for beam in history[:, 0].tolist()]
-        all_ended = ended.all(dim=1).tolist()
+        # A loop can go on behind beams that have ended, so the best one that has not is watched.
+        watched = history.take_along_dim(ended.int().argmin(dim=1)[:, None, None], dim=1)[:, 0].tolist()
+        # Summed scores only fall, so by those nothing overtakes a leader that has ended.
+        is_settled = (ended.all(dim=1) if per_token else ended[:, 0]).tolist()
         done = [
-            live.must_stop(clip, leaders[place]) or all_ended[place] for place, clip in enumerate(live.clips)
+            live.must_stop(clip, _hypothesis(watched[place], eos_id).tokens) or is_settled[place]
+            for place, clip in enumerate(live.clips)
         ]
         for place, clip in enumerate(live.clips):
             if done[place]:

@@ -30,7 +30,7 @@ def favour_the_end(logits, step):
     logits[:, EOS] += 1.2 * step
 
 
-def plain_search(network, seed, prompt, width):
+def plain_search(network, seed, prompt, width, per_token):
     """The same rules with no cache, batch or tensors of beams."""
     cross = listen(network, [seed])
     beams = [(0.0, [])]
@@ -42,19 +42,21 @@ def plain_search(network, seed, prompt, width):
             top = logits[0].log_softmax(-1).topk(width)
             candidates += [(score + float(p), [*tokens, int(t)]) for p, t in zip(*top, strict=True)]
         beams = sorted(candidates, reverse=True)[:width]
+    beams = beams if per_token else beams[:1]
     _, best = max(beams, key=lambda beam: (EOS in beam[1], beam[0] / (len(beam[1]) + (EOS not in beam[1]))))
     return Hypothesis([token for token in best if token != EOS], truncated=EOS not in best)
 
 
-@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize(("width", "per_token"), [(1, True), (3, True), (3, False)])
 @settings(max_examples=12)
 @given(st.lists(st.lists(st.integers(0, 255), min_size=1, max_size=POSITIONS - 1), min_size=1, max_size=5))
-def test_batched_search_equals_a_plain_one(network, width, prompts):
+def test_batched_search_equals_a_plain_one(network, width, per_token, prompts):
     seeds = range(len(prompts))
+    cross, filters = listen(network, seeds), [favour_the_end]
     found = search(
-        network.decoder, listen(network, seeds), prompts, eos_id=EOS, beam=width, filters=[favour_the_end]
+        network.decoder, cross, prompts, eos_id=EOS, beam=width, per_token=per_token, filters=filters
     )
-    assert found == [plain_search(network, seed, prompts[seed], width) for seed in seeds]
+    assert found == [plain_search(network, seed, prompts[seed], width, per_token) for seed in seeds]
 
 
 @pytest.mark.parametrize("width", [1, 3])
@@ -74,6 +76,28 @@ def test_a_beam_wider_than_the_tokens_allowed_returns_a_real_one(network):
     filters = [others, suppress([EOS], cpu, only_first=True)]
     [found] = search(network.decoder, listen(network, [0]), [[1]], eos_id=EOS, beam=5, filters=filters)
     assert set(found.tokens) == {7} and not found.truncated
+
+
+@pytest.mark.parametrize(("per_token", "num_steps"), [(True, 4), (False, 1)])
+def test_a_loop_behind_a_beam_that_has_ended_does_not_run_to_the_limit(network, per_token, num_steps):
+    steps = []
+
+    def end_at_once_or_loop(logits, step):
+        steps.append(step)
+        logits.fill_(-torch.inf)
+        logits[:, 7], logits[:, EOS] = 0.0, -torch.inf if step else 1.0
+
+    found = search(
+        network.decoder,
+        listen(network, [0]),
+        [[1]],
+        eos_id=EOS,
+        beam=2,
+        per_token=per_token,
+        filters=[end_at_once_or_loop],
+        should_stop=lambda clip, tokens: tokens == [7] * 4,
+    )
+    assert (found, len(steps)) == ([Hypothesis([], truncated=False)], num_steps)
 
 
 @pytest.fixture(scope="module")
