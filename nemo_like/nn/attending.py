@@ -1,12 +1,10 @@
-"""The ways to compute attention, since torch's fused kernel is slow in bf16 on a processor without AMX."""
+"""The ways to compute attention, since torch's fused kernel is slow in bf16 on a processor."""
 
 import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from nemo_like.nn.instructions import has_amx
 
 _BITS_PER_NAT = math.log2(math.e)
 # So many queries' scores stay in a core's cache.
@@ -20,9 +18,9 @@ def attend(
 ) -> Tensor:
     """(batch, heads, time, head width) -> the same. `mask` is true where allowed, or added to the scores."""
     is_trained_in_bf16 = queries.is_cpu and queries.dtype == torch.bfloat16 and torch.is_grad_enabled()
-    if not is_trained_in_bf16 or torch.compiler.is_compiling() or has_amx():
+    if not is_trained_in_bf16 or torch.compiler.is_compiling():
         return F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal)
-    # On short clips, the backward pass is five times as fast in fp32.
+    # On short clips, the backward pass is five times as fast in fp32, even with AMX.
     if mask is not None and mask.is_floating_point():
         mask = mask.float()
     with torch.autocast("cpu", enabled=False):

@@ -1,7 +1,5 @@
 """The stand-ins for torch's fused attention give its results."""
 
-from unittest import mock
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -56,7 +54,7 @@ def test_without_amx_training_in_bf16_only_rounds_the_result(lengths, num_querie
     heads, mask = inputs(lengths, num_queries, kind)
     heads = [x.bfloat16().requires_grad_() for x in heads]
     causal, mask = causal and mask is None, mask.bfloat16() if kind == "added" else mask
-    with mock.patch("nemo_like.nn.attending.has_amx", bool), torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16):
         ours = attend(*heads, mask, causal=causal)
     wide = [x.float() for x in heads]
     plain = F.scaled_dot_product_attention(*wide, mask.float() if kind == "added" else mask, is_causal=causal)
