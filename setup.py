@@ -4,6 +4,9 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["nemo_like", "nemo_like.*"]), "nemo_like.conf"],
     package_dir={"nemo_like.conf": "conf"},
-    package_data={"nemo_like": ["py.typed", "inference/*.opus"], "nemo_like.conf": ["**/*.yaml"]},
+    package_data={
+        "nemo_like": ["py.typed", "inference/*.opus", "replay/*.jsonl", "replay/audio/*.opus"],
+        "nemo_like.conf": ["**/*.yaml"],
+    },
     include_package_data=False,
 )
