@@ -11,10 +11,12 @@ import tokenizers
 import torch
 import transformers
 
+import nemo_like
 from nemo_like.nn.int8 import weight_limit
 
 ROOT = Path(__file__).parents[1]
 DEMO = ROOT / "examples" / "demo"
+SHIPPED = ROOT / "nemo_like" / "replay"
 RATE = 16_000
 
 needs_int8 = pytest.mark.skipif(weight_limit() is None, reason="needs an x86 processor with AVX2")
@@ -113,6 +115,11 @@ def make_rows(folder, count, texts=("yes", "no", "go on", "1/2")):
         write_wav(folder / f"{index}.wav", sound(0.4 + 0.03 * (index % 7), seed=kind))
         rows.append({"audio_filepath": f"{index}.wav", "text": texts[kind], "lang": "en"})
     return rows
+
+
+def plain_data(*arguments, **settings):
+    """A data module whose batches are the rows as they are."""
+    return nemo_like.SpeechDataModule(*arguments, replay=None, style="as_written", join_share=0, **settings)
 
 
 def assert_close(ours, theirs, tolerance=1e-4):

@@ -63,14 +63,18 @@ class SpeechDetector:
         logits = F.conv1d(x.mT.relu(), weights["final_conv.weight"], weights["final_conv.bias"])
         return logits.sigmoid().flatten().numpy()
 
-    def speech(self, samples: np.ndarray) -> np.ndarray:
-        """Whether each frame is speech."""
+    def levelled_probabilities(self, samples: np.ndarray) -> np.ndarray:
+        """Of each frame, once quiet audio has been raised."""
         decay = 0.5 ** (len(samples) / SAMPLE_RATE / _PEAK_HALF_LIFE_SECONDS)
         self._peak = max(self._peak * decay, float(np.abs(samples).max()), _PEAK / _MAX_GAIN)
         # Samples beyond full scale are brought down, as floats that were saved on an integer scale need.
         gain = max(_PEAK / self._peak, min(1.0, 1.0 / self._peak))
+        return self.probabilities(samples * np.float32(gain))
+
+    def speech(self, samples: np.ndarray) -> np.ndarray:
+        """Whether each frame is speech."""
         frames = []
-        for probability in self.probabilities(samples * np.float32(gain)).tolist():
+        for probability in self.levelled_probabilities(samples).tolist():
             self._is_speech = probability >= (_OFFSET if self._is_speech else _ONSET)
             frames.append(self._is_speech)
         return np.array(frames)

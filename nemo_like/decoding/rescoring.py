@@ -38,32 +38,56 @@ def _leading(maps: Tensor) -> Tensor:
     return maps[leads >= leads.median()]
 
 
+class Gaze:
+    """Where a decoder looked in one clip, from each layer's queries and keys in turn.
+
+    The clip's sound fills `num_frames`. With no (layer, head) pairs, some are chosen. With `with_padding`, what
+    a head spends on the frames after the sound is lost, and not spread over the sound.
+    """
+
+    def __init__(self, num_frames: int, heads: Sequence[Sequence[int]], *, with_padding: bool) -> None:
+        self._num_frames, self._heads, self._with_padding = num_frames, heads, with_padding
+        self._maps: list[Tensor] = []
+
+    def add(self, layer: int, queries: Tensor, keys: Tensor) -> None:
+        """queries: (heads, tokens, head width). keys: (heads, frames, head width)."""
+        chosen = [head for index, head in self._heads if index == layer] if self._heads else slice(None)
+        if chosen:
+            keys = keys[chosen, : None if self._with_padding else self._num_frames].float()
+            scores = queries[chosen].float() @ keys.mT / keys.shape[-1] ** 0.5
+            self._maps.append(scores.float().softmax(dim=-1)[..., : self._num_frames])
+        if not self._heads:
+            maps = torch.cat(self._maps)
+            self._maps = [maps[_sharpness(maps).argsort(descending=True)[:_NUM_CANDIDATE_HEADS]]]
+
+    def __bool__(self) -> bool:
+        """Whether it has been shown anything."""
+        return bool(self._maps)
+
+    def attention(self) -> Tensor:
+        """(tokens, frames)."""
+        maps = torch.cat(self._maps)
+        return (maps if self._heads else _leading(maps)).mean(dim=0).cpu()
+
+
 @torch.no_grad()
-def rescore(
-    decoder: Decoder,
-    cross: CrossCache,
-    prompt: Sequence[int],
-    tokens: Sequence[int],
-    *,
-    eos_id: int,
-    num_frames: int,
-    heads: Sequence[Sequence[int]] = (),
-) -> Rescored:
-    """For one clip, whose sound fills `num_frames`. With no (layer, head) pairs, some are chosen."""
-    device = cross.keys[0].device
-    kept = torch.empty(0, len(tokens) + 1, num_frames, device=device)
+def read_back(
+    decoder: Decoder, cross: CrossCache, prompt: Sequence[int], tokens: Sequence[int], gaze: Gaze
+) -> Tensor:
+    """The decoder's output (tokens + 1, width) for one clip's text, which `gaze` is shown too."""
 
     def watch(layer: int, queries: Tensor) -> None:
-        nonlocal kept
-        chosen = [head for index, head in heads if index == layer] if heads else slice(None)
-        keys = cross.keys[layer][0, chosen, :num_frames].float()
-        scores = queries[0, chosen, len(prompt) - 1 :].float() @ keys.mT / keys.shape[-1] ** 0.5
-        kept = torch.cat([kept, scores.float().softmax(dim=-1)])
-        if not heads:
-            kept = kept[_sharpness(kept).argsort(descending=True)[:_NUM_CANDIDATE_HEADS]]
+        gaze.add(layer, queries[0, :, len(prompt) - 1 :], cross.keys[layer][0])
 
-    hidden = decoder(torch.tensor([[*prompt, *tokens]], device=device), cross, watch=watch)
-    log_probs = decoder.logits(hidden[0, len(prompt) - 1 :]).log_softmax(dim=-1)
-    written = log_probs[:-1].gather(1, torch.tensor(tokens, dtype=torch.long, device=device)[:, None])[:, 0]
-    attention = (kept if heads else _leading(kept)).mean(dim=0)
-    return Rescored(written.cpu(), log_probs[:, eos_id].cpu().clone(), attention.cpu())
+    ids = torch.tensor([[*prompt, *tokens]], device=cross.keys[0].device)
+    return decoder(ids, cross, watch=watch)[0, len(prompt) - 1 :]
+
+
+@torch.no_grad()
+def rescore(
+    decoder: Decoder, tokens: Sequence[int], eos_id: int, hidden: Tensor, attention: Tensor
+) -> Rescored:
+    """`hidden` and `attention` are from reading these tokens back."""
+    log_probs = decoder.logits(hidden).log_softmax(dim=-1)
+    written = log_probs[:-1].gather(1, torch.tensor(tokens, dtype=torch.long, device=hidden.device)[:, None])
+    return Rescored(written[:, 0].cpu(), log_probs[:, eos_id].cpu().clone(), attention)

@@ -13,6 +13,9 @@ from nemo_like.nn.decoder import Decoder
 
 # Takes a clip's index and its likeliest unfinished text, after each step. A text that it stops is truncated.
 StopRule = Callable[[int, Sequence[int]], bool]
+# Is shown a clip that has ended: its index, and for each layer in turn that layer's index, the queries with which
+# its tokens were chosen (heads, tokens, head width) and its keys (heads, frames, head width).
+Onlooker = Callable[[int, int, Tensor, Tensor], None]
 # Looking for the end makes the processor wait for the device, so fixed slots look only this often.
 _STEPS_BETWEEN_LOOKS = 8
 
@@ -47,8 +50,11 @@ class _LiveClips:
         max_new_tokens: Sequence[int] | None,
         biases: Sequence[Bias],
         should_stop: StopRule | None,
+        onlooker: Onlooker | None = None,
     ) -> None:
-        self.biases, self.should_stop = biases, should_stop
+        self.biases, self.should_stop, self.onlooker = biases, should_stop, onlooker
+        # For the onlooker: each step's clips, and their queries (clips, layers, heads, head width).
+        self._asked: list[tuple[list[int], Tensor]] = []
         self.decoder, self.cross, self.filters, self.width = decoder, cross, filters, width
         self.device = cross.keys[0].device
         self.clips = list(range(len(prompts)))
@@ -62,7 +68,11 @@ class _LiveClips:
 
     def next_logits(self, histories: Sequence[Sequence[int]]) -> Tensor:
         """(rows, vocabulary), given the tokens that each row has generated."""
-        logits = self.decoder.logits(self.decoder(self.pending, self.cross, self.cache)[:, -1])
+        queries: list[Tensor] = []
+        watch = None if self.onlooker is None else lambda _, own: queries.append(own[:, :, -1])
+        logits = self.decoder.logits(self.decoder(self.pending, self.cross, self.cache, watch)[:, -1])
+        if queries:
+            self._asked.append((self.clips, torch.stack(queries, dim=1)))
         for apply in self.filters:
             apply(logits, self.num_generated)
         for row, history in enumerate(histories if self.biases else ()):
@@ -74,11 +84,20 @@ class _LiveClips:
         is_stopped = self.should_stop is not None and self.should_stop(clip, tokens)
         return is_stopped or self.num_generated >= self.limits[clip]
 
+    def _show(self, place: int, onlooker: Onlooker) -> None:
+        clip = self.clips[place]
+        queries = torch.stack([asked[clips.index(clip)] for clips, asked in self._asked], dim=2)
+        for layer, keys in enumerate(self.cross.keys):
+            onlooker(clip, layer, queries[layer], keys[place])
+
     def advance(self, tokens: Tensor, done: list[bool], parents: Tensor | None = None) -> list[int]:
         """Feeds `tokens` (clips, width) to the beams `parents`, and drops the clips that are `done`.
 
         Returns the old places of the clips that stay, in their new order.
         """
+        for place, is_done in enumerate(done):
+            if is_done and self.onlooker is not None:
+                self._show(place, self.onlooker)
         num_left = done.count(False)
         # The last clips fill the gaps, so the others' caches need not be copied.
         fillers = (place for place in range(num_left, len(done)) if not done[place])
@@ -201,11 +220,13 @@ def search(
     biases: Sequence[Bias] = (),
     should_stop: StopRule | None = None,
     slots: FixedSlots | None = None,
+    onlooker: Onlooker | None = None,
 ) -> list[Hypothesis]:
     """One hypothesis for each clip. Prompts may differ in length. `cross` is used up.
 
     `pad_id` ends a text too. The beam that wins is the likeliest for each token, or else as a whole.
     `biases` has one for each clip, or none. A greedy search without them runs in `slots`, if it is given.
+    Only a greedy search outside them shows its clips to `onlooker`.
     """
     pad_id = eos_id if pad_id is None else pad_id
     if slots is not None and beam == 1 and not biases:
@@ -213,7 +234,8 @@ def search(
         first = slots.begin(cross, prompts, max(limits))
         found = _greedy_in_slots(slots, first, limits, filters, should_stop, (eos_id, pad_id))
         return [_hypothesis(tokens, eos_id) for tokens in found]
-    live = _LiveClips(decoder, cross, prompts, filters, beam, max_new_tokens, biases, should_stop)
+    onlooker = onlooker if beam == 1 else None
+    live = _LiveClips(decoder, cross, prompts, filters, beam, max_new_tokens, biases, should_stop, onlooker)
     if beam > 1:
         return _beam(live, eos_id, pad_id, per_token)
     *_, generated = _greedy(live, eos_id, pad_id)

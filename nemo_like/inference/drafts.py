@@ -4,9 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from nemo_like.audio.windows import Window
 from nemo_like.decoding.loops import Repeat, closing_repeat, longest_repeat
-from nemo_like.decoding.rescoring import Rescored, rescore
+from nemo_like.decoding.rescoring import Gaze, Rescored, read_back, rescore
 from nemo_like.inference.listening import Encoded, cross_cache
 from nemo_like.model import Model
 from nemo_like.text.protocols import Slots
@@ -24,7 +26,7 @@ class Draft:
     slots: Slots
     encoded: Encoded
     tokens: list[int]
-    # No end token came.
+    # No end token came, or speech is left that no search would put into words.
     truncated: bool = False
     looped: bool = False
     # Whether a loop may be tried again with a beam, which costs as much as several searches.
@@ -33,6 +35,10 @@ class Draft:
     written: list[int] = field(default_factory=list)
     # How many times its window was divided before this rest of it was left.
     num_divisions: int = 0
+    # How many times it was cut out of a window whose text had skipped speech.
+    num_skips: int = 0
+    # What `attention_of` would work out, if the search could tell it at no cost.
+    attention: Tensor | None = None
 
 
 def _words_in(model: Model, tokens: Sequence[int], repeat: Repeat) -> int:
@@ -59,20 +65,31 @@ def num_copied_words(model: Model, tokens: Sequence[int]) -> int:
     return 0 if repeat is None else (repeat.count - 1) * _words_in(model, tokens, repeat)
 
 
-def rescored(model: Model, draft: Draft) -> Rescored:
-    decoder, encoded = model.network.decoder, draft.encoded
-    shape = (decoder.config.num_layers, decoder.config.num_heads)
+def gaze_for(model: Model, draft: Draft, *, with_padding: bool) -> Gaze:
+    config, encoded = model.network.decoder.config, draft.encoded
     # A distilled model can carry its teacher's list, which names layers that it lacks.
     heads = model.extras.get("alignment_heads") or []
-    return rescore(
-        decoder,
-        cross_cache(model, [encoded]),
-        model.prompt.encode(draft.slots),
-        draft.tokens,
-        eos_id=model.tokenizer.eos_id,
-        num_frames=min(len(encoded.frames), math.ceil(draft.window.seconds / encoded.frame_seconds)),
-        heads=heads if all(layer < shape[0] and head < shape[1] for layer, head in heads) else [],
-    )
+    is_own = all(layer < config.num_layers and head < config.num_heads for layer, head in heads)
+    num_frames = min(len(encoded.frames), math.ceil(draft.window.seconds / encoded.frame_seconds))
+    return Gaze(num_frames, heads if is_own else [], with_padding=with_padding)
+
+
+def _read_back(model: Model, draft: Draft, gaze: Gaze) -> Tensor:
+    cross, prompt = cross_cache(model, [draft.encoded]), model.prompt.encode(draft.slots)
+    return read_back(model.network.decoder, cross, prompt, draft.tokens, gaze)
+
+
+def attention_of(model: Model, draft: Draft) -> Tensor:
+    """(tokens + 1, frames): where the decoder looked as it wrote each token, and after the last."""
+    if draft.attention is not None and len(draft.attention) > len(draft.tokens):
+        return draft.attention[: len(draft.tokens) + 1]
+    _read_back(model, draft, gaze := gaze_for(model, draft, with_padding=True))
+    return gaze.attention()
+
+
+def rescored(model: Model, draft: Draft) -> Rescored:
+    hidden = _read_back(model, draft, gaze := gaze_for(model, draft, with_padding=False))
+    return rescore(model.network.decoder, draft.tokens, model.tokenizer.eos_id, hidden, gaze.attention())
 
 
 def before_loop(model: Model, draft: Draft) -> list[int]:

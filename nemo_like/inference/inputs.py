@@ -104,13 +104,23 @@ def input_rows(inputs: Sequence[Data], *, with_text: bool) -> Iterator[list[Row]
         yield rows
 
 
+def _holds_tokens(source: AudioSource) -> bool:
+    """A row's codec tokens are in memory, or in an index, as a member of its file of audio."""
+    if source.type == "memory":
+        return is_token_audio(io.BytesIO(source.source))
+    if members.split_source(source.source)[1] is None:
+        return False
+    with suppress(InputError), members.opened(source.source) as file:  # Told of when it is read.
+        return isinstance(file, io.BytesIO | io.BufferedReader) and is_token_audio(file)
+    return False
+
+
 def plain_source(cut: Cut) -> AudioSource | None:
     """The file or bytes of a cut that is simply a stretch of one recording."""
     if not isinstance(cut, DataCut) or not cut.has_recording or cut.recording.transforms:
         return None
     source, *others = cut.recording.sources
-    is_encoded = source.type == "memory" and not is_token_audio(io.BytesIO(source.source))
-    return source if not others and (source.type == "file" or is_encoded) else None
+    return source if not others and source.type in ("file", "memory") and not _holds_tokens(source) else None
 
 
 def _channels(channel: int | None) -> list[int] | None:

@@ -5,10 +5,12 @@ A stream has shown that text already, so this is what lets it go on just as `tra
 
 import dataclasses
 from collections.abc import Sequence
+from statistics import median_low
 
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.windows import Window
-from nemo_like.inference.drafts import MAX_WORDS_A_SECOND, Draft, rescored
+from nemo_like.inference.coverage import token_places
+from nemo_like.inference.drafts import MAX_WORDS_A_SECOND, Draft
 from nemo_like.model import Model
 from nemo_like.text.incremental import IncrementalDecoder
 from nemo_like.text.timed import cut_into_words
@@ -50,8 +52,9 @@ def divided(model: Model, draft: Draft) -> tuple[Draft, Window] | None:
     if window.seconds < max(least, _MIN_SECONDS) or not num_loose_words(model, head):
         return None
     # Not the words' times: their path must cover all the audio, and can stretch the last ones over the rest.
-    peaks = rescored(model, head).attention[-_NUM_TOKENS_TIMED:].argmax(dim=-1)
-    reached = max(int(peaks.median()) * draft.encoded.frame_seconds, least, 2 * _MARGIN_SECONDS)
+    places, order = token_places(model, head)
+    last = [places[index] for index in order[-_NUM_TOKENS_TIMED:]]
+    reached = max(median_low(last or [0.0]), least, 2 * _MARGIN_SECONDS)
     start = round(min(reached - _MARGIN_SECONDS, window.seconds - _MIN_REST_SECONDS) * SAMPLE_RATE)
     end = round((reached + _MARGIN_SECONDS) * SAMPLE_RATE)
     heard = Window(window.start, window.samples[:end], window.overlaps_previous, overlaps_next=True)

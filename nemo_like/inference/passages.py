@@ -21,7 +21,7 @@ class Transcript:
     text: str
     # The language spoken, as given or as detected.
     language: str
-    # Whether some window never reached its end, even when it was tried again.
+    # Whether some window had speech left after its text, even when it was tried again.
     truncated: bool
     # Whether that was because it looped. The text keeps the likeliest number of the repeats.
     looped: bool = False

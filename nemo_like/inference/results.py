@@ -49,7 +49,7 @@ def _warn_about(where: str, outcome: Transcript | Problem) -> None:
         return
     if outcome.truncated:
         why = "it looped, also when tried again" if outcome.looped else "words may be missing"
-        warn(f"{where}: the text stops at the model's token limit: {why}.")
+        warn(f"{where}: the text stops before the speech does: {why}.")
     if outcome.warning:
         warn(f"{where}: {outcome.warning}")
 

@@ -1,13 +1,23 @@
-"""Searches for the text of windows, and tries again where it loops or reaches the token limit."""
+"""Searches for the text of windows, and tries again where it loops, is cut short or passes over speech."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nemo_like.audio.activity import is_silent, quietest_point
+from nemo_like.audio.windows import Window
+from nemo_like.data.parallel import chunked
 from nemo_like.decoding.filters import Bias, favour, suppress
 from nemo_like.decoding.search import greedy_tokens, search
-from nemo_like.inference.drafts import Draft, before_loop, ends_in_loop, num_copied_words, outruns_audio
+from nemo_like.inference.coverage import Gaps, find_gaps, has_speech
+from nemo_like.inference.drafts import (
+    Draft,
+    before_loop,
+    ends_in_loop,
+    gaze_for,
+    num_copied_words,
+    outruns_audio,
+)
 from nemo_like.inference.listening import cross_cache, encode
 from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.overflow import divided
@@ -16,12 +26,17 @@ from nemo_like.inference.statistics import Statistics
 from nemo_like.model import Model
 from nemo_like.progress import warn
 from nemo_like.text.scripts import split_words
+from nemo_like.text.timed import is_spoken
 
 # A short window that loops gets a beam first, since halving it could cut one of its few words.
 _RETRY_BEAM, _MAX_RETRY_BEAM_SECONDS = 4, 10.0
 # The shortest window that is halved, and the shortest half that is halved again.
 _SPLIT_SECONDS = (2.0, 8.0)
-_MAX_DIVISIONS = 7
+# At the token limit, after a text that ended early, and beside skipped speech. The second is for a model
+# that writes one word at a time.
+_MAX_DIVISIONS, _MAX_EARLY_ENDS, _MAX_SKIPS = 7, 60, 6
+# Parts that have fewer words more than their whole may only have spelt it in another way.
+_SKIPPED_WORDS = 4
 # A text that ended, but copies this many words, may have looped or may be true. Its halves tell which.
 _DOUBTFUL_WORDS = 10
 # Added to the logits of a hotword's first token, and of its later ones.
@@ -86,6 +101,7 @@ class Searcher:
     def search(self, drafts: Sequence[Draft], beam: int, per_token: bool = False) -> list[Draft]:
         if not drafts:
             return []
+        gazes = [gaze_for(self.model, draft, with_padding=True) for draft in drafts]
         found = search(
             self.model.network.decoder,
             **self._arguments(drafts, beam),
@@ -93,8 +109,14 @@ class Searcher:
             per_token=per_token,
             slots=self.model.fixed_slots if isinstance(self.model, Prepared) else None,
             should_stop=lambda clip, tokens: self._should_stop(drafts[clip], tokens),
+            onlooker=lambda clip, *layer: gazes[clip].add(*layer),
         )
-        return [self.finished(d, h.tokens, h.truncated) for d, h in zip(drafts, found, strict=True)]
+        return [
+            dataclasses.replace(
+                self.finished(d, h.tokens, h.truncated), attention=g.attention() if g else None
+            )
+            for d, h, g in zip(drafts, found, gazes, strict=True)
+        ]
 
     def tokens(self, draft: Draft) -> Iterator[int]:
         """Those of a greedy search, each as it is chosen, with the end token if it comes."""
@@ -117,18 +139,60 @@ class Searcher:
         for index, draft in zip(short, retried, strict=True):
             if draft.tokens and not draft.truncated:
                 found[index] = draft
-        solved = [
-            parts
-            or [dataclasses.replace(draft, tokens=before_loop(self.model, draft)) if draft.looped else draft]
-            for draft, parts in zip(found, self.better_parts(found, depth), strict=True)
-        ]
-        pairs = {
-            index: pair for index, draft in enumerate(found) if not depth and (pair := self.divide(draft))
-        }
-        rests = self.solve([rest for _, rest in pairs.values()]) if pairs else []
-        for (index, (head, _)), rest in zip(pairs.items(), rests, strict=True):
-            solved[index] = [head, *rest]
+        solved = self.better_parts(found, depth)
+        gaps = {index: self.gaps(draft) for index, draft in enumerate(found) if not solved[index]}
+        for index, own in gaps.items():
+            if own.skipped is not None:
+                solved[index] = self.around_skip(found[index], own.skipped, depth)
+        again: list[tuple[int, Draft]] = []
+        for index in [index for index in gaps if not solved[index]]:
+            head, rest = self.divide(found[index], gaps[index], may_overflow=not depth)
+            if rest is not None and gaps[index].rest is not None:
+                # A model that ends early also hears less well with speech behind its last word.
+                again.append((index, self._fresh(head.window, head, num_divisions=rest.num_divisions)))
+            elif head.looped:
+                solved[index] = [dataclasses.replace(head, tokens=before_loop(self.model, head))]
+            else:
+                solved[index] = [head]
+            again += [] if rest is None else [(index, rest)]
+        # No more at once than the batch that fitted into memory.
+        for batch in chunked(again, max(len(drafts), 1)):
+            for (index, _), parts in zip(
+                batch, self.solve([draft for _, draft in batch], depth), strict=True
+            ):
+                solved[index] += parts
         return solved
+
+    def _has_words(self, draft: Draft) -> bool:
+        return is_spoken(self.model.tokenizer.decode(draft.tokens))
+
+    def gaps(self, draft: Draft) -> Gaps:
+        if draft.truncated:
+            return Gaps()
+        if self._has_words(draft):
+            return find_gaps(self.model, draft, self.options.window)
+        return Gaps(skipped=quietest_point(draft.window.samples)) if has_speech(draft) else Gaps()
+
+    def _fresh(self, window: Window, whole: Draft, **counts: Any) -> Draft:
+        """A part of a draft's window, ready to be searched."""
+        [encoded] = encode(self.model, [window.samples], self.options.window)
+        counts = {"num_divisions": whole.num_divisions, "num_skips": whole.num_skips} | counts
+        return Draft(window, whole.slots, encoded, [], may_use_beam=whole.may_use_beam, **counts)
+
+    def around_skip(self, whole: Draft, cut: int, depth: int = 0) -> list[Draft]:
+        """The drafts of the two sides of `cut`, if they have words that `whole` lacks, and otherwise none."""
+
+        def num_words(parts: Sequence[Draft]) -> int:
+            return sum(len(split_words(self.model.tokenizer.decode(part.tokens))) for part in parts)
+
+        if whole.num_skips == _MAX_SKIPS:
+            return []
+        self.statistics.num_window_retries += 1
+        parts = []
+        for side in whole.window.halves(cut):
+            parts += self.solve([self._fresh(side, whole, num_skips=whole.num_skips + 1)], depth)[0]
+        least = num_words([whole]) + (_SKIPPED_WORDS if self._has_words(whole) else 1)
+        return parts if num_words(parts) >= least and not any(part.looped for part in parts) else []
 
     def token_limit(self, draft: Draft) -> int:
         """Of a greedy search."""
@@ -140,16 +204,21 @@ class Searcher:
     def _may_loop(self, draft: Draft) -> bool:
         return draft.looped or num_copied_words(self.model, draft.tokens) >= _DOUBTFUL_WORDS
 
-    def divide(self, draft: Draft) -> tuple[Draft, Draft] | None:
-        """For a text that is only too long: what stays of it, and the rest of its window to search."""
-        if not draft.truncated or draft.num_divisions == _MAX_DIVISIONS or self._may_loop(draft):
-            return None
-        if (pair := divided(self.model, draft)) is None:
-            return None
-        head, rest = pair
+    def divide(self, draft: Draft, gaps: Gaps, *, may_overflow: bool = True) -> tuple[Draft, Draft | None]:
+        """What stays of a draft, and the rest of its window to search, if its text did not get that far."""
+        head, rest = draft, None
+        if gaps.rest is not None and draft.num_divisions < _MAX_EARLY_ENDS:
+            self.statistics.num_early_ends += 1
+            heard, rest = draft.window.halves(gaps.rest)
+            head = dataclasses.replace(draft, window=heard)
+        elif gaps.rest is not None or (gaps.skipped is not None and not self._has_words(draft)):
+            head = dataclasses.replace(draft, truncated=True)
+        elif draft.truncated and may_overflow and draft.num_divisions < _MAX_DIVISIONS:
+            head, rest = (not self._may_loop(draft) and divided(self.model, draft)) or (draft, None)
+        if rest is None:
+            return head, None
         self.statistics.num_window_retries += 1
-        [encoded] = encode(self.model, [rest.samples], self.options.window)
-        return head, Draft(rest, draft.slots, encoded, [], num_divisions=draft.num_divisions + 1)
+        return head, self._fresh(rest, draft, num_divisions=draft.num_divisions + 1)
 
     def better_parts(self, drafts: Sequence[Draft], depth: int = 0) -> list[list[Draft]]:
         """For each draft, those of its halves if it may loop and they are better, and otherwise none."""

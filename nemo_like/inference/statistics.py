@@ -24,6 +24,8 @@ class Statistics:
     num_batches: int = 0
     num_out_of_memory_retries: int = 0
     num_window_retries: int = 0
+    # The times that the model ended its text while speech was left, which was then decoded.
+    num_early_ends: int = 0
     final_batch_size: int = 0
     num_generated_tokens: int = 0
     # Of the inputs, of their windows, and of those with the padding that the encoder worked on.
@@ -62,9 +64,11 @@ def describe(figures: dict[str, Any]) -> Iterator[str]:
     rows = [f"{figures['num_ended_naturally']:,} ended naturally"]
     if num_cut := figures["num_at_token_limit"]:
         more = ", ..." if num_cut > len(figures["first_at_token_limit"]) else ""
-        rows.append(f"{num_cut:,} at the token limit ({', '.join(figures['first_at_token_limit'])}{more})")
+        rows.append(f"{num_cut:,} cut short ({', '.join(figures['first_at_token_limit'])}{more})")
     rows += [f"{figures[f'num_{kind}']:,} {kind}" for kind in ("looped", "failed") if figures[f"num_{kind}"]]
     yield f"{counted(figures['num_rows'], 'row')}: {', '.join(rows)}."
+    if num_ends := figures["num_early_ends"]:
+        yield f"The model ended its text early {counted(num_ends, 'time')}, and the rest was decoded."
     if figures["rtfx"]:
         yield (
             f"{clock(figures['audio_seconds'])} of audio in {clock(figures['elapsed_seconds'])}: "

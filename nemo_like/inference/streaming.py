@@ -102,7 +102,16 @@ class TextStream(Iterator[str]):
         """The draft with its text, and the rest of its window if the text did not get that far."""
         has_ended = tokens[-1] == self._model.tokenizer.eos_id
         draft = self._searcher.finished(draft, tokens[: len(tokens) - has_ended], not has_ended)
-        return self._searcher.divide(draft) or (draft, None)
+        gaps = self._searcher.gaps(draft)
+        head, rest = self._searcher.divide(draft, gaps)
+        # Text that was shown cannot make room for words before its end.
+        if gaps.skipped is not None and self._searcher.around_skip(draft, gaps.skipped):
+            self.truncated, (start, end) = True, map(clock, head.window.span)
+            warn(
+                f"{self._where}: the text of {start} to {end} skips speech. "
+                "Without streaming, it is tried again."
+            )
+        return head, rest
 
     def _special_pieces(self, draft: Draft) -> Generator[str, None, Draft | None]:
         decoder, tokens = IncrementalDecoder(self._model.tokenizer, keep_special_tokens=True), []
@@ -153,9 +162,7 @@ class TextStream(Iterator[str]):
         if looped or draft.truncated:
             start, end = map(clock, draft.window.span)
             fault = (
-                "loops. Without streaming, it is tried again"
-                if looped
-                else "stops at the model's token limit"
+                "loops. Without streaming, it is tried again" if looped else "stops before the speech does"
             )
             warn(f"{self._where}: the text of {start} to {end} {fault}.")
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import nemo_like
 from nemo_like.decoding import search as searches
 from nemo_like.errors import InputError
-from nemo_like.inference import drafts, overflow, searching, timing
+from nemo_like.inference import coverage, drafts, searching, timing
 from tests.helpers import RATE, make_whisper, sound
 
 PHRASE = "to be or not to be me "
@@ -117,7 +117,7 @@ def hear_words(model, monkeypatch, words, seconds):
             real, attention=(-(((frames - torch.tensor(times)[:, None]) * 20) ** 2)).softmax(-1)
         )
 
-    monkeypatch.setattr(overflow, "rescored", rescored)
+    monkeypatch.setattr(coverage, "attention_of", lambda *given: rescored(*given).attention)
     monkeypatch.setattr(timing, "rescored", rescored)
     return text_of
 

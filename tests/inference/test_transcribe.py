@@ -40,7 +40,7 @@ def test_suppressed_tokens_are_never_written(model):
 def test_reaching_the_token_limit_is_reported(model, tmp_path, caplog):
     model.suppressed_tokens.append(model.tokenizer.eos_id)
     [result] = nemo_like.transcribe(model, write_wav(tmp_path / "a.wav", sound(1)))
-    assert result["truncated"] and "a.wav: the text stops at the model's token limit" in caplog.text
+    assert result["truncated"] and "a.wav: the text stops before the speech does" in caplog.text
 
 
 def test_a_rows_language_applies_unless_a_flag_overrides_it(model, tmp_path, monkeypatch):
