@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NEMO_VENV ?= .venv-nemo
 OUT ?= runs/demo
 
-.PHONY: install demo test lint bench check-ranks check-install check-nemo demo-corpus
+.PHONY: install demo test lint bench check-ranks check-install check-nemo demo-corpus replay-corpus
 
 install: $(VENV)/.installed
 
@@ -53,5 +53,10 @@ check-nemo: install $(NEMO_VENV)/.installed
 demo-corpus: install
 	$(BIN)/python -m pip install piper-tts
 	$(BIN)/python examples/demo/make_corpus.py
+
+# It needs the espeak-ng program too.
+replay-corpus: install
+	$(BIN)/python -m pip install piper-tts
+	$(BIN)/python scripts/replay/make_replay.py
 
 include $(dir $(lastword $(MAKEFILE_LIST)))make/viewer.mk

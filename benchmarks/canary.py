@@ -21,10 +21,10 @@ def write_archive(archive: str, data: str) -> None:
         return
     import nemo_like
     from nemo_like.data.collection import Collection
-    from nemo_like.training.config import compose_settings
+    from nemo_like.training.config import Command
     from nemo_like.training.scratch import new_model
 
-    settings = compose_settings("model=canary_180m", {"data.train": data, "out": archive})
+    settings = Command("model=canary_180m", {"data.train": data, "out": archive}).settings()
     model = new_model(settings.model, Collection.open("data.train", data, None), "en", seed=0)
     nemo_like.export(nemo_like.SpeechModel(**vars(model)), archive, to="nemo")
 

@@ -75,7 +75,7 @@ def first_batch(model_folder: Path, manifest: Path) -> tuple[float, int, int]:
     before, peak = usage(), usage()
     threading.Thread(target=watch, daemon=True).start()
     started = time.perf_counter()
-    data = make(model, manifest)
+    data = make(model, manifest, replay=None, style="as_written", join_share=0)
     next(iter(data.train_dataloader()))
     done.set()
     return time.perf_counter() - started, *(np.maximum(peak, usage()) - before).tolist()
@@ -103,7 +103,9 @@ def epochs(folder: Path) -> None:
     manifest, model = folder / "short.jsonl", nemo_like.load(folder / "model", device="cpu")
     rows = map(json.loads, write_manifest(folder, 2_100).read_text().splitlines())
     manifest.write_text("".join(json.dumps(row | {"duration": 0.3, "text": "fox"}) + "\n" for row in rows))
-    loader = nemo_like.SpeechDataModule(model, manifest, num_workers=2).train_dataloader()
+    loader = nemo_like.SpeechDataModule(
+        model, manifest, replay=None, style="as_written", join_share=0, num_workers=2
+    ).train_dataloader()
     for epoch in range(1, 51):
         sum(len(batch.audio) for batch in loader)
         if epoch in (2, 10, 25, 50):
@@ -143,7 +145,7 @@ def resume(folder: Path, num_rows: int) -> None:
     fresh = apart(until_first_step, overrides)
     checkpoint = torch.load(path := out / "checkpoints/last.ckpt")
     checkpoint["global_step"] = 10_000
-    checkpoint["SpeechDataModule"] = {"step": 10_000}
+    checkpoint["SpeechDataModule"]["mark"] |= {"position": 10_000, "step": 10_000.0, "epoch_step": 10_000.0}
     torch.save(checkpoint, path)
     resumed = apart(until_first_step, overrides)
     assert torch.load(path)["SpeechDataModule"]["mark"]["position"] == 10_001

@@ -14,7 +14,15 @@ def ours(model: str, data: str, cuts_file: str) -> Callable[[], Turn]:
     import nemo_like
 
     loaded = nemo_like.load(model, device="cpu")
-    module = nemo_like.SpeechDataModule(loaded, data, batch_duration=_BATCH_SECONDS, num_workers=0)
+    module = nemo_like.SpeechDataModule(
+        loaded,
+        data,
+        replay=None,
+        style="as_written",
+        join_share=0,
+        batch_duration=_BATCH_SECONDS,
+        num_workers=0,
+    )
     Path(cuts_file).write_bytes(
         pickle.dumps([module.train_corpus[row].cut for row in module.train_rows.tolist()])
     )

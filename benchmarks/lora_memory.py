@@ -12,9 +12,9 @@ from pathlib import Path
 from machine import processor_name
 
 RUNS = {
-    "Every weight": [],
-    "recipe=lora": ["recipe=lora"],
-    "recipe=lora, recomputing": ["recipe=lora", "model.activation_checkpointing=true"],
+    "Every weight": ["recipe=plain"],
+    "recipe=lora": ["recipe=[lora,plain]"],
+    "recipe=lora, recomputing": ["recipe=[lora,plain]", "model.activation_checkpointing=true"],
 }
 
 

@@ -23,7 +23,7 @@ def typical_batch(model: Any, data: str, num_clips: int, path: str) -> Callable[
     import nemo_like
     from nemo_like.training import defaults
 
-    module = nemo_like.SpeechDataModule(model, data)
+    module = nemo_like.SpeechDataModule(model, data, replay=None, style="as_written")
     durations = module.batching.durations
     seconds = (num_clips + 0.5) * module.batching.padded_seconds(durations, "fit").mean()
     stream = module.batching.stream("fit", seconds)
@@ -76,7 +76,7 @@ def our_steps(
             enable_model_summary=False,
             enable_progress_bar=False,
         )
-        module = nemo_like.SpeechModule(model, lr=1e-5, warmup_steps=0, **settings)
+        module = nemo_like.SpeechModule(model, lr=1e-5, warmup_steps=0, window="fit", **settings)
         trainer.fit(module, (read() for _ in itertools.count()))
 
     def take_turn() -> Turn:

@@ -15,6 +15,7 @@ validation:
   metric: wer  # picks the best model: wer, cer, raw_wer or loss
   normalizer: auto  # auto, english, basic or none
   patience: null  # stops after this many validations with no gain
+  guard: true  # prefers a model that is not clearly worse at anything else
 
 teacher:  # the starting model, where it labels speech
   labels_train: false  # whether its labels replace the text of data.train

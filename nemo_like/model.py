@@ -47,10 +47,12 @@ class Model:
     attachments: dict[str, Attachment] = field(default_factory=dict)
     # Plain values that only an export needs, such as Whisper's alignment heads.
     extras: dict[str, Any] = field(default_factory=dict)
-    # These two are not saved. An adapter names its base model by the first.
+    # These three are not saved. An adapter names its base model by the first.
     origin: str | None = None
     # If languages were added since it was loaded: each token's former row, or None for a new one.
     kept_rows: list[int | None] | None = None
+    # The codes of those languages, of which it knows nothing yet.
+    new_languages: tuple[str, ...] = ()
 
     @property
     def device(self) -> torch.device:

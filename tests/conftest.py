@@ -10,7 +10,16 @@ import nemo_like
 from nemo_like import cores
 from nemo_like.cli import main
 from nemo_like.cli.allocator import keep_freed_memory
-from tests.helpers import PLAIN_TRAINING, SMALL_CANARY, make_rows, make_whisper, write_rows
+from nemo_like.training.teaching import shipped
+from tests.helpers import (
+    PLAIN_TRAINING,
+    SHIPPED,
+    SMALL_CANARY,
+    make_rows,
+    make_whisper,
+    read_jsonl,
+    write_rows,
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -21,6 +30,18 @@ keep_freed_memory()
 def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NEMO_LIKE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def little_shipped_speech(tmp_path_factory):
+    """Every run decodes the speech that ships with the package, so the tests' runs get a few of its clips."""
+    folder = tmp_path_factory.mktemp("shipped")
+    for name, step in (("train.jsonl", 40), ("scored.jsonl", 18)):
+        rows = read_jsonl(SHIPPED / name)[::step]
+        write_rows(folder / name, [r | {"audio_filepath": str(SHIPPED / r["audio_filepath"])} for r in rows])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shipped, "FOLDER", folder)
         yield
 
 

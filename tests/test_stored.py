@@ -17,7 +17,7 @@ def lay_out(folder):
     write_rows(folder / "train.jsonl", make_rows(folder, 8))
     clips = [write_wav(folder / f"replay{seed}.wav", sound(0.5, seed)) for seed in (7, 8, 9)]
     write_rows(folder / "replay.jsonl", [{"audio_filepath": clip.name, "lang": "en"} for clip in clips])
-    shutil.copytree(ROOT / "tests/stored/2/run/model", folder / "base")
+    shutil.copytree(ROOT / "tests/stored/3/base", folder / "base")
 
 
 @pytest.fixture(autouse=True)
@@ -56,3 +56,22 @@ def test_a_stored_run_is_recognised_and_continues_from_its_checkpoint(version, t
         nemo_like.load(folder / "checkpoints/last.ckpt").network.encoder for folder in (run, version / "run")
     )
     assert next(encoders).settings == next(encoders).settings
+
+
+def test_a_format_3_run_goes_on_as_it_began_and_as_its_release_would_have(tmp_path):
+    """Today's defaults would replay, restyle, join and blend. The logits are from that release."""
+    run = shutil.copytree(VERSIONS[0] / "plain_run", tmp_path / "run")
+    expected = json.loads((VERSIONS[0] / "expected.json").read_text())["plain_run"]
+    report = nemo_like.train(expected["command"], "trainer.max_steps=6")
+    assert (report["replay_seconds"], report["is_restyled"], report["blend"]) == (None, False, None)
+    logits = some_logits(nemo_like.load(run / "checkpoints/last.ckpt"))
+    assert_close(logits, torch.tensor(expected["logits_after_6_steps"]), 1e-2)
+    assert json.loads((run / "run.json").read_text())["format_version"] == 4
+    assert nemo_like.train("out=run") == report
+
+
+def test_a_format_that_no_release_wrote_is_refused(tmp_path):
+    record = shutil.copytree(VERSIONS[0] / "plain_run", tmp_path / "run") / "run.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 2}))
+    with pytest.raises(nemo_like.InputError, match="format 2, which no release wrote"):
+        nemo_like.train("out=run")

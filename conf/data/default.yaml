@@ -1,9 +1,11 @@
 train: null  # a path, or a list of paths or of {path, name, weight, pipeline, language, ...}
 val: null  # null holds out about 5% of train
 test: null
-replay: null  # general speech, which the starting model labels and training keeps right
-replay_ratio: 1.0  # its seconds beside each second of a batch
-general: null  # general speech that is only scored; null holds some out of replay
+replay: auto  # general speech that training keeps right: auto is the package's own, and none is none
+replay_ratio: null  # its seconds beside each second of a batch
+style: auto  # case and punctuation: as_written, the starting model's (model), or that only if the text has none
+join_share: 0.33  # of the batches, whose clips are laid end to end
+general: null  # general speech that is only scored; null holds some out of your own replay
 language: null  # for rows that name none; null detects it
 codec: null  # decodes rows of audio_tokens
 

@@ -1,6 +1,6 @@
 pretrained: null  # a Hub id, a folder, a .nemo or a .ckpt
 add_languages: []  # codes, or {code, like} or {code, replace}
-window: fit  # Whisper: fit, full, sampled (a cheap stand-in for full), or own (as the model decodes)
+window: own  # Whisper: own (as the model decodes), fit, full, or sampled (a cheap stand-in for full)
 decode_window: auto  # fit, full, or auto to let validation choose
 freeze: []  # names of parts, such as encoder or decoder.layers.0
 lora:
@@ -8,7 +8,7 @@ lora:
   alpha: null  # twice the rank
   dropout: 0.0
   layers: [layers]  # names of parts, whose linear layers get adapters
-blend: 1.0  # the share of the trained weights in the result, or auto to let validation choose
+blend: auto  # the share of the trained weights in the result, or auto to let validation choose
 loss_on_prompt: false
 activation_checkpointing: false
 compile: false  # torch.compile for each layer, meant for a long run on a GPU

@@ -1,7 +1,4 @@
 # @package _global_
-# Learns the new speech and keeps the old. It keeps far more with data.replay.
-model:
-  window: own
-  blend: auto
+# A shorter run than the default, since fewer steps forget less.
 optim:
-  target_steps: 150  # fewer steps forget less
+  target_steps: 150

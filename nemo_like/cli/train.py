@@ -17,8 +17,10 @@ common settings (docs/training.md lists them all):
   data.test=DATA           scored once, at the end
   data.language=CODE       for rows that name none (default: detected)
   data.batch_duration=S    padded seconds in a batch; lower it if memory runs out
-  recipe=adapt             with data.replay=DATA, keeps what the model knew (docs/recipes.md)
-  recipe=lora              trains small adapters; recipes combine, as in recipe=[adapt,lora]
+  data.replay=DATA         real speech for the model to keep, or none (default: our own; docs/keeping.md)
+  data.style=as_written    trains on text with no case or punctuation as it is (default: the model's style)
+  recipe=plain             the fastest run, whose model gets worse at all other speech (docs/recipes.md)
+  recipe=lora              trains small adapters; recipes combine, as in recipe=[lora,plain]
   recipe=short_window      makes Whisper fast on short clips, from audio with no text
   model.add_languages=[tw] with recipe=new_language, for a language that the model lacks
   optim.lr=RATE            default: follows the model's size

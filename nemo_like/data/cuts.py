@@ -13,6 +13,7 @@ from nemo_like.text.protocols import Slots, asks_translation
 from nemo_like.text.scripts import with_leading_space
 
 WHERE_FIELD = "nemo_like_where"
+_STYLED_FIELD = "nemo_like_styled"
 TOKEN_FIELDS = ("input_ids", "context_ids", "answer_ids")
 _MIXED_CUT_FIELDS = {field.name for field in dataclasses.fields(MixedCut)}
 
@@ -91,6 +92,16 @@ def text_of(cut: Cut) -> str | None:
     """None when there is no transcript, which is not the same as an empty one."""
     texts = [supervision.text for supervision in in_time_order(cut) if supervision.text is not None]
     return "".join(with_leading_space(composed(text).strip()) for text in texts).strip() if texts else None
+
+
+def with_styled_texts(cut: Cut, texts: list[str] | None) -> Cut:
+    """To be trained on in place of its supervisions' own, against which it is still scored."""
+    return cut if texts is None else with_fields(cut, **{_STYLED_FIELD: texts})
+
+
+def training_texts(cut: Cut) -> list[str]:
+    """One for each supervision, in time order."""
+    return custom_fields(cut).get(_STYLED_FIELD) or [composed(s.text or "") for s in in_time_order(cut)]
 
 
 def slots_of(cut: Cut, overrides: Slots | None = None) -> Slots:

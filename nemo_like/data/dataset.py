@@ -44,9 +44,9 @@ def tokenize(cut: Cut, tokenizer: Tokenizer, prompt: PromptFormat) -> Tokens:
     is_mixed = slots["source_lang"] == slots["target_lang"] and len({s.language for s in supervisions}) > 1
     transcript: list[int] = []
     latest = 0.0
-    for supervision in supervisions:
+    for supervision, text in zip(supervisions, cut_tools.training_texts(cut), strict=True):
         language = (is_mixed and supervision.language) or slots["target_lang"]
-        ids = prompt.encode_text(cut_tools.composed(supervision.text or ""), language, slots)
+        ids = prompt.encode_text(text, language, slots)
         if ids and slots.get(TIMED_SLOT):
             # Times never go backwards, though cues may overlap.
             start = min(max(supervision.start, latest), cut.duration)

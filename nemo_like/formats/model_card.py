@@ -15,7 +15,7 @@ _TASK = "automatic-speech-recognition"
 # The settings whose values are words that a user picks from a list, rather than names of their own.
 _WORDED_SETTINGS = re.compile(
     r"model\.(blend|window|decode_window|prompt|freeze|add_languages|encoder\.name|lora\..*)"
-    r"|data\.language|validation\.(metric|normalizer)|trainer\.precision"
+    r"|data\.(language|style)|validation\.(metric|normalizer)|trainer\.precision"
 )
 _WORD = re.compile(r"[\w.*-]{1,60}")
 # These change where or how fast a run goes, and not what it learns.
@@ -28,7 +28,13 @@ _PATH_SETTINGS = re.compile(
 )
 # A pretrained model has its own.
 _SCRATCH_SETTINGS = ("model.encoder.", "model.decoder.", "model.prompt")
-_DATA_NAMES = {"validation": "Validation data", "test": "Test data", "general": "General speech"}
+_DATA_NAMES = {
+    "validation": "Validation data",
+    "test": "Test data",
+    "joined": "Validation clips, joined",
+    "general": "General speech",
+    "synthetic": "Synthetic general speech",
+}
 
 
 def _is_plain(value: Any, *, may_be_words: bool) -> bool:
@@ -53,7 +59,8 @@ def _measured(report: Mapping[str, Any]) -> Iterator[tuple[str, str, dict[str, A
     """The data's name, the measure, and the scores before and after."""
     for key, name in _DATA_NAMES.items():
         scores = report.get(key) or {}
-        if (scores.get("after") or {}).get("wer") is not None:
+        # Where `general` is the synthetic speech, it has a row under that name.
+        if (scores.get("after") or {}).get("wer") is not None and not scores.get("is_synthetic"):
             usual = "drift" if key == "validation" and report.get("verdict") == "taught" else "wer"
             yield name, scores.get("measure", usual), scores.get("before") or {}, scores["after"]
 
@@ -107,6 +114,8 @@ def _training(report: Mapping[str, Any]) -> Iterator[str]:
     yield f"- Training data: {size}" + (f", {clock(seconds)} of audio." if seconds else ".")
     if seconds := report.get("replay_seconds"):
         yield f"- Replayed beside it: {clock(seconds)} of general speech, labelled by the starting model."
+    if report.get("is_restyled"):
+        yield "- Its text was trained with the case and punctuation that the starting model gave it."
     if (best := report.get("best_step")) is not None:
         yield f"- The weights are those of step {best:,} of {report.get('steps', best):,}."
     if (num_trained := report.get("num_trained_parameters")) is not None:
@@ -132,6 +141,9 @@ def _results(report: Mapping[str, Any]) -> Iterator[str]:
     yield "Measured by nemo_like. The validation data also chose the model, so its figure flatters it."
     if report.get("blend") and report.get("replay_seconds"):
         yield "Speech held out of the replay helped to choose the blend."
+    if worse_at := report.get("worse_at"):
+        names = ", ".join(str(name).replace("_", " ") for name in worse_at)
+        yield f"It is clearly worse than the starting model in these tests: {names}."
     if not report.get("general"):
         yield "General speech was not measured."
 

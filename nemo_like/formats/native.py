@@ -18,7 +18,6 @@ from nemo_like.nn.decoder import DecoderConfig
 from nemo_like.nn.lora import DOWN, UP
 
 FORMAT_VERSION = 1
-# Format 2 changed the state of the data and of the run. In format 3 the weights may be only an adapter.
 CHECKPOINT_VERSION = 3
 DESCRIPTION_FILE = "nemo_like.json"
 WEIGHTS_FILE = "model.safetensors"
@@ -131,7 +130,7 @@ def load_checkpoint(path: Path, load_base: Callable[[str], Model]) -> Model:
         }
         # Attachments can be gigabytes, so a run keeps them only with its best model.
         attachments = _attachments(entry, path.absolute().parent.parent / RUN_MODEL_FOLDER)
-        if entry.get("adapter"):
+        if entry["adapter"]:
             layers = {name: tensor for name, tensor in weights.items() if name.endswith((DOWN, UP))}
             adapter = Adapter(**entry["adapter"], layers=layers)
             weights = adapter.weights_over(load_base(adapter.base))

@@ -110,6 +110,10 @@ class PromptFormat:
     def encode_text(self, text: str, language: str | None, slots: Slots) -> list[int]:
         return self.tokenizer.encode(text, language)
 
+    def is_timed(self, slots: Slots) -> bool:
+        """Whether the text of a row with these slots has times in it."""
+        return bool(slots.get(TIMED_SLOT)) or self.resolve(slots).get("timestamp") is True
+
     def time_token(self, seconds: float) -> int:
         raise InputError("this model's prompt format has no time tokens. Use the plain pipeline.")
 

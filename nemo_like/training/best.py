@@ -70,10 +70,14 @@ class KeepBest(Callback):
         ranked = sorted(history, key=lambda scores: (merit(scores, self._metric), -scores["step"]))
         return [scores["step"] for scores in ranked if scores["step"]]
 
+    def kept_steps(self) -> list[int]:
+        """Those whose models are on disk, the best first."""
+        return [step for step in self._ranked_steps(self.history)[: self._count] if self.path(step).exists()]
+
     def path(self, step: int) -> Path:
         return self._folder.runners_up / f"step-{step}"
 
-    def _load(self, step: int, starting_model: Model) -> Model:
+    def load(self, step: int, starting_model: Model) -> Model:
         if (self.path(step) / peft.CONFIG_FILE).exists():  # The base may have moved since this was written.
             return load_model(str(starting_model.origin), adapter=self.path(step))
         return dataclasses.replace(
@@ -122,16 +126,16 @@ class KeepBest(Callback):
         if not (step := self.best.scores["step"]):
             if not self._is_taught:
                 save(starting_model, self._folder.model)
-        elif self.path(step).exists():  # Runs of format 1 kept no runners-up.
-            save(self._load(step, starting_model), self._folder.model)
+        elif self.path(step).exists():  # They may have been deleted, to save space.
+            save(self.load(step, starting_model), self._folder.model)
 
     def average(self, starting_model: Model) -> tuple[Model, list[int]]:
         """Saves the mean of the models kept, and returns it with their steps."""
-        steps = [step for step in self._ranked_steps(self.history)[: self._count] if self.path(step).exists()]
+        steps = self.kept_steps()
         model = native.load_folder(self._folder.model)
         weights = model.network.state_dict()
         for count, step in enumerate(steps, start=1):
-            other = self._load(step, starting_model)
+            other = self.load(step, starting_model)
             for name, tensor in other.network.state_dict().items():
                 if tensor.is_floating_point():
                     weights[name] = weights[name].lerp(tensor, 1 / count)

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, OverrideParseException
-from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_like.errors import InputError, first_line, require_choice, suggest
@@ -20,7 +21,7 @@ from nemo_like.training.settings import TRAINER_KEYS, Settings, check
 
 Overrides = str | Sequence[str] | Mapping[str, Any]
 
-_PATH_KEYS = (
+PATH_KEYS = (
     "out",
     "model.pretrained",
     "model.tokenizer",
@@ -46,7 +47,7 @@ def conf_folder() -> Path:
 def flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
         key = f"{prefix}{name}"
-        if isinstance(value, Mapping) and key not in _PATH_KEYS:
+        if isinstance(value, Mapping) and key not in PATH_KEYS:
             yield from flatten(value, f"{key}.")
         else:
             yield key, value
@@ -97,7 +98,7 @@ def _prepare(override: str, known: set[str]) -> str:
     is_grammar = value == "null" or (value[:1] + value[-1:]) in ("[]", "{}", "''", '""')
     if key in _LIST_KEYS and not value.startswith("["):
         value = "[]" if value == "null" else f"[{value}]"
-    if key in _PATH_KEYS and not is_grammar:
+    if key in PATH_KEYS and not is_grammar:
         # Hydra's grammar refuses spaces, commas, brackets and letters beyond ASCII unless they are quoted.
         value = _quoted(value)
     return f"++{key}={value}"
@@ -127,12 +128,10 @@ def read_config_file(path: Path) -> Mapping[str, Any]:
     return {str(key): value for key, value in content.items()}
 
 
-def compose_settings(*layers: Overrides) -> Settings:
-    """Later layers outrank earlier ones, and all outrank conf/."""
-    known = {key for key, _ in flatten(_compose([]))} | {f"trainer.{key}" for key in TRAINER_KEYS}
+@contextmanager
+def _explained() -> Iterator[None]:
     try:
-        overrides = [_prepare(override, known) for layer in layers for override in _as_strings(layer)]
-        settings = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Settings), _compose(overrides)))
+        yield
     except OverrideParseException as error:
         raise InputError(
             f"{error.override.lstrip('+')} cannot be parsed ({first_line(error)}). "
@@ -141,6 +140,33 @@ def compose_settings(*layers: Overrides) -> Settings:
     except (HydraException, OmegaConfBaseException) as error:
         key = getattr(error, "full_key", None) or "A setting"
         raise InputError(f"{key} is not valid: {first_line(error)}. See `nemo-like train --help`.") from None
-    assert isinstance(settings, Settings)
-    check(settings)
-    return settings
+
+
+class Command:
+    """The settings that a user gave. Later layers outrank earlier ones, and all outrank conf/."""
+
+    def __init__(self, *layers: Overrides) -> None:
+        self._defaults = dict(flatten(_compose([])))
+        self._known = self._defaults.keys() | {f"trainer.{key}" for key in TRAINER_KEYS}
+        with _explained():
+            self._overrides = self._prepared(layers)
+            self._values = dict(flatten(_compose(self._overrides)))
+        self.out = self._values.get("out")
+
+    def _prepared(self, layers: Sequence[Overrides]) -> list[str]:
+        return [_prepare(override, self._known) for layer in layers for override in _as_strings(layer)]
+
+    def sets(self, key: str) -> bool:
+        """By its name, or through a recipe or another group."""
+        names = (override.partition("=")[0].lstrip("+~") for override in self._overrides)
+        return key in names or self._values.get(key, MISSING) != self._defaults.get(key, MISSING)
+
+    def settings(self, inherited: Mapping[str, Any] | None = None) -> Settings:
+        """`inherited` stands in for the defaults of the keys that it has."""
+        with _explained():
+            left_out = {key: value for key, value in (inherited or {}).items() if not self.sets(key)}
+            composed = _compose(self._prepared([left_out]) + self._overrides)
+            settings = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Settings), composed))
+        assert isinstance(settings, Settings)
+        check(settings)
+        return settings

@@ -1,5 +1,6 @@
 """SpeechDataModule: screens the rows, holds some out, and deals the stream's batches to the ranks."""
 
+import dataclasses
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from nemo_like.data.augmentation import Augmentation
 from nemo_like.data.collection import Collection, Sources
 from nemo_like.data.split import hold_out
-from nemo_like.errors import InputError, Problem, require_at_least
+from nemo_like.errors import InputError, Problem, require_at_least, require_choice
 from nemo_like.files import PathLike
 from nemo_like.inference.transcriber import default_batch_size
 from nemo_like.model import Model
@@ -26,14 +27,19 @@ from nemo_like.training.feed import Feed, IndexedFeed, Layout, Mark, Order, empt
 from nemo_like.training.loader import Batches, Dealer, FedBatch, start_worker
 from nemo_like.training.overlap import warn_of_overlap
 from nemo_like.training.survey import Filters
-from nemo_like.training.teaching.batches import Replay, TaughtBatches
+from nemo_like.training.teaching.batches import TaughtBatches
 from nemo_like.training.teaching.lessons import Lessons
+from nemo_like.training.teaching.replay import SHIPPED, Replay, is_users_own, own_replay, shipped_replay
+from nemo_like.training.teaching.restyling import STYLES, Restyling
+from nemo_like.training.teaching.speech import Speech
+from nemo_like.training.teaching.store import LabelStore
 
 
 class SpeechDataModule(LightningDataModule):
     """`train` and `val` are each a source or a list of them. The keywords are the `data.*` settings.
 
-    The sources are read here, so that a fault shows before anything is trained.
+    The sources are read here, so that a fault shows before anything is trained. The model labels the replay
+    and restyles the text here too, while it is still the starting model.
     """
 
     def __init__(
@@ -42,6 +48,10 @@ class SpeechDataModule(LightningDataModule):
         train: Sources | Collection,
         val: Sources | None = None,
         *,
+        replay: Sources | None = SHIPPED,
+        replay_ratio: float | None = None,
+        style: str = "auto",
+        join_share: float = defaults.JOIN_SHARE,
         language: str | None = None,
         codec: str | None = None,
         batch_duration: float | str | None = None,
@@ -76,8 +86,12 @@ class SpeechDataModule(LightningDataModule):
         )
         require_at_least("data.num_workers", num_workers, 0)
         require_at_least("data.prefetch_factor", prefetch_factor, 1)
-        if not 0 <= token_splitting <= 1:
-            raise InputError(f"data.token_splitting cannot be {token_splitting}. Give a share from 0 to 1.")
+        require_at_least("data.replay_ratio", replay_ratio, 0.01)
+        require_choice("data.style", style, STYLES)
+        for name, share in (("token_splitting", token_splitting), ("join_share", join_share)):
+            if not 0 <= share <= 1:
+                raise InputError(f"data.{name} cannot be {share}. Give a share from 0 to 1.")
+        self.join_share = join_share
         if language is not None:
             language = resolve_language(language, model.prompt.languages, "data.language")
         self._model, self.profile, self.token_splitting = model, profile, token_splitting
@@ -107,9 +121,18 @@ class SpeechDataModule(LightningDataModule):
                 "starts at the beginning of a shard, so it repeats some rows."
             )
 
-        # A run sets these two: the lessons that the training rows stand for, and those beside each batch.
+        # A student's run sets this: the lessons that the training rows stand for.
         self.distilled: Lessons | None = None
+        store = LabelStore(model, model.device)
+        self.restyle(style, store)
         self.replay: Replay | None = None
+        if is_users_own(replay):
+            rows = Collection.open("data.replay", replay, codec, needs_text=False)
+            assumed = None if model.prompt.language_probe else self.language
+            speech = Speech(rows, model, assumed, max_hours=defaults.TEACHER_HOURS, seed=seed)
+            self.replay = own_replay(store, speech, replay_ratio, seed)
+        elif replay == SHIPPED:
+            self.replay = shipped_replay(store, replay_ratio, seed, defaults.TEACHER_HOURS)
         self.mark = Mark()
         # A run sets its own feed, and may ask for a step of no rows to come first.
         self.feed: Feed | None = None
@@ -117,6 +140,19 @@ class SpeechDataModule(LightningDataModule):
         self._is_planned = False
         self._stored: dict[str, Any] = {}
         self._failed_rows: dict[str, set[int]] = {"data.train": set(), "data.val": set()}
+
+    def restyle(self, style: str, store: LabelStore) -> None:
+        """Settles how the text is written for training, and so for the validation loss."""
+        self.train_style = self._val_style = Restyling(self.train_corpus, style, store)
+        if self.val_corpus is not self.train_corpus:
+            self._val_style = Restyling(self.val_corpus, style if self.train_style else "as_written", store)
+        if self.train_style:
+            why = "" if style == "model" else "has no case or punctuation, so it "
+            example = f' ("{text}")' if (text := self.train_style.example()) else ""
+            notice(
+                f"data.train {why}is trained with the starting model's case and punctuation{example}. "
+                "data.style=as_written keeps it as it is."
+            )
 
     def _hold_out(self, seed: int) -> None:
         rows, collection = self.train_rows, self.train_corpus.collection
@@ -165,6 +201,7 @@ class SpeechDataModule(LightningDataModule):
             step_size = self._stored.get("step_size") or self._layout().step_size
             duration = self.batching.usual_duration(window)
             self.feed = self.batching.feed(window, duration, step_size, self._sum_over_ranks)
+            self._size = (window, duration)
         return self.feed
 
     def _loader(
@@ -183,14 +220,8 @@ class SpeechDataModule(LightningDataModule):
             pin_memory=device.type == "cuda" if self._pin_memory is None else self._pin_memory,
         )
 
-    def _take_former_step(self) -> None:
-        """A checkpoint of format 1 holds a count of steps in place of a mark."""
-        if "step" in self._stored and isinstance(self.feed, IndexedFeed):
-            self.mark = self.feed.mark_at(self.feed.position_of(self._stored.pop("step")))
-
     def train_dataloader(self) -> DataLoader:
         feed, layout = self.current_feed(), self._layout()
-        self._take_former_step()
 
         def deal() -> Iterator[Order]:
             if self.leads_with_empty_step:
@@ -199,7 +230,7 @@ class SpeechDataModule(LightningDataModule):
             for order in feed.orders(self.mark, layout):
                 if self.trainer is None:  # Nothing will say which batches were used.
                     self.mark = order.mark or self.mark
-                yield order
+                yield dataclasses.replace(order, texts=self.train_style.texts(order.rows))
 
         length = None
         if (
@@ -210,13 +241,18 @@ class SpeechDataModule(LightningDataModule):
             length = -(-feed.stream.batches_per_pass // layout.step_size) * layout.accumulation
         reader = self.train_corpus.reader()
         batches: Dataset = Batches(
-            self._model, reader, self.augmentation, self._splitter, profile=self.profile
+            self._model,
+            reader,
+            self.augmentation,
+            self._splitter,
+            join_share=self.join_share,
+            profile=self.profile,
         )
         if self.distilled is not None or self.replay is not None:
             batches = TaughtBatches(batches, self._model, *self._size, self.distilled, self.replay)
         return self._loader(batches, deal, length)
 
-    def val_dataloader(self) -> DataLoader:
+    def _val_orders(self) -> list[Order]:
         corpus, size = self.val_corpus, default_batch_size(self._model)
         durations, batches = corpus.collection.column("duration"), []
         for own in np.split(self.val_rows, np.cumsum(corpus.counts(self.val_rows))[:-1]):
@@ -224,11 +260,18 @@ class SpeechDataModule(LightningDataModule):
             # A recording of several windows fills a batch by itself.
             long = [[row] for row in rows if durations[row] > self._model.max_seconds]
             batches += long + [rows[start : start + size] for start in range(len(long), len(rows), size)]
-        rank, num_ranks, _ = self._layout()
+        return [Order(batch, texts=self._val_style.texts(batch)) for batch in batches]
+
+    def val_batches(self, most: int) -> list[FedBatch]:
+        """An even sample of them, whatever the rank."""
+        batches, orders = Batches(self._model, self.val_corpus.reader()), self._val_orders()
+        return [batches[order] for order in orders[:: -(-len(orders) // most)]]
+
+    def val_dataloader(self) -> DataLoader:
+        orders, (rank, num_ranks, _) = self._val_orders(), self._layout()
         # Fillers, not repeated rows, give every rank as many batches.
-        batches += [[]] * (-len(batches) % num_ranks)
-        orders = [Order(batch) for batch in batches[rank::num_ranks]]
-        return self._loader(Batches(self._model, corpus.reader()), lambda: iter(orders), len(orders))
+        own = (orders + [Order()] * (-len(orders) % num_ranks))[rank::num_ranks]
+        return self._loader(Batches(self._model, self.val_corpus.reader()), lambda: iter(own), len(own))
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         corpus = self.train_corpus if self.trainer is None or self.trainer.training else self.val_corpus
@@ -271,22 +314,15 @@ class SpeechDataModule(LightningDataModule):
     def _take_failed(self, state: dict[str, Any]) -> None:
         """By number, since a row's place in messages changes when its data is moved."""
         for corpus in (self.train_corpus, self.val_corpus):
-            reasons = state.get("failed_rows", {}).get(corpus.setting, {})
+            reasons = state["failed_rows"][corpus.setting]
             self._failed_rows[corpus.setting].update(reasons)
             corpus.count_skipped(
                 Problem(corpus[row].where, reason) for row, reason in sorted(reasons.items())
             )
-        streamed = state.get("failed_streamed", {})
+        streamed = state["failed_streamed"]
         self.train_corpus.skipped_elsewhere = {where: Problem(where, why) for where, why in streamed.items()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._stored, self.mark = dict(state_dict), Mark(**state_dict.get("mark", {}))
+        self._stored, self.mark = dict(state_dict), Mark(**state_dict["mark"])
         self.feed = self.feed if self._is_planned else None
-        self._take_former_step()
         self._take_failed(state_dict)
-        for corpus in (self.train_corpus, self.val_corpus):  # Format 1 named them.
-            named = state_dict.get("skipped", {}).get(corpus.setting, {})
-            if named.keys() - corpus.skipped.keys():
-                places = ((row, corpus[row].where) for row in corpus.usable.tolist())
-                reasons = {row: named[where] for row, where in places if where in named}
-                self._take_failed({"failed_rows": {corpus.setting: reasons}})

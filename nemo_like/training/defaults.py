@@ -9,6 +9,10 @@ from nemo_like.inference.devices import has_fast_bf16
 
 NEW_MODEL_SPEED_CHANGE = 0.15
 SHUFFLE_BUFFER = 1_000
+JOIN_SHARE = 0.33
+# The seconds of replay beside each second of a batch. Real speech is worth more of them.
+SHIPPED_REPLAY_RATIO, OWN_REPLAY_RATIO = 0.4, 1.0
+TEACHER_HOURS = 10.0
 
 _TINY_PARAMETERS = 38e6
 # The steps to aim for, and the fewest and most passes over the data that may give them.

@@ -47,6 +47,8 @@ class Order:
     mark: Mark | None = None
     # The batch's place in the stream, unless its source is sequential.
     index: int | None = None
+    # If rows are restyled: the texts to train each one with, or None for its own.
+    texts: Sequence[list[str] | None] = ()
 
 
 def empty_step(mark: Mark, layout: Layout) -> list[Order]:

@@ -11,13 +11,15 @@ from omegaconf import OmegaConf
 from nemo_like.errors import InputError
 from nemo_like.files import read_json, require_version, require_writable, write_json, write_lines
 from nemo_like.formats.native import RUN_MODEL_FOLDER
+from nemo_like.formats.weights import reading
 from nemo_like.training.checkpoints import Checkpoints
 from nemo_like.training.corpus import Corpus
 from nemo_like.training.lock import LOCK_FILE
 from nemo_like.training.metrics_file import MetricsFile
+from nemo_like.training.migration import migrated
 from nemo_like.training.settings import Settings
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class RunFolder:
@@ -47,7 +49,8 @@ class RunFolder:
             return None
         record = read_json(self._record)
         require_version(record, FORMAT_VERSION, self._record)
-        return record
+        with reading(self._record):
+            return migrated(record, self.path / "config.yaml")
 
     def require_writable(self) -> None:
         require_writable(self.path)

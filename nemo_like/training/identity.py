@@ -11,7 +11,7 @@ from nemo_like.data.caching import digest_of
 from nemo_like.files import to_json
 from nemo_like.model import Model
 from nemo_like.progress import clock, counted
-from nemo_like.training.config import flatten
+from nemo_like.training.config import PATH_KEYS, Command, flatten
 from nemo_like.training.corpus import Corpus
 from nemo_like.training.datamodule import SpeechDataModule
 from nemo_like.training.settings import Settings
@@ -29,32 +29,14 @@ _FREE_SETTINGS = frozenset(
     trainer.precision trainer.max_time trainer.enable_progress_bar trainer.log_every_n_steps
     """.split()  # noqa: SIM905
 )
-# What a run that began in format 1 did, where today's defaults do otherwise.
-_BEFORE_FORMAT_2 = {"data.batch_tokens": 10**12, "data.shuffle_buffer": 10**12, "data.token_splitting": 0.0}
-_RETUNED_IN_FORMAT_2 = (
-    "model.token_dropout",
-    "model.spec_augment.",
-    "model.encoder.num_mels",
-    "optim.max_passes",
-)
-# What a run did before these settings came. Any other that a stored run lacks is not compared.
-_BEFORE_FORMAT_3: dict[str, Any] = {
-    "model.freeze": [],
-    "model.lora.rank": None,
-    "model.blend": 1.0,
-    "teacher.labels_train": False,
-}
 
 
-def former_defaults(record: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Settings to lay under the user's own, so that a command still means what it did when its run began."""
-    if record is None or record["format_version"] > 1:
-        return dict((record or {}).get("former_defaults", {}))
-    stored = dict(flatten(record["settings"]))
-    former = _BEFORE_FORMAT_2 | {key: stored[key] for key in stored if key.startswith(_RETUNED_IN_FORMAT_2)}
-    if stored.get("model.encoder.name") == "fastconformer":
-        former["model.encoder.scale_input"] = stored.get("model.encoder.scale_input", False)
-    return former
+def inherited_settings(record: Mapping[str, Any], command: Command) -> dict[str, Any]:
+    """Those of a stored run that decide what it learns."""
+    stored = record["settings"] | record["paths"]
+    # A run ends at the first of its two limits, so a new one would be in vain beside the old other.
+    is_resized = any(map(command.sets, LENGTH_SETTINGS))
+    return {key: value for key, value in stored.items() if not (is_resized and key in LENGTH_SETTINGS)}
 
 
 def model_digest(model: Model) -> str:
@@ -92,8 +74,10 @@ def identify(settings: Settings, model: Model, data: SpeechDataModule, test: Cor
     contents["model.pretrained"] = model_digest(model) if settings.model.pretrained else None
     contents["data.replay"] = None if data.replay is None else data.replay.speech.digest()
     contents["data.noise"] = digest_of([round(seconds, 2) for seconds in noise]) if noise else None
+    values = dict(flatten(asdict(settings)))
     return {
-        "settings": {key: value for key, value in flatten(asdict(settings)) if key not in _FREE_SETTINGS},
+        "settings": {key: value for key, value in values.items() if key not in _FREE_SETTINGS},
+        "paths": {key: values[key] for key in PATH_KEYS if key != "out"},
         "contents": contents,
         "summaries": {
             name: _summary(corpus, held_out if name == "data.train" else None)
@@ -122,13 +106,11 @@ def differences(stored: Mapping[str, Any], this: Mapping[str, Any]) -> list[str]
     """Apart from the run's length, which may grow."""
     found = []
     for name, digest in this["contents"].items():
-        how = _how_data_differs(stored.get("summaries", {}).get(name), this["summaries"].get(name))
+        how = _how_data_differs(stored["summaries"].get(name), this["summaries"].get(name))
         if how or stored["contents"].get(name) != digest:
             found.append(f"{name} has other content" + (f" ({', '.join(how)})" if how else ""))
-    before, now = _BEFORE_FORMAT_3 | dict(flatten(stored["settings"])), this["settings"]
-    # A key that the stored run lacks is newer than it, except in trainer, where it was just not set.
-    keys = before.keys() | {key for key in now if key.startswith("trainer.")}
-    for key in sorted(keys - _FREE_SETTINGS - set(LENGTH_SETTINGS)):
+    before, now = stored["settings"], this["settings"]
+    for key in sorted((before.keys() | now.keys()) - set(LENGTH_SETTINGS)):
         if before.get(key) != now.get(key):
             found.append(f"{key} was {to_json(before.get(key))} and is now {to_json(now.get(key))}")
     return found

@@ -15,10 +15,10 @@ from torch.utils.data import Dataset, DistributedSampler
 from nemo_like import stopwatch
 from nemo_like.data.augmentation import Augmentation
 from nemo_like.data.batch import PromptedAudioToTextMiniBatch
-from nemo_like.data.cuts import slots_of
+from nemo_like.data.cuts import slots_of, with_styled_texts
 from nemo_like.data.dataset import PromptedAudioToTextLhotseDataset, collate
+from nemo_like.data.joining import join_rows
 from nemo_like.model import Model
-from nemo_like.text.protocols import TIMED_SLOT
 from nemo_like.text.splitting import TokenSplitter
 from nemo_like.training.corpus import RowReader
 from nemo_like.training.feed import Mark, Order
@@ -30,7 +30,7 @@ class FedBatch(PromptedAudioToTextMiniBatch):
     """A batch from a SpeechDataModule."""
 
     mark: Mark | None = None
-    # The number of each row's source.
+    # The number of each clip's source. A row holds several clips if they were joined.
     sources: list[int] = field(default_factory=list)
     # The corpus's number for each of `skipped`, unless its rows are streamed.
     skipped_rows: list[int] = field(default_factory=list)
@@ -52,25 +52,19 @@ class Batches(Dataset):
         augmentation: Augmentation | None = None,
         splitter: TokenSplitter | None = None,
         *,
+        join_share: float = 0.0,
         profile: bool = False,
     ) -> None:
         self._dataset = PromptedAudioToTextLhotseDataset(model.tokenizer, model.prompt)
         self._max_samples, self._max_tokens = model.network.encoder.max_samples, model.max_tokens
-        self._reader, self._augmentation, self._splitter, self._profile = (
-            reader,
-            augmentation,
-            splitter,
-            profile,
-        )
+        self._reader, self._augmentation, self._splitter = reader, augmentation, splitter
+        self._join_share, self._profile = join_share, profile
 
     def _augment(self, batch: FedBatch, augmentation: Augmentation) -> None:
         generator, clips = np.random.default_rng(batch.seed), []
         for padded, length, cut in zip(batch.audio.numpy(), batch.audio_lens, batch.cuts or (), strict=True):
-            slots = slots_of(cut)
             # A change of speed would make the times in the text untrue.
-            is_timed = bool(
-                slots.get(TIMED_SLOT) or self._dataset.prompt.resolve(slots).get("timestamp") is True
-            )
+            is_timed = self._dataset.prompt.is_timed(slots_of(cut))
             clips.append(
                 augmentation.apply(padded[:length], generator, self._max_samples, keep_times=is_timed)
             )
@@ -93,7 +87,10 @@ class Batches(Dataset):
             rows = [
                 (reader.collection.part_of(r), reader[r]) if isinstance(r, int) else r for r in order.rows
             ]
-        batch = FedBatch(**vars(self._dataset[[row.cut for _, row in rows]]))
+        cuts = [row.cut for _, row in rows]
+        batch = FedBatch(
+            **vars(self._dataset[map(with_styled_texts, cuts, order.texts) if order.texts else cuts])
+        )
         batch.seed = order.seed
         failed = {problem.where for problem in batch.skipped}
         batch.mark, batch.sources = order.mark, [source for source, row in rows if row.where not in failed]
@@ -102,6 +99,10 @@ class Batches(Dataset):
         if self._augmentation is not None and self._augmentation != Augmentation():
             with stopwatch.timed("augment"):
                 self._augment(batch, self._augmentation)
+        # All of a batch or none, so that its rows stay alike in length.
+        generator = np.random.default_rng([batch.seed or 0, 2])
+        if len(batch.audio) > 1 and generator.random() < self._join_share:
+            batch = join_rows(batch, self._dataset.prompt, self._max_samples, self._max_tokens, generator)
         if self._splitter is not None:
             with stopwatch.timed("tokenise"):
                 self._split_tokens(batch, self._splitter)

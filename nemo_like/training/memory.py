@@ -7,6 +7,7 @@ import torch
 from lightning import Trainer
 
 from nemo_like.audio import SAMPLE_RATE
+from nemo_like.data.joining import MAX_PAUSE
 from nemo_like.errors import InputError
 from nemo_like.training import ranks
 from nemo_like.training.datamodule import SpeechDataModule
@@ -37,21 +38,21 @@ class MemoryProbe:
         self._longest = float(data.batching.padded_seconds(self._durations, module.window).max())
 
     def _shapes(self, batch_duration: float) -> Iterator[tuple[int, int, int]]:
-        """The rows, samples and tokens of each bucket's largest batch, after augmentation."""
+        """The rows, samples and tokens of each bucket's largest batch, after augmentation and joining."""
         model, data = self._module.model, self._data
         stretch = SAMPLE_RATE / (1 - data.augmentation.speed_change)
+        max_samples = model.network.encoder.max_samples
         for bucket in data.batching.stream(self._module.window, batch_duration).buckets:
             is_full = bool(bucket.draws) or data.batching.is_sequential
-            yield (
-                bucket.batch_size if is_full else min(bucket.batch_size, len(bucket.rows)),
-                min(
-                    math.ceil(self._durations[bucket.rows].max() * stretch), model.network.encoder.max_samples
-                ),
-                min(
-                    math.ceil(self._num_tokens[bucket.rows].max() * (1 + 2 * data.token_splitting)),
-                    model.max_tokens,
-                ),
-            )
+            num_rows = bucket.batch_size if is_full else min(bucket.batch_size, len(bucket.rows))
+            num_samples = min(math.ceil(self._durations[bucket.rows].max() * stretch), max_samples)
+            num_tokens = math.ceil(self._num_tokens[bucket.rows].max() * (1 + 2 * data.token_splitting))
+            yield num_rows, num_samples, min(num_tokens, model.max_tokens)
+            # Attention grows faster than the length, so the longest joined rows need the most.
+            size = min(num_rows, (max_samples + MAX_PAUSE) // (num_samples + MAX_PAUSE))
+            if data.join_share and size > 1:
+                num_joined = size * (num_samples + MAX_PAUSE) - MAX_PAUSE
+                yield math.ceil(num_rows / size), num_joined, min(size * num_tokens, model.max_tokens)
 
     def _try(self, batch_duration: float) -> None:
         module = self._module

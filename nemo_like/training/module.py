@@ -11,7 +11,6 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.data.batch import PromptedAudioToTextMiniBatch
-from nemo_like.data.screening import why_too_long
 from nemo_like.errors import InputError, require_at_least, require_choice
 from nemo_like.formats import native
 from nemo_like.model import Model
@@ -21,7 +20,7 @@ from nemo_like.training.adapting import Adapting, LoraOptions
 from nemo_like.training.compiling import set_compiling
 from nemo_like.training.datamodule import SpeechDataModule
 from nemo_like.training.freezing import hold_frozen_statistics, set_frozen, to_freeze
-from nemo_like.training.objective import Objective
+from nemo_like.training.objective import Objective, why_rows_are_too_long
 from nemo_like.training.recomputing import set_recomputing, steady_statistics
 from nemo_like.training.stepping import StepLedger, StepResult
 
@@ -38,7 +37,7 @@ class SpeechModule(LightningModule):
         lr: float | None = None,
         warmup_steps: int | None = None,
         weight_decay: float = 0.01,
-        window: str = "fit",
+        window: str = "own",
         decode_window: str = "auto",
         spec_augment: Mapping[str, float] | None = None,
         token_dropout: float = 0.0,
@@ -57,7 +56,7 @@ class SpeechModule(LightningModule):
         self.objective = Objective(
             model, window, decode_window, spec_augment or {}, token_dropout, loss_on_prompt
         )
-        window, windows = self.objective.window, model.network.encoder.windows
+        is_own, window, windows = window == "own", self.objective.window, model.network.encoder.windows
         require_choice("model.decode_window", decode_window, ("auto", *windows))
         require_choice("validation.metric", metric, validation.METRICS)
         require_choice("validation.normalizer", normalizer, NORMALIZERS)
@@ -83,7 +82,7 @@ class SpeechModule(LightningModule):
         self.progress: Callable[[], tuple[float, float]] | None = None
         self.activation_checkpointing, self._compiles = activation_checkpointing, compile
         self._weight_decay, self._normalizer = weight_decay, normalizer
-        undecided = windows if window == "fit" else ("full",)
+        undecided = (model.window,) if is_own else windows if window == "fit" else ("full",)
         self._decode_windows = undecided if decode_window == "auto" else (decode_window,)
         self._is_trained = False
         self._ledger = StepLedger()
@@ -109,12 +108,6 @@ class SpeechModule(LightningModule):
         hold_frozen_statistics(self.network)
         with steady_statistics(self.network):
             return self.network(audio, lengths, tokens, tokens == 0, self.window, self.objective.augment)
-
-    def _why_too_long(self, batch: PromptedAudioToTextMiniBatch) -> list[str | None]:
-        if batch.chunk_cut_index is not None:
-            raise InputError("A chunk has no transcript of its own to train on. Set enable_chunking=False.")
-        lengths = zip(batch.audio_lens.tolist(), batch.prompted_transcript_lens.tolist(), strict=True)
-        return [why_too_long(self.model, samples / SAMPLE_RATE, tokens) for samples, tokens in lengths]
 
     def setup(self, stage: str) -> None:
         if stage == "fit":
@@ -150,7 +143,7 @@ class SpeechModule(LightningModule):
         self._update_model()
 
     def training_step(self, batch: PromptedAudioToTextMiniBatch, batch_idx: int) -> Tensor:
-        reasons = self._why_too_long(batch)
+        reasons = why_rows_are_too_long(self.model, batch)
         for index, reason in enumerate(reasons):
             if reason is not None:
                 raise InputError(f"Row {index + 1} of batch {batch_idx}: {reason}")
@@ -244,14 +237,11 @@ class SpeechModule(LightningModule):
             self.model.network.eval().to(self.device)
 
     def validation_step(self, batch: PromptedAudioToTextMiniBatch, batch_idx: int) -> None:
-        short_enough = [row for row, reason in enumerate(self._why_too_long(batch)) if reason is None]
         for window, tally in self._tallies.items():
+            loss, num_targets = self.objective.validation_loss(self.model, batch, window)
+            tally.summed_loss, tally.num_targets = tally.summed_loss + loss, tally.num_targets + num_targets
             tally.utterances += validation.decode_batch(self.model, batch, window)
             tally.sources += getattr(batch, "sources", [0] * len(batch.audio))
-            if short_enough:
-                loss, num_targets = self.objective.text_loss(self.model.network, batch, short_enough, window)
-                tally.summed_loss += float(loss)
-                tally.num_targets += int(num_targets)
 
     def on_validation_epoch_end(self) -> None:
         if self.network is not self.model.network:

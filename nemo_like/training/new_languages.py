@@ -167,7 +167,9 @@ def add_languages(
         is_unified = isinstance(tokenizer, CanaryTokenizer) and tokenizer.is_unified
         if request.code in model.prompt.languages and not is_unified:
             notice(f"The model already has {request.code}.")
-        elif isinstance(tokenizer, CanaryTokenizer):
+            continue
+        model.new_languages += (request.code,)
+        if isinstance(tokenizer, CanaryTokenizer):
             _add_to_canary(model, tokenizer, request, sample_of(request.code), vocab_size)
         else:
             assert isinstance(model.prompt, WhisperPrompt)

@@ -6,14 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nemo_like.audio import SAMPLE_RATE
 from nemo_like.data.batch import PromptedAudioToTextMiniBatch
+from nemo_like.data.screening import why_too_long
 from nemo_like.errors import InputError, require_choice
+from nemo_like.inference.listening import decoding
 from nemo_like.model import Model
 from nemo_like.nn.distillation import SoftTargets
 from nemo_like.nn.layers import length_mask
 from nemo_like.nn.sampled_window import SAMPLED, can_sample, windows_of
 from nemo_like.nn.spec_augment import SpecAugment
 from nemo_like.training.teaching.batches import LessonBatch
+from nemo_like.training.validation import choosing_precision
 
 # A replayed token counts as this many of the user's, since a small corpus pulls harder than it should.
 _REPLAY_WEIGHT = 2.0
@@ -42,6 +46,13 @@ def _training_window(model: Model, window: str, decode_window: str) -> str:
     if window != "own":
         return window
     return "fit" if "fit" in (model.window, decode_window) else SAMPLED if can_sample(encoder) else "full"
+
+
+def why_rows_are_too_long(model: Model, batch: PromptedAudioToTextMiniBatch) -> list[str | None]:
+    if batch.chunk_cut_index is not None:
+        raise InputError("A chunk has no transcript of its own to train on. Set enable_chunking=False.")
+    lengths = zip(batch.audio_lens.tolist(), batch.prompted_transcript_lens.tolist(), strict=True)
+    return [why_too_long(model, samples / SAMPLE_RATE, tokens) for samples, tokens in lengths]
 
 
 def _lesson_loss(network: nn.Module, batch: LessonBatch, window: str, augment: SpecAugment | None) -> Summed:
@@ -95,6 +106,19 @@ class Objective:
             is_blank = torch.rand(len(rows), device=audio.device) < _BLANK_PADDED_SHARE
         varied = (self.augment, self._token_dropout, is_blank)
         return network(audio, audio_lens, tokens, is_target, self.window, *varied), is_target[:, 1:].sum()
+
+    def validation_loss(
+        self, model: Model, batch: PromptedAudioToTextMiniBatch, window: str
+    ) -> tuple[float, int]:
+        """Of a model that decodes with `window`, on the rows that are short enough to have one."""
+        if not (
+            rows := [row for row, reason in enumerate(why_rows_are_too_long(model, batch)) if reason is None]
+        ):
+            return 0.0, 0
+        window = SAMPLED if (window, self.window) == ("full", SAMPLED) else window
+        with decoding(model, choosing_precision(model)):
+            loss, num_targets = self.text_loss(model.network, batch, rows, window)
+        return float(loss), int(num_targets)
 
     def training_loss(self, network: nn.Module, batch: PromptedAudioToTextMiniBatch) -> Summed:
         if (distilled := getattr(batch, "distilled", None)) is not None:

@@ -71,8 +71,9 @@ def _build_data(
     model: Model, settings: Settings, rows: Collection | None, course: Course
 ) -> SpeechDataModule:
     options: dict[str, Any] = dataclasses.asdict(settings.data)
-    options |= {"train": rows, "language": _default_language(settings)}
-    for name in ("test", "probe_memory", "replay", "replay_ratio", "general"):
+    # The run does its labelling last, once all else has been checked.
+    options |= {"train": rows, "language": _default_language(settings), "replay": None, "style": "as_written"}
+    for name in ("test", "probe_memory", "general"):
         del options[name]
     if settings.model.pretrained is None and options["speed_change"] is None:
         options["speed_change"] = defaults.NEW_MODEL_SPEED_CHANGE
@@ -113,10 +114,13 @@ def prepare(settings: Settings, device: torch.device, labels: Path) -> Prepared:
     if tested is not None:
         course.refuse_overlap((row for span in tested.spans() for row in tested.rows(*span)), "data.test")
     data = _build_data(model, settings, rows, course)
-    warn_of_text_faults(data.train_corpus.survey.facts, is_new_model=is_new)
     test = None if tested is None else Corpus(tested, model, data.language)
     held_out = "the rows held out of data.train (or set data.val)" if data.held_out_by else "data.val"
     course.refuse_overlap((data.val_corpus[row] for row in data.val_rows.tolist()), held_out)
     warn_of_trained_on(course.general_rows(), data.train_corpus, data.train_rows)
+    data.restyle(sources.style, course.store)
+    warn_of_text_faults(
+        data.train_corpus.survey.facts, is_new_model=is_new, is_restyled=bool(data.train_style)
+    )
     data.replay = course.replay()
     return Prepared(settings, rows, module, data, test, course, identify(settings, model, data, test))

@@ -8,6 +8,7 @@ from typing import Any
 
 from nemo_like.progress import counted
 from nemo_like.text.scoring import Utterance, count_errors, words_of
+from nemo_like.training.keeping import listed_losses
 from nemo_like.training.validation import merit
 
 FORMAT_VERSION = 1
@@ -48,8 +49,8 @@ def verdict(history: Sequence[dict[str, Any]], metric: str) -> str:
 
 def _line(label: str, scores: dict[str, Any]) -> str:
     interval = "{:.1f} to {:.1f}".format(*scores["wer_interval"])
-    raw = f"{scores['raw_wer']:9.2f}%" if "raw_wer" in scores else ""
-    return f"{label:31}{scores['wer']:7.2f}%  {interval:15} {scores['cer']:6.2f}%{raw}"
+    raw = f"{scores['written_wer']:11.2f}%" if "written_wer" in scores else ""
+    return f"{label:35}{scores['wer']:7.2f}%  {interval:15} {scores['cer']:6.2f}%{raw}"
 
 
 def _loading(seconds: dict[str, float]) -> Iterator[str]:
@@ -60,9 +61,21 @@ def _loading(seconds: dict[str, float]) -> Iterator[str]:
     yield f"The trainer waited for data for {seconds['waited']:.1f} s of its {seconds['training']:.1f} s."
 
 
-def _table(report: dict[str, Any]) -> Iterator[str]:
-    validation, test = report["validation"], report["test"]
-    general, is_taught = report.get("general"), report["verdict"] == "taught"
+def _compared(name: str, entry: dict[str, Any] | None) -> list[tuple[str, str, dict[str, Any]]]:
+    if entry is None:
+        return []
+    if entry.get("measure") == "drift":
+        return [(name, "drift", entry["after"])]
+    return [(name, "before", entry["before"]), ("", "after", entry["after"])]
+
+
+def _own_general(report: dict[str, Any]) -> dict[str, Any] | None:
+    general = report.get("general")
+    return None if general is None or general.get("is_synthetic") else general
+
+
+def _rows(report: dict[str, Any]) -> list[tuple[str, str, dict[str, Any]]]:
+    validation, general, is_taught = report["validation"], _own_general(report), report["verdict"] == "taught"
     rows = [] if is_taught else [("Validation", "before", validation["before"])]
     if report["best_step"]:
         rows.append(
@@ -72,31 +85,39 @@ def _table(report: dict[str, Any]) -> Iterator[str]:
         rows.append(("", f"last step ({report['steps']})", validation["last"]))
     if validation.get("average"):
         rows.append(("", f"average of {len(validation['average']['steps'])}", validation["average"]))
-    if test is not None:
-        rows += [("Test", "before", test["before"]), ("", "after", test["after"])]
-    if general is not None and general["measure"] == "wer":
-        rows += [("General", "before", general["before"]), ("", "after", general["after"])]
-    elif general is not None and (not is_taught or report.get("replay_seconds")):
-        rows.append(("General", "drift", general["after"]))
-    has_raw = any("raw_wer" in scores for _, _, scores in rows)
-    yield f"{'':31}{'WER':>8}  {'95% interval':16}{'CER':>7}" + (f"{'Raw WER':>10}" if has_raw else "")
+    rows += _compared("Test", report["test"]) + _compared("Joined clips", report.get("joined"))
+    # A student's drift on its own clips is in the table already.
+    if general is not None and (general["measure"] == "wer" or not is_taught or report.get("replay_seconds")):
+        rows += _compared("General", general)
+    rows += _compared("Synthetic general", report.get("synthetic"))
+    return rows + _compared("Other languages", report.get("other_languages"))
+
+
+def _table(report: dict[str, Any]) -> Iterator[str]:
+    rows = [row for row in _rows(report) if row[2]["wer"] is not None]
+    has_written = any("written_wer" in scores for _, _, scores in rows)
+    yield f"{'':35}{'WER':>8}  {'95% interval':16}{'CER':>7}" + (f"{'As written':>12}" if has_written else "")
     for data, label, scores in rows:
-        if scores["wer"] is None:
-            continue
-        yield _line(f"{data:12}{label}", scores)
-        yield from (_line(f"{'':14}{name}", own) for name, own in scores.get("sources", {}).items())
-    sizes = [f"{counted(validation['after']['num_utterances'], 'validation utterance')}"]
+        yield _line(f"{data:18}{label}", scores)
+        yield from (_line(f"{'':20}{name}", own) for name, own in scores.get("sources", {}).items())
+    validation, test, general = report["validation"]["after"], report["test"], _own_general(report)
+    is_taught = report["verdict"] == "taught"
+    sizes = [f"{counted(validation['num_utterances'], 'validation utterance')}"]
     sizes += [] if test is None else [counted(test["after"]["num_utterances"], "test utterance")]
     sizes += (
         [] if general is None or is_taught else [f"{general['after']['num_utterances']:,} of general speech"]
     )
-    yield f"From {' and '.join(sizes)}. Normaliser: {validation['after']['normalizer']}."
+    yield f"From {' and '.join(sizes)}. Normaliser: {validation['normalizer']}."
+    if report.get("other_languages"):
+        yield "The other languages are synthetic too, in robotic voices: only a large change means anything."
+    if report.get("is_restyled"):
+        yield "As written ignores case and punctuation where your text has none."
     if is_taught or (general is not None and general["measure"] == "drift"):
         yield "Drift is the error rate against the starting model's own text."
 
 
 def _on_recipes(report: dict[str, Any], out: Path) -> Iterator[str]:
-    general, blend, speed = (report.get(key) for key in ("general", "blend", "speed"))
+    blend, speed = report.get("blend"), report.get("speed")
     if blend is not None and blend["share"] < 1:
         yield f"The model is a blend of the starting weights and {blend['share']:.0%} of the trained ones."
     if speed is not None:
@@ -104,21 +125,30 @@ def _on_recipes(report: dict[str, Any], out: Path) -> Iterator[str]:
     if report.get("has_adapter"):
         share = report["num_trained_parameters"] / report["num_parameters"]
         yield f"The adapter, {share:.1%} of the parameters, is in {out / 'adapter'}."
-    if general is None or general["after"]["wer"] is None:
-        if blend is not None:
-            yield "General speech was not measured. Set data.replay to keep and measure it, or data.general."
-        return
-    before, after = general["before"]["wer"], general["after"]["wer"]
-    remedy = "More data.replay, with recipe=adapt, keeps more."
+
+
+def _on_losses(report: dict[str, Any]) -> Iterator[str]:
     if report["verdict"] == "taught":
-        remedy = "More speech in data.train brings the student closer."
-    if general["measure"] == "wer" and after > before:
-        yield f"Warning: general speech got worse, from {before:.2f}% to {after:.2f}% WER. {remedy}"
-    elif general["measure"] == "drift" and after > _WORRYING_DRIFT:
+        remedy = "More speech in data.train, in every language that you need, brings the student closer."
+    elif report.get("replay_seconds"):
+        remedy = "A larger data.replay_ratio, real speech as data.replay, or a shorter run keeps more."
+    else:
+        remedy = "A new run with replay keeps more: leave out recipe=plain and data.replay=none."
+    if worse_at := report.get("worse_at"):
+        losses = listed_losses(worse_at)
+        yield f"Warning: the model is clearly worse than the starting one at {losses}. {remedy}"
+    general = _own_general(report)
+    if (
+        general is not None
+        and general["measure"] == "drift"
+        and (general["after"]["wer"] or 0) > _WORRYING_DRIFT
+    ):
         yield (
-            f"Warning: {after:.1f}% of the words in general speech changed, so it may have got worse. "
-            f"A data.general with text would tell. {remedy}"
+            f"Warning: {general['after']['wer']:.1f}% of the words in general speech changed, so it may "
+            f"have got worse. A data.general with text would tell. {remedy}"
         )
+    elif general is None and report["pretrained"] and not report.get("synthetic"):
+        yield "General speech was not measured. Set data.general to speech in the model's languages."
 
 
 def _cautions(report: dict[str, Any]) -> Iterator[str]:
@@ -145,6 +175,7 @@ def describe(report: dict[str, Any], out: Path) -> Iterator[str]:
         yield from (f"  {name + ':':11}{example[name]}" for name in ("reference", "before", "after"))
     yield ""
     yield from _cautions(report)
+    yield from _on_losses(report)
     yield from _on_recipes(report, out)
     if report.get("loading"):
         yield from _loading(report["loading"])

@@ -17,15 +17,16 @@ from nemo_like.training import defaults, ranks
 from nemo_like.training import report as reporting
 from nemo_like.training.best import KeepBest
 from nemo_like.training.conclusion import conclude
-from nemo_like.training.config import Overrides, compose_settings, read_config_file
+from nemo_like.training.config import Command, Overrides, read_config_file
 from nemo_like.training.feed import Feed
 from nemo_like.training.folder import RunFolder
-from nemo_like.training.identity import LENGTH_SETTINGS, differences, former_defaults
+from nemo_like.training.identity import LENGTH_SETTINGS, differences, inherited_settings
 from nemo_like.training.lock import RunLock
 from nemo_like.training.memory import MemoryProbe
 from nemo_like.training.meters import Meters
 from nemo_like.training.preparation import Prepared, prepare
 from nemo_like.training.schedule import Schedule, epoch_limit, length_of, seconds_of
+from nemo_like.training.settings import Settings
 from nemo_like.training.steering import Steering
 from nemo_like.training.tracking import Tracker, require_logger
 from nemo_like.training.trainer import build_trainer, fill_defaults, lightning_session
@@ -36,16 +37,15 @@ def train(*overrides: Overrides, config: PathLike | None = None, **settings: Any
 
     Settings are `"key=value"` strings, mappings with dotted or nested keys, or keywords. They outrank those
     in the YAML file `config`. The same call again continues the run, or returns its report if it finished.
+    A run that continues keeps the settings that it learns with, where the call leaves them out.
     """
     layers = [{} if config is None else read_config_file(Path(config).expanduser()), *overrides, settings]
     with lightning_session():
-        composed = compose_settings(*layers)
-        require_logger(composed.logger.name)
-        folder = RunFolder(Path(str(composed.out)).expanduser())
+        command = Command(*layers)
+        folder = RunFolder(Path(str(command.out or command.settings().out)).expanduser())
         record = folder.read_record()
-        if former := former_defaults(record):
-            composed = compose_settings(former, *layers)
-        options, trial = fill_defaults(composed.trainer)
+        composed, options, trial = _settle(command, record)
+        require_logger(composed.logger.name)
         if record is None:
             folder.require_writable()
         prepared = prepare(composed, trial.strategy.root_device, folder.labels)
@@ -53,6 +53,18 @@ def train(*overrides: Overrides, config: PathLike | None = None, **settings: Any
     if is_first_process():
         print("\n".join(map(printable, reporting.describe(report, folder.path))), flush=True)
     return report
+
+
+def _settle(command: Command, record: dict[str, Any] | None) -> tuple[Settings, dict[str, Any], Trainer]:
+    """The settings, and what `fill_defaults` makes of the trainer's."""
+    settings = command.settings(None if record is None else inherited_settings(record, command))
+    options, trial = fill_defaults(settings.trainer)
+    # Accumulation stands in for ranks, so it holds only for as many as the run began with.
+    key = "accumulate_grad_batches"
+    if record and record["pace"]["num_ranks"] == trial.world_size and not command.sets(f"trainer.{key}"):
+        settings.trainer[key] = record["pace"]["accumulation"]
+        options, trial = fill_defaults(settings.trainer)
+    return settings, options, trial
 
 
 class _Run:
@@ -93,16 +105,9 @@ class _Run:
 
     def _first_pace(self) -> dict[str, Any]:
         """The ranks, accumulation and batch size that the run began with, in which its steps are counted."""
-        if self.record is not None and "pace" in self.record:
+        if self.record is not None:
             return self.record["pace"]
         num_ranks, accumulation = self.trial.world_size, self.trial.accumulate_grad_batches
-        if self.record is not None:  # Format 1 has them among its settings.
-            stored = self.record["settings"]
-            devices, accumulation = stored["trainer.devices"], stored["trainer.accumulate_grad_batches"]
-            if isinstance(devices, list) or (isinstance(devices, int) and devices > 0):
-                num_ranks = (len(devices) if isinstance(devices, list) else devices) * stored.get(
-                    "trainer.num_nodes", 1
-                )
         duration = self.data.batching.usual_duration(self.module.window)
         return {"num_ranks": num_ranks, "accumulation": accumulation, "batch_duration": duration}
 
@@ -201,10 +206,9 @@ class _Run:
                 optim=dataclasses.replace(settings.optim, lr=self.module.lr),
                 trainer=self.options | {"max_epochs": self.max_epochs},
             )
-            kept: dict[str, Any] = {"pace": self.pace, "former_defaults": former_defaults(self.record)}
-            kept["max_time"] = self.options.get("max_time")
+            kept = {"pace": self.pace, "max_time": self.options.get("max_time")}
             self.folder.start(self.prepared.identity | kept, resolved)
-            self.prepared.course.keep_lessons()
+            self.prepared.course.store.keep()
             self.tracker.start(resolved, is_resumed=self.resumed_step >= 0)
             self.folder.metrics.rewind(self.resumed_step, history[-1]["step"] if history else -1)
             if data.held_out_by:
@@ -239,7 +243,7 @@ class _Run:
         self.keeper.load_state_dict(checkpoint["callbacks"][self.keeper.state_key])
         self.data.load_state_dict(checkpoint[type(self.data).__qualname__])
         steering = self.steering
-        steering.load_state_dict(checkpoint["callbacks"].get(steering.state_key) or steering.state_dict())
+        steering.load_state_dict(checkpoint["callbacks"][steering.state_key])
         is_over = steering.schedule.is_over(self.data.mark) or steering.stopped_by is not None
         # Lightning validates, and ends, only after a batch.
         self.data.leads_with_empty_step = is_over or steering.owes_validation

@@ -53,7 +53,9 @@ class DataSettings:
     val: Any
     test: Any
     replay: Any
-    replay_ratio: float
+    replay_ratio: float | None
+    style: str
+    join_share: float
     general: Any
     language: str | None
     codec: str | None
@@ -95,6 +97,7 @@ class ValidationSettings:
     metric: str
     normalizer: str
     patience: int | None
+    guard: bool
 
 
 @dataclass
@@ -139,11 +142,13 @@ def _check_recipes(settings: Settings) -> None:
     model, data, is_distilled = settings.model, settings.data, settings.teacher.labels_train
     if model.blend != "auto" and not (type(model.blend) in (int, float) and 0 < model.blend <= 1):
         raise InputError(f"model.blend cannot be {model.blend}. Give auto, or a share above 0 and up to 1.")
+    require_choice("data.style", data.style, ("auto", "as_written", "model"))
     require_at_least("data.replay_ratio", data.replay_ratio, 0.01)
     require_at_least("teacher.max_hours", settings.teacher.max_hours, 0.001)
     needs_start = {
-        "data.replay": data.replay is not None,
-        "model.blend (recipe=adapt)": model.blend != 1,
+        "data.replay": data.replay not in (None, "auto", "none"),
+        "data.style=model": data.style == "model",
+        "model.blend": model.blend not in (1, "auto"),
         "model.lora.rank (recipe=lora)": model.lora.rank is not None,
         "teacher.labels_train (recipe=short_window)": is_distilled,
     }
@@ -155,6 +160,18 @@ def _check_recipes(settings: Settings) -> None:
         )
     if is_distilled and model.add_languages:
         raise InputError("The teacher cannot label a language that it lacks. Remove model.add_languages.")
+
+
+def _settle_what_is_kept(settings: Settings) -> None:
+    """A new model has nothing to keep, and a student learns all from its teacher."""
+    data = settings.data
+    data.replay = "none" if data.replay is None else data.replay
+    if settings.validation.metric == "raw_wer" and data.style == "auto":
+        data.style = "as_written"  # That metric asks for the text as it is written.
+    if settings.model.pretrained is None or settings.teacher.labels_train:
+        data.replay = "none" if data.replay == "auto" else data.replay
+        data.style, data.join_share = "as_written", 0.0
+        settings.model.blend, settings.validation.guard = 1.0, False
 
 
 def check(settings: Settings) -> None:
@@ -176,6 +193,7 @@ def check(settings: Settings) -> None:
             "A pretrained model keeps its tokenizer. Remove model.tokenizer, or use model.add_languages."
         )
     _check_recipes(settings)
+    _settle_what_is_kept(settings)
     require_choice("logger.name", settings.logger.name, ["csv", "wandb"])
     require_at_least("logger.num_samples", settings.logger.num_samples, 0)
     require_at_least("checkpoint.every_n_steps", settings.checkpoint.every_n_steps, 1)

@@ -118,7 +118,7 @@ def sample_text(rows: Collection, default_language: str | None, only: str | None
     return TextSample(**json.loads((folder / "text.json").read_bytes()))
 
 
-def warn_of_text_faults(facts: Facts, *, is_new_model: bool) -> None:
+def warn_of_text_faults(facts: Facts, *, is_new_model: bool, is_restyled: bool) -> None:
     if not is_first_process():
         return
     if unknown := facts.unknown_characters:
@@ -130,7 +130,9 @@ def warn_of_text_faults(facts: Facts, *, is_new_model: bool) -> None:
     # A new model's default switch means whatever its text teaches, so it contradicts nothing.
     origins = ["given"] if is_new_model else ["given", "default"]
     for switch, is_on in (("on", True), ("off", False)):
-        if kinds := [kind for origin in origins if (kind := f"{origin} {switch}") in facts.contradictions]:
+        # Restyling gives the rows that set no switch what the default asks for.
+        own = ["given"] if is_restyled and is_on else origins
+        if kinds := [kind for origin in own if (kind := f"{origin} {switch}") in facts.contradictions]:
             warn(
                 f"pnc is {switch} for {counted(sum(facts.contradictions[k] for k in kinds), 'row')} whose "
                 f"text has {'no ' if is_on else ''}capitals or punctuation. The first is "

@@ -118,7 +118,7 @@ class Tracker:
         if self._run is None:
             return
         self._run.summary["best_step"] = report["best_step"]
-        for data in ("validation", "test", "general"):
+        for data in ("validation", "test", "joined", "general"):
             usual = "drift" if data == "validation" and report["verdict"] == "taught" else "wer"
             measure = (report.get(data) or {}).get("measure", usual)
             for moment in ("before", "after"):

@@ -35,6 +35,11 @@ class Validation:
     utterances: list[Utterance]
 
 
+def choosing_precision(model: Model) -> str:
+    """For figures that pick a model. A processor's own precision would make the choice depend on it."""
+    return "fp32" if model.device.type == "cpu" else "auto"
+
+
 def decode_batch(model: Model, batch: PromptedAudioToTextMiniBatch, window: str) -> list[Utterance]:
     if batch.cuts is None:
         raise InputError("Validation needs the batch's cuts, for their references and languages.")
@@ -47,7 +52,9 @@ def decode_batch(model: Model, batch: PromptedAudioToTextMiniBatch, window: str)
             text = model.tokenizer.decode(batch.transcript[index, : batch.transcript_lens[index]].tolist())
         references.append(text)
     utterances = []
-    outcomes = transcribe_clips(model, clips, DecodeOptions(window=window))
+    outcomes = transcribe_clips(
+        model, clips, DecodeOptions(window=window, precision=choosing_precision(model))
+    )
     for clip, reference, outcome in zip(clips, references, outcomes, strict=True):
         if isinstance(outcome, Problem):
             raise InputError(str(outcome))

@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_like import InputError, SpeechDataModule
+from nemo_like import InputError
 from nemo_like.data.augmentation import Augmentation
 from nemo_like.text.splitting import TokenSplitter
-from tests.helpers import RATE, sound, write_wav
+from tests.helpers import RATE, plain_data, sound, write_wav
 
 WHITE = np.random.default_rng(0).standard_normal(RATE).astype(np.float32) / 10
 
@@ -68,9 +68,9 @@ def test_any_clip_stays_finite_and_the_seed_decides(length, seed):
 
 def test_bad_settings_are_named(model, manifest, tmp_path):
     with pytest.raises(InputError, match=r"data\.reverb_share cannot be 2"):
-        SpeechDataModule(model, manifest, reverb_share=2)
+        plain_data(model, manifest, reverb_share=2)
     with pytest.raises(InputError, match=r"data\.noise is .*gone"):
-        SpeechDataModule(model, manifest, noise=tmp_path / "gone")
+        plain_data(model, manifest, noise=tmp_path / "gone")
 
 
 @pytest.mark.parametrize("family", ["whisper_tiny", "canary"])

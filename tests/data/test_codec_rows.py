@@ -183,5 +183,6 @@ def test_a_corpus_of_tokens_is_transcribed_like_its_sound_and_trained_on(tiny_mi
     assert (code, [json.loads(line)["pred_text"] for line in out.splitlines()]) == (0, expected)
 
     settings = {"model.pretrained": tiny, "data.train": manifest, "data.val": manifest, "data.codec": folder}
-    nemo_like.train(settings, "trainer.max_steps=2", out=tmp_path / "run")
+    report = nemo_like.train(settings, {"data.test": manifest}, "trainer.max_steps=2", out=tmp_path / "run")
+    assert report["test"]["after"]["num_utterances"] == len(rows)
     assert (tmp_path / "run" / "model" / "model.safetensors").exists()

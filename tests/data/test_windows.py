@@ -7,11 +7,21 @@ from hypothesis import strategies as st
 from lhotse import MonoCut, Recording, SupervisionSegment
 
 import nemo_like
-from nemo_like import InputError, SpeechDataModule
+from nemo_like import InputError
 from nemo_like.data.cuts import text_of
 from nemo_like.data.rows import Row
 from nemo_like.data.windows import into_windows
-from tests.helpers import DEMO, RATE, SMALL_CANARY, make_rows, read_jsonl, sound, write_rows, write_wav
+from tests.helpers import (
+    DEMO,
+    RATE,
+    SMALL_CANARY,
+    make_rows,
+    plain_data,
+    read_jsonl,
+    sound,
+    write_rows,
+    write_wav,
+)
 
 
 @given(st.lists(st.tuples(st.floats(-1, 5), st.floats(0.3, 12)), min_size=2, max_size=40), st.booleans())
@@ -36,7 +46,7 @@ def test_windows_hold_every_cue_whole_once_and_in_order(gaps_and_lengths, is_tim
 
 
 def test_a_chapter_with_subtitles_trains_in_windows_of_its_own_sound(whisper_tiny, test_data):
-    data = SpeechDataModule(whisper_tiny, test_data / "speech/long", DEMO / "test.jsonl", language="en")
+    data = plain_data(whisper_tiny, test_data / "speech/long", DEMO / "test.jsonl", language="en")
     rows = [data.train_corpus[int(number)] for number in data.train_rows]
     assert len(rows) >= 10 and not data.train_corpus.skipped and sum(row.cut.duration for row in rows) > 270
     batch = nemo_like.PromptedAudioToTextLhotseDataset(whisper_tiny.tokenizer, whisper_tiny.prompt)[
@@ -50,7 +60,7 @@ def test_a_chapter_with_subtitles_trains_in_windows_of_its_own_sound(whisper_tin
 def test_a_long_recording_with_untimed_text_points_to_align(model, tmp_path):
     write_wav(tmp_path / "a.wav", sound(31))
     with pytest.raises(InputError, match="nemo-like align"):
-        SpeechDataModule(
+        plain_data(
             model, write_rows(tmp_path / "m.jsonl", [{"audio_filepath": "a.wav", "text": "a", "lang": "en"}])
         )
 
@@ -66,7 +76,7 @@ def test_timestamped_packs_neighbours_between_true_times(whisper_tiny, tmp_path)
     ]
     path = write_rows(tmp_path / "m.jsonl", rows)
     source = {"path": path, "pipeline": "timestamped"}
-    [batch] = SpeechDataModule(whisper_tiny, source, path, language="en", speed_change=0.3).train_dataloader()
+    [batch] = plain_data(whisper_tiny, source, path, language="en", speed_change=0.3).train_dataloader()
     order = batch.audio_lens.argsort(descending=True).tolist()
     decode = whisper_tiny.tokenizer._bpe.decode
     lines = [
@@ -92,7 +102,7 @@ def test_a_new_canary_trains_on_timestamped_windows_and_saves_their_split(tmp_pa
     )
     model, split = nemo_like.load(tmp_path / "run"), tmp_path / "run/split/val.jsonl"
     assert nemo_like.evaluate(model, split)["num_words"] == report["validation"]["after"]["num_words"] > 2
-    batch = next(iter(SpeechDataModule(model, source, split, max_duration=2).train_dataloader()))
+    batch = next(iter(plain_data(model, source, split, max_duration=2).train_dataloader()))
     line = model.tokenizer.decode(batch.prompted_transcript[0].tolist(), keep_special=True)
     times = [int(frame) for frame in re.findall(r"<\|(\d+)\|>", line)]
     assert (
@@ -106,8 +116,8 @@ def test_a_new_canary_trains_on_timestamped_windows_and_saves_their_split(tmp_pa
 def test_packed_clips_do_not_hide_from_validation(whisper_tiny, model, manifest, tmp_path, caplog):
     timed = {"path": manifest, "pipeline": "timestamped"}
     with pytest.raises(InputError, match=r"trained on through the other\. Set data\.val"):
-        SpeechDataModule(whisper_tiny, [timed, manifest])
-    SpeechDataModule(whisper_tiny, timed, write_rows(tmp_path / "val.jsonl", read_jsonl(manifest)[5:8]))
+        plain_data(whisper_tiny, [timed, manifest])
+    plain_data(whisper_tiny, timed, write_rows(tmp_path / "val.jsonl", read_jsonl(manifest)[5:8]))
     assert "3 their audio" in caplog.text and "3 their sentence" in caplog.text
     with pytest.raises(InputError, match="no time tokens up to 30 s"):
-        SpeechDataModule(model, timed)
+        plain_data(model, timed)

@@ -10,7 +10,7 @@ import nemo_like
 from nemo_like.formats.provenance import trace
 from tests.helpers import ROOT
 
-STORED_RUN = ROOT / "tests/stored/2/run"
+STORED_RUN = ROOT / "tests/stored/3/plain_run"
 
 
 def card_of(model, out):
@@ -40,9 +40,9 @@ def test_a_runs_card_has_its_figures_and_none_of_its_paths_or_texts(tmp_path, in
     assert (card.data.pipeline_tag, card.data.language) == ("automatic-speech-recognition", ["en"])
     assert {result.metric_type: result.metric_value for result in card.data.eval_results} == {
         "wer": 100.0,
-        "cer": 93.3333,
+        "cer": 100.0,
     }
-    for fact in ("8 rows, 1:02:05 of audio", "optim.lr: 0.001", "model.window: fit", "4.25%", "70% trained"):
+    for fact in ("8 rows, 1:02:05 of audio", "optim.lr: 0.03", "model.window: fit", "4.25%", "70% trained"):
         assert fact in card.text
     for private in ("secret", "jsonl", str(tmp_path), "go on", "1/2", "model.prompt"):
         assert private not in card.content

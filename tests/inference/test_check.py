@@ -82,7 +82,7 @@ def test_each_planted_fault_is_named_and_nothing_else(tmp_path, cli):
     manifest, good = write_rows(tmp_path / "m.jsonl", rows), tmp_path / "out" / "good.jsonl"
     code, out, _ = cli("check", manifest, "--json", "--output", good)
     report = json.loads(out)
-    assert code == 1 and kinds_by_row(report) == expected
+    assert code == 1 and kinds_by_row(report) == expected | {1: {"no_style"}}
     assert report["findings"][0]["audio_filepath"] == "gone.wav"
     again = nemo_like.check(good)
     assert again["num_errors"] == 0 and again["num_rows"] == report["num_good_rows"] == len(rows) - 15
@@ -147,7 +147,9 @@ def test_what_is_shared_with_another_set(tmp_path):
         write_rows(tmp_path / "a.jsonl", rows), against=write_rows(tmp_path / "b.jsonl", others)
     )
     shared = ["shared_audio", "shared_audio", "shared_sentence", "shared_speaker"]
-    assert kinds_by_row(report) == {row: {kind} for row, kind in enumerate(shared, start=1)}
+    assert kinds_by_row(report) == {
+        row: {kind, "no_style"} if row == 1 else {kind} for row, kind in enumerate(shared, start=1)
+    }
     assert (
         "b.jsonl row 2" in report["findings"][1]["message"] and "2 rows" in report["findings"][3]["message"]
     )

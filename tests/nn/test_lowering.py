@@ -33,7 +33,7 @@ def log_probs(network, dtype=torch.float32):
 )
 def test_the_copy_agrees_and_the_network_is_untouched(network, family, dtype, tolerance):
     if family == "canary":
-        network = nemo_like.load(ROOT / "tests/stored/2/run", device="cpu").network
+        network = nemo_like.load(ROOT / "tests/stored/3/base", device="cpu").network
     before, modules, exact = copy.deepcopy(network.state_dict()), list(network.modules()), log_probs(network)
     twin = lowered(network, dtype)
     assert_close(log_probs(twin, dtype), exact, tolerance)

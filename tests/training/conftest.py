@@ -14,7 +14,13 @@ def train(tiny, manifest, tmp_path):
     def run(*overrides, out="run", model=(f"model.pretrained={tiny}", "model.decode_window=fit")):
         common = [f"data.train={manifest}", "data.batch_duration=4", "trainer=cpu", "trainer.precision=32"]
         return nemo_like.train(
-            model, common, "trainer.max_steps=8", "optim.lr=1e-3", *overrides, out=tmp_path / out
+            "recipe=plain",
+            model,
+            common,
+            "trainer.max_steps=8",
+            "optim.lr=1e-3",
+            *overrides,
+            out=tmp_path / out,
         )
 
     return run
@@ -50,7 +56,13 @@ def taught(tmp_path_factory):
             steps = ["trainer.max_steps=160", "trainer.val_check_interval=160", "data.batch_duration=24"]
             plain = ["model.window=full", "model.spec_augment.freq_masks=0", "model.loss_on_prompt=true"]
             nemo_like.train(
-                settings, steps, plain, "optim.lr=5e-3", "trainer.precision=32", out=folder / "run"
+                settings,
+                steps,
+                plain,
+                "recipe=plain",
+                "optim.lr=5e-3",
+                "trainer.precision=32",
+                out=folder / "run",
             )
     return folder / "run"
 

@@ -3,6 +3,7 @@
 import torch
 
 import nemo_like
+from nemo_like.training.config import Command
 from tests.helpers import (
     read_metrics,
     same_weights,
@@ -11,7 +12,11 @@ from tests.helpers import (
 OLD_TEXTS = ("yes", "no", "go on", "up")
 
 
-def crash(*_):
+def compose_settings(*layers):
+    return Command(*layers).settings()
+
+
+def crash(*_, **__):
     raise ZeroDivisionError
 
 

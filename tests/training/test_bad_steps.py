@@ -6,10 +6,11 @@ import torch
 from lightning.pytorch.plugins.precision import MixedPrecision
 
 import nemo_like
-from nemo_like import InputError, SpeechDataModule, SpeechModule
+from nemo_like import InputError, SpeechModule
 from nemo_like.training.checkpoints import is_finite
 from tests.helpers import (
     SMALL_CANARY,
+    plain_data,
     read_metrics,
     same_weights,
 )
@@ -58,6 +59,6 @@ def test_the_overflows_of_loss_scaling_are_not_bad_steps(model, tiny, manifest, 
         limit_val_batches=0,
         barebones=True,
     )
-    trainer.fit(SpeechModule(model, lr=1e-3), SpeechDataModule(model, manifest, batch_duration=2))
+    trainer.fit(SpeechModule(model, lr=1e-3), plain_data(model, manifest, batch_duration=2))
     assert scaler.get_scale() < 2.0**24 and "skipped step" not in caplog.text
     assert is_finite(model.network.state_dict()) and not same_weights(model, nemo_like.load(tiny))

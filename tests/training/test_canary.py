@@ -17,7 +17,6 @@ from nemo_like.data.dataset import collate, tokenize
 from nemo_like.data.sources import read_rows
 from nemo_like.text import pieces
 from nemo_like.text.canary_prompt import CanaryPrompt
-from nemo_like.training.config import compose_settings
 from nemo_like.training.scratch import build_network
 from nemo_like.training.texts import balanced_sample
 from tests.helpers import (
@@ -31,6 +30,7 @@ from tests.helpers import (
     sound,
     write_rows,
 )
+from tests.training.runs import compose_settings
 
 
 def test_one_model_learns_to_transcribe_and_translate(canary_run, cli):

@@ -8,18 +8,19 @@ import transformers
 from lightning import Trainer
 
 import nemo_like
-from nemo_like import InputError, SpeechDataModule, SpeechModule
+from nemo_like import InputError, SpeechModule
 from tests.helpers import (
     assert_close,
     make_rows,
     make_whisper,
+    plain_data,
     same_weights,
     sound,
     write_rows,
 )
 from tests.training.runs import assert_same_run, crash, last
 
-LORA = ["recipe=lora", "model.lora.rank=4", "optim.lr=1e-2", "validation.metric=loss"]
+LORA = ["recipe=[lora,plain]", "model.lora.rank=4", "optim.lr=1e-2", "validation.metric=loss"]
 TOKENS = torch.tensor([[257, 258, 263, 70, 71]])
 
 
@@ -42,7 +43,7 @@ def fit(model, manifest, precision="32", **options):
     module = SpeechModule(model, lr=1e-2, decode_window="fit", **options)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = Trainer(accelerator="cpu", max_steps=3, limit_val_batches=0, precision=precision, **quiet)
-    trainer.fit(module, SpeechDataModule(model, manifest, manifest, batch_duration=4))
+    trainer.fit(module, plain_data(model, manifest, manifest, batch_duration=4))
     return module
 
 
@@ -166,7 +167,13 @@ def test_only_the_new_tokens_of_an_added_language_are_trained(train, tiny, canar
     base = tiny if family == "whisper" else canary_run[0]
     rows = [row | {"lang": "tw"} for row in make_rows(tmp_path, 12, ["ɛyɛ", "daabi", "kɔ so"])]
     data = f"data.train={write_rows(tmp_path / 'twi.jsonl', rows)}"
-    train(*LORA, "recipe=[new_language,lora]", f"model.pretrained={base}", "model.add_languages=[tw]", data)
+    train(
+        *LORA,
+        "recipe=[new_language,lora,plain]",
+        f"model.pretrained={base}",
+        "model.add_languages=[tw]",
+        data,
+    )
     before, after = nemo_like.load(base), nemo_like.load(tmp_path / "run")
     old, new = (model.network.decoder.embedding.detach() for model in (before, after))
     token = after.tokenizer.token_id("<|tw|>")

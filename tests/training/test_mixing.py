@@ -9,12 +9,21 @@ import psutil
 import pytest
 
 import nemo_like
-from nemo_like import InputError, SpeechDataModule, SpeechModule
+from nemo_like import InputError, SpeechModule
 from nemo_like.data import collection, parallel
 from nemo_like.data.sources import Source, register_source
 from nemo_like.data.table import StoredTable
 from nemo_like.training.feed import Layout, Mark
-from tests.helpers import make_rows, read_jsonl, read_metrics, same_weights, sound, write_rows, write_wav
+from tests.helpers import (
+    make_rows,
+    plain_data,
+    read_jsonl,
+    read_metrics,
+    same_weights,
+    sound,
+    write_rows,
+    write_wav,
+)
 
 
 @pytest.fixture
@@ -32,6 +41,7 @@ def train(tiny, tmp_path):
             "data.batch_duration=4",
             "trainer=cpu",
             "model.decode_window=fit",
+            "recipe=plain",
         ]
         return nemo_like.train(common, "trainer.precision=32", *overrides, out=tmp_path / out)
 
@@ -48,7 +58,7 @@ def texts(batches):
 )
 def test_sources_are_drawn_by_weight_or_by_size(model, sources, weights, temperature, share):
     listed = [{"path": path, "weight": weight} for path, weight in zip(sources, weights, strict=True)]
-    loader = SpeechDataModule(
+    loader = plain_data(
         model, listed, sources[0], temperature=temperature, batch_duration=4
     ).train_dataloader()
     drawn = [text for _ in range(5) for text in texts(loader)]
@@ -84,12 +94,12 @@ def test_only_what_is_shared_is_warned_of(model, tmp_path, caplog):
         ({"text": "one", "speaker": "x"}, ["speaker", "sentence"]),
     ):
         caplog.clear()
-        SpeechDataModule(model, train, write_rows(tmp_path / "val.jsonl", [other | change]))
+        plain_data(model, train, write_rows(tmp_path / "val.jsonl", [other | change]))
         assert [kind for kind in ("audio", "speaker", "sentence") if f"their {kind}" in caplog.text] == shared
 
 
 def test_filters_leave_rows_out_and_say_so(model, sources, capsys):
-    data = SpeechDataModule(
+    data = plain_data(
         model, sources, sources[0], min_duration=0.42, max_duration=0.56, max_tokens_per_second=8.5
     )
     kept = [cut for batch in data.train_dataloader() for cut in batch.cuts]
@@ -99,12 +109,12 @@ def test_filters_leave_rows_out_and_say_so(model, sources, capsys):
     }
     assert "data.min_duration leaves out 7 rows" in capsys.readouterr().err and not data.train_corpus.skipped
     with pytest.raises(InputError, match="the source small has no usable row"):
-        SpeechDataModule(model, sources, min_tokens_per_second=6)
+        plain_data(model, sources, min_tokens_per_second=6)
 
 
 def test_batches_are_bounded_by_tokens_too(model, sources):
     batches = list(
-        SpeechDataModule(model, sources, sources[0], batch_duration=100, batch_tokens=30).train_dataloader()
+        plain_data(model, sources, sources[0], batch_duration=100, batch_tokens=30).train_dataloader()
     )
     assert (
         24 < max(batch.prompted_transcript.numel() for batch in batches) <= 30 and len(texts(batches)) == 40
@@ -112,7 +122,7 @@ def test_batches_are_bounded_by_tokens_too(model, sources):
 
 
 def test_padding_is_under_a_tenth_on_librispeech(whisper_tiny, test_data):
-    data = SpeechDataModule(whisper_tiny, test_data / "speech/librispeech/train.jsonl")
+    data = plain_data(whisper_tiny, test_data / "speech/librispeech/train.jsonl")
     stream, seconds = data.current_feed().stream, data.batching.durations
     padded = sum(len(stream[i]) * seconds[stream[i]].max() for i in range(stream.batches_per_pass))
     assert padded < 1.1 * seconds.sum()
@@ -120,7 +130,7 @@ def test_padding_is_under_a_tenth_on_librispeech(whisper_tiny, test_data):
 
 @pytest.mark.parametrize("layout", [(1, 1), (3, 1), (2, 2)])
 def test_an_epoch_is_a_budget_of_tokens_over_all_ranks_and_the_stream_carries_on(model, sources, layout):
-    data = SpeechDataModule(model, sources, sources[0], batch_duration=4, tokens_per_epoch=130)
+    data = plain_data(model, sources, sources[0], batch_duration=4, tokens_per_epoch=130)
     feed, mark, seen = data.current_feed(), Mark(), []
     targets = data.train_corpus.survey.columns["num_targets"]
     for epoch in range(4):
@@ -146,7 +156,7 @@ def test_a_budget_works_in_a_run_and_with_a_plain_trainer(train, model, sources,
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, barebones=True)
     trainer.fit(
         SpeechModule(model),
-        SpeechDataModule(model, sources[1], sources[0], batch_duration=4, tokens_per_epoch=50),
+        plain_data(model, sources[1], sources[0], batch_duration=4, tokens_per_epoch=50),
     )
     assert trainer.global_step == steps and trainer.optimizers[0].param_groups[0]["lr"] == 0
 
@@ -183,7 +193,7 @@ def test_an_index_is_reused_until_its_manifest_or_audio_changes(
     model, manifest, tmp_path, always_index, monkeypatch
 ):
     def rows():
-        return SpeechDataModule(model, manifest).train_corpus
+        return plain_data(model, manifest).train_corpus
 
     (tmp_path / "1.wav").rename(tmp_path / "away.wav")
     first = rows()
@@ -207,7 +217,7 @@ def test_work_on_many_rows_comes_back_in_order_with_its_errors():
 
 
 def test_workers_persist_and_open_no_more_files(model, manifest, always_index):
-    loader = SpeechDataModule(model, manifest, batch_duration=4, num_workers=1).train_dataloader()
+    loader = plain_data(model, manifest, batch_duration=4, num_workers=1).train_dataloader()
     pids, counts = set(), []
     for _ in range(12):
         assert len(texts(loader)) == 19
@@ -239,7 +249,7 @@ def tape(tmp_path):
 
 
 def streamed(model, tape, val, layout, mark, num_steps):
-    data = SpeechDataModule(model, tape, val, batch_duration=5, shuffle_buffer=5)
+    data = plain_data(model, tape, val, batch_duration=5, shuffle_buffer=5)
     orders = data.current_feed().orders(mark, layout)
     taken = [next(orders) for _ in range(num_steps)]
     return [row.cut.supervisions[0].text for order in taken for _, row in order.rows], taken[-1].mark

@@ -4,11 +4,20 @@ import torch
 from torch.utils.data import DataLoader
 
 import nemo_like
-from nemo_like import InputError, PromptedAudioToTextLhotseDataset, SpeechDataModule, SpeechModule
+from nemo_like import InputError, PromptedAudioToTextLhotseDataset, SpeechModule
 from nemo_like.data.sources import read_rows
 from nemo_like.training import defaults
 from nemo_like.training.validation import choose_window
-from tests.helpers import RATE, assert_close, make_whisper, same_weights, sound, write_rows, write_wav
+from tests.helpers import (
+    RATE,
+    assert_close,
+    make_whisper,
+    plain_data,
+    same_weights,
+    sound,
+    write_rows,
+    write_wav,
+)
 
 NO_AUGMENTATION = {"freq_masks": 0, "time_masks": 0}
 
@@ -62,7 +71,7 @@ def test_the_loss_and_gradient_are_per_token_over_the_whole_step(tmp_path, manif
 def test_gradients_are_clipped(model, manifest, precision):
     gradients = Gradients()
     trainer = make_trainer(max_steps=1, precision=precision, gradient_clip_val=0.01, callbacks=[gradients])
-    trainer.fit(SpeechModule(model), SpeechDataModule(model, manifest))
+    trainer.fit(SpeechModule(model), plain_data(model, manifest))
     assert float(torch.cat([g.flatten() for g in gradients.values.values()]).norm()) == pytest.approx(
         0.01, rel=0.01
     )
@@ -78,7 +87,10 @@ def test_scaling_in_the_optimiser_equals_scaling_before_it_as_a_subclass_sees(ti
 
     moments = []
     for kind in (SpeechModule, Watching):
-        module, gradients = kind(nemo_like.load(tiny), spec_augment=NO_AUGMENTATION), Gradients()
+        module, gradients = (
+            kind(nemo_like.load(tiny), window="fit", spec_augment=NO_AUGMENTATION),
+            Gradients(),
+        )
         trainer = make_trainer(max_epochs=1, callbacks=[gradients], **clipping)
         trainer.fit(module, batches(module.model, manifest, [0], [], [1, 2, 3]))
         moments.append(trainer.optimizers[0].state[module.network.decoder.positions]["exp_avg"])
@@ -89,7 +101,7 @@ def test_scaling_in_the_optimiser_equals_scaling_before_it_as_a_subclass_sees(ti
 def test_a_step_with_no_rows_moves_nothing(tiny, manifest):
     plain, interrupted = nemo_like.load(tiny), nemo_like.load(tiny)
     for model, groups in ((plain, [[0]]), (interrupted, [[0], []])):
-        module = SpeechModule(model, spec_augment=NO_AUGMENTATION)
+        module = SpeechModule(model, window="fit", spec_augment=NO_AUGMENTATION)
         make_trainer(max_epochs=1).fit(module, batches(model, manifest, *groups))
     assert same_weights(plain, interrupted) and not same_weights(plain, nemo_like.load(tiny))
 
@@ -98,9 +110,7 @@ def test_a_step_with_no_rows_moves_nothing(tiny, manifest):
 def test_only_the_tokens_in_the_training_text_stop_being_suppressed(model, manifest, own_loader):
     slash, hash_sign = (model.tokenizer.encode(sign)[1] for sign in "/#")
     assert slash in model.suppressed_tokens
-    data = (
-        batches(model, manifest, [3]) if own_loader else SpeechDataModule(model, manifest, batch_duration=1)
-    )
+    data = batches(model, manifest, [3]) if own_loader else plain_data(model, manifest, batch_duration=1)
     make_trainer(max_steps=1).fit(SpeechModule(model), data)
     assert slash not in model.suppressed_tokens and hash_sign in model.suppressed_tokens
     assert model.suppressed_first_tokens == [model.tokenizer.eos_id]
@@ -118,7 +128,9 @@ def test_chunked_and_overlong_batches_are_refused(model, tmp_path):
 
 def test_a_plain_trainer_learns_validates_and_writes_a_checkpoint_that_is_a_model(model, manifest, tmp_path):
     trainer = make_trainer(max_epochs=40, limit_val_batches=1.0, check_val_every_n_epoch=40)
-    trainer.fit(SpeechModule(model, lr=5e-3), SpeechDataModule(model, manifest, manifest, batch_duration=8))
+    trainer.fit(
+        SpeechModule(model, lr=5e-3, window="fit"), plain_data(model, manifest, manifest, batch_duration=8)
+    )
     assert trainer.callback_metrics["val_wer"] == 0 and model.window == "fit"
     trainer.save_checkpoint(tmp_path / "plain.ckpt")
     assert (
@@ -129,7 +141,7 @@ def test_a_plain_trainer_learns_validates_and_writes_a_checkpoint_that_is_a_mode
 def test_workers_do_not_change_the_result(tiny, manifest):
     models = [nemo_like.load(tiny), nemo_like.load(tiny)]
     for model, workers in zip(models, (0, 2), strict=True):
-        data = SpeechDataModule(model, manifest, batch_duration=4, num_workers=workers)
+        data = plain_data(model, manifest, batch_duration=4, num_workers=workers)
         make_trainer(max_epochs=2).fit(SpeechModule(model), data)
     assert same_weights(*models)
 

@@ -39,6 +39,7 @@ def learnt(tiny, tmp_path_factory):
         "trainer.max_steps": 131,
         "trainer.precision": 32,
         "data.batch_duration": 8,
+        "recipe": "plain",
     }
     return settings, nemo_like.train(settings)
 

@@ -13,11 +13,9 @@ from nemo_like import InputError, SpeechModule
 from nemo_like.data.split import hold_out
 from nemo_like.decoding.search import Hypothesis
 from nemo_like.training import report as reporting
-from nemo_like.training.blending import Blend, choose_blend
-from nemo_like.training.config import compose_settings
 from nemo_like.training.teaching import plans, teacher
-from nemo_like.training.teaching.batches import Replay
 from nemo_like.training.teaching.lessons import Lesson, Lessons
+from nemo_like.training.teaching.replay import Replay
 from nemo_like.training.teaching.speech import Span, _clips_of
 from tests.helpers import (
     RATE,
@@ -28,7 +26,7 @@ from tests.helpers import (
     write_rows,
     write_wav,
 )
-from tests.training.runs import OLD_TEXTS, assert_same_run, crash, last
+from tests.training.runs import OLD_TEXTS, assert_same_run, compose_settings, crash, last
 
 
 @pytest.fixture
@@ -39,6 +37,7 @@ def adapt(train, taught, tmp_path, general):
         rows.append({"audio_filepath": f"new{index}.wav", "text": ["on", "sun"][index % 2], "lang": "en"})
     new = write_rows(tmp_path / "new.jsonl", rows)
     common = [f"data.train={new}", f"data.val={new}", "optim.lr=3e-3", "validation.normalizer=none"]
+    common += ["data.replay=none", "data.style=as_written", "data.join_share=0"]
     return lambda *overrides, **keywords: train(
         *common, *overrides, model=[f"model.pretrained={taught}", "recipe=adapt"], **keywords
     )
@@ -47,13 +46,14 @@ def adapt(train, taught, tmp_path, general):
 def test_replay_keeps_what_plain_training_forgets_and_the_report_tells(
     adapt, taught, general, capsys, monkeypatch
 ):
-    for share in ("_TIMED_SHARE", "_CONTEXT_SHARE", "_BLANK_SHARE"):  # This teacher never learnt those.
-        monkeypatch.setattr(plans, share, 0)
+    for share in ("_TIMED_SHARE", "_CONTEXT_SHARE", "_BLANK_SHARE", "_TRANSLATED_SHARE"):
+        monkeypatch.setattr(plans, share, 0)  # This teacher never learnt those, nor to go on after a word.
+    monkeypatch.setattr(plans, "_CLIPS_PER_LONG_WINDOW", 1)
     monkeypatch.setenv("NEMO_LIKE_CACHE", str(general.parent / "cache"))
     old = [f"data.general={taught.parent / 'old.jsonl'}", "trainer.max_steps=60", "model.blend=1"]
     old.append("trainer.val_check_interval=60")
     plain = adapt(*old, out="plain")
-    assert "Warning: general speech got worse, from 0.00%" in capsys.readouterr().out
+    assert "clearly worse than the starting one at general speech" in capsys.readouterr().out
     kept = adapt(*old, f"data.replay={general}")
     assert "Warning" not in capsys.readouterr().out
     assert plain["validation"]["after"]["wer"] == kept["validation"]["after"]["wer"] == 0
@@ -69,7 +69,7 @@ def test_the_lessons_keep_times_context_and_silence_in_use(adapt, taught, genera
     (general / "broken.wav").write_bytes(b"RIFF")
     report = adapt(f"data.replay={general}", "trainer.max_steps=1", "model.blend=1")
     [folder], model = (tmp_path / "run/labels").iterdir(), nemo_like.load(taught)
-    lessons, token = Lessons(folder, folder.name), model.tokenizer.token_id
+    lessons, token = Lessons(folder), model.tokenizer.token_id
     timed = [one for one in lessons if token("<|notimestamps|>") not in one.tokens]
     assert timed and all(one.tokens[one.prompt_length] >= model.prompt.time_token(0) for one in timed)
     assert any(one.tokens[0] == token("<|startofprev|>") for one in lessons)
@@ -100,7 +100,7 @@ def test_a_run_with_replay_resumes_exactly_after_a_move_and_labels_once(
     assert_same_run(tmp_path)
     assert resumed["blend"] == report["blend"]
     with pytest.raises(InputError, match=r"data\.replay has other content"):
-        adapt(*settings)
+        adapt(*settings, "data.replay=none")
 
 
 def test_a_blend_lies_between_the_two_models_and_an_extended_run_blends_once(adapt, taught, tmp_path, capsys):
@@ -112,26 +112,7 @@ def test_a_blend_lies_between_the_two_models_and_an_extended_run_blends_once(ada
         )
         assert report["best_step"] == steps
         assert_close(blend - start, 0.25 * (trained - start), 1e-3)
-    assert "General speech was not measured" in capsys.readouterr().out and report["general"] is None
-
-
-@pytest.mark.parametrize(
-    "own, general, chosen",
-    [
-        ([2, 2, 2.5, 9, 2], None, 0.7),
-        ([2, 3.5, 2, 9, 9], None, 0.7),
-        ([2, 9, 9, 9, 9], None, 1.0),
-        ([2, 2, 3, 6, 9], [9, 6, 5.5, 1, 0], 0.55),
-        ([2, 2, 5, 9, 9], [4, 4.5, 3, 2, 1], 1.0),
-    ],
-)
-def test_the_share_is_chosen_by_both_error_rates_or_else_within_the_interval(own, general, chosen):
-    def measure(share):
-        place = [1.0, 0.85, 0.7, 0.55, 0.4].index(share)
-        scores = {"wer": own[place], "wer_interval": [0, own[place] + 1]}
-        return Blend(share, scores, [], general and {"wer": general[place]})
-
-    assert choose_blend(measure, measure(1.0), {"wer": 60}, "wer")[0].share == chosen
+    assert "Synthetic general before" in capsys.readouterr().out and report["general"]["is_synthetic"]
 
 
 def test_replay_that_overlaps_what_is_scored_is_refused_before_labelling(
@@ -202,7 +183,10 @@ def test_mixed_cuts_blank_texts_and_unreadable_held_out_clips_do_no_harm(
     [held], _ = hold_out(np.zeros(24), np.arange(24), 0)
     write_wav(general / f"{held:02}.wav", sound(0.5) * np.nan)
     report = adapt(*replay)
-    assert report["general"] is None and f"row {held + 1}" in report["skipped"]["data.replay"][0]["where"]
+    assert (
+        report["general"]["is_synthetic"]
+        and f"row {held + 1}" in report["skipped"]["data.replay"][0]["where"]
+    )
 
 
 def test_loops_and_empty_texts_are_not_taught(adapt, general, monkeypatch):

@@ -11,7 +11,7 @@ _ERRORS = (
 _WARNINGS = (
     *("short_duration", "long_duration", "clipping", "empty_text", "untimed_text", "duplicate"),
     *("mixed_casing", "unicode_form", "rare_character", "unknown_character", "no_language", "poor_fit"),
-    *("shared_audio", "shared_speaker", "shared_sentence"),
+    *("shared_audio", "shared_speaker", "shared_sentence", "no_style"),
 )
 KINDS = dict.fromkeys(_ERRORS, "error") | dict.fromkeys(_WARNINGS, "warning")
 # A kind and a message.

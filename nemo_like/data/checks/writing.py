@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 import regex
 
+from nemo_like.text.style import has_case, is_bare, lacks_style
+
 _STYLES = {"lower": "all in lower case", "upper": "all in capitals", "mixed": "in mixed case"}
 # "OK" and "I" are in no style.
 _MIN_CASED_LETTERS = 3
@@ -42,12 +44,16 @@ class Writing:
         self._rows_by_style: dict[str, array[int]] = defaultdict(lambda: array("i"))
         self._num_rows_with = Counter[str]()
         self._first_rows_with: dict[str, list[int]] = defaultdict(list)
-        self._num_rows = self._num_chars = 0
+        self._num_rows = self._num_chars = self._num_with_case = 0
+        self._bare_rows = array("i")
 
     def add(self, index: int, text: str) -> None:
         text = _TOKEN.sub("", text)
         if (style := _style(text)) is not None:
             self._rows_by_style[style].append(index)
+        self._num_with_case += has_case(text)
+        if is_bare(text):
+            self._bare_rows.append(index)
         self._num_rows, self._num_chars = self._num_rows + 1, self._num_chars + len(text)
         for character in set(text.replace("İ", "i").lower()) - set(" \t\r\n"):
             self._num_rows_with[character] += 1
@@ -62,6 +68,16 @@ class Writing:
             )
             message = f"its text is {_STYLES[style]}, and {usual}. A model learns both, so write all one way."
             yield from ((index, "mixed_casing", message) for index in rows)
+
+    def _no_style(self) -> Iterator[tuple[int, str, str]]:
+        """Once for the whole language, on its first such row."""
+        if lacks_style(len(self._bare_rows), self._num_with_case):
+            message = (
+                f"its text is in one case with no punctuation, as in {len(self._bare_rows):,} of its "
+                f"language's {self._num_rows:,} rows. Fine-tuning adds the starting model's case and "
+                "punctuation. To train on the text as it is, set data.style=as_written."
+            )
+            yield self._bare_rows[0], "no_style", message
 
     def _is_rare(self, character: str, main_script: str | None) -> bool:
         if _NEVER_MEANT.match(character):
@@ -100,5 +116,6 @@ class Writing:
 
     def faults(self) -> Iterator[tuple[int, str, str]]:
         """Each row's index, and the kind and message."""
+        yield from self._no_style()
         yield from self._odd_casing()
         yield from self._rare_characters()

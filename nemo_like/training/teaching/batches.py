@@ -1,28 +1,23 @@
 """Adds the teacher's lessons to the batches of training. Each is still a pure function of its order."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from nemo_like.audio import SAMPLE_RATE
 from nemo_like.data.cuts import custom_fields
 from nemo_like.data.dataset import collate
-from nemo_like.data.stream import BatchStream
 from nemo_like.errors import InputError
 from nemo_like.model import Model
-from nemo_like.nn.encoder import Encoder
 from nemo_like.progress import warn
-from nemo_like.training import defaults
 from nemo_like.training.feed import Order
 from nemo_like.training.loader import FedBatch
 from nemo_like.training.teaching.lessons import Lessons, target_mask
-from nemo_like.training.teaching.speech import Speech
+from nemo_like.training.teaching.replay import Replay
 
 # On the cut of a row that is itself a lesson: that lesson's number.
 LESSON_FIELD = "nemo_like_lesson"
@@ -56,29 +51,6 @@ class TaughtBatch(FedBatch):
             part and LessonBatch(*map(change, part)) for part in (self.distilled, self.replayed)
         )
         return dataclasses.replace(super()._map_tensors(change), distilled=distilled, replayed=replayed)
-
-
-@dataclass(frozen=True)
-class Replay:
-    speech: Speech
-    lessons: Lessons
-    # The padded seconds of replay beside each one of a batch.
-    ratio: float
-    seed: int
-
-    def stream(self, encoder: Encoder, window: str, batch_duration: float) -> BatchStream:
-        """Bounded in padded seconds and in tokens, as the run's own batches are."""
-        lengths = torch.tensor([round(lesson.seconds * SAMPLE_RATE) for lesson in self.lessons])
-        seconds = encoder.padded_samples(lengths, window).numpy() / SAMPLE_RATE
-        tokens = np.array([len(lesson.tokens) for lesson in self.lessons]) / defaults.batch_tokens(1)
-        return BatchStream(np.maximum(seconds, tokens), batch_duration * self.ratio, self.seed)
-
-    def shapes(self, encoder: Encoder, window: str, batch_duration: float) -> Iterator[tuple[int, int, int]]:
-        """The rows, samples and tokens of each bucket's largest batch."""
-        for bucket in self.stream(encoder, window, batch_duration).buckets:
-            lessons = [self.lessons[row] for row in bucket.rows]
-            seconds, num_tokens = max(one.seconds for one in lessons), max(len(one.tokens) for one in lessons)
-            yield min(bucket.batch_size, len(lessons)), int(seconds * SAMPLE_RATE), num_tokens
 
 
 class TaughtBatches(Dataset):

@@ -13,14 +13,15 @@ from nemo_like.data.collection import Collection
 from nemo_like.data.cuts import with_fields
 from nemo_like.data.rows import Row
 from nemo_like.errors import InputError, Problem
-from nemo_like.files import staged_folder
 from nemo_like.model import Model
 from nemo_like.progress import is_first_process, notice, warn
 from nemo_like.training.settings import Settings
 from nemo_like.training.teaching import plans
-from nemo_like.training.teaching.batches import LESSON_FIELD, Replay
+from nemo_like.training.teaching.batches import LESSON_FIELD
 from nemo_like.training.teaching.lessons import Lesson, Lessons
+from nemo_like.training.teaching.replay import SHIPPED, Replay, is_users_own, own_replay, shipped_replay
 from nemo_like.training.teaching.speech import Span, Speech
+from nemo_like.training.teaching.store import LabelStore
 from nemo_like.training.teaching.teacher import lessons_for
 
 _NUM_WARNINGS = 10
@@ -43,8 +44,7 @@ def _can_join(speech: Speech, lesson: Lesson) -> bool:
 
 class Course:
     def __init__(self, settings: Settings, model: Model, device: torch.device, kept_in: Path) -> None:
-        self._settings, self._model, self._device, self._kept_in = settings, model, device, kept_in
-        self._lessons: list[Lessons] = []
+        self._settings, self._model, self.store = settings, model, LabelStore(model, device, kept_in)
         self.problems: dict[str, list[Problem]] = {}
         data, is_distilled = settings.data, settings.teacher.labels_train
         if is_distilled and (model.window != "full" or "full" not in model.network.encoder.windows):
@@ -54,9 +54,10 @@ class Course:
             )
         # General speech need not be in the language of the user's own.
         assumed = None if model.prompt.language_probe or settings.model.add_languages else data.language
-        if assumed is not None and data.replay is not None:
+        if assumed is not None and is_users_own(data.replay):
             notice(f"data.replay: rows that name no language are taken to be in {assumed}.")
-        self._replay, self._general = (self._open(name, assumed) for name in ("replay", "general"))
+        self._replay = self._open("replay", assumed) if is_users_own(data.replay) else None
+        self._general = self._open("general", assumed)
         self._train, self._val = (
             self._open(name, data.language) if is_distilled else None for name in ("train", "val")
         )
@@ -90,17 +91,7 @@ class Course:
     def _label(
         self, speech: Speech, clips: list[Span], plan: plans.Plan, *, is_exact: bool = False
     ) -> Lessons:
-        lessons = lessons_for(
-            self._model,
-            speech,
-            clips,
-            plan,
-            seed=self._settings.seed,
-            device=self._device,
-            kept_in=self._kept_in,
-            is_exact=is_exact,
-        )
-        self._lessons.append(lessons)
+        lessons = lessons_for(self.store, speech, clips, plan, seed=self._settings.seed, is_exact=is_exact)
         self.count(speech.setting, (Problem(*pair) for pair in lessons.problems.items()))
         return lessons
 
@@ -156,18 +147,15 @@ class Course:
         return CutSet(list(taught())), CutSet([_as_cut(model, held, one) for one in references]), lessons
 
     def replay(self) -> Replay | None:
-        if (speech := self._replay) is None:
-            return None
-        lessons = self._label(speech, speech.clips, plans.replay)
-        return Replay(speech, lessons, self._settings.data.replay_ratio, self._settings.seed)
+        settings, ratio = self._settings, self._settings.data.replay_ratio
+        if self._replay is not None:
+            replay = own_replay(self.store, self._replay, ratio, settings.seed)
+            self.count("data.replay", (Problem(*pair) for pair in replay.lessons.problems.items()))
+            return replay
+        if settings.data.replay == SHIPPED:
+            return shipped_replay(self.store, ratio, settings.seed, settings.teacher.max_hours)
+        return None
 
-    def seconds(self) -> dict[str, float]:
-        """Of the speech that is labelled, before it is cropped or joined."""
-        labelled = filter(None, (self._train, self._replay))
-        return {speech.setting: round(sum(clip.duration for clip in speech.clips), 1) for speech in labelled}
-
-    def keep_lessons(self) -> None:
-        for lessons in self._lessons:
-            if not (self._kept_in / lessons.key).exists():
-                with staged_folder(self._kept_in / lessons.key) as staging:
-                    lessons.copy_to(staging)
+    def student_seconds(self) -> float | None:
+        """Of the speech that a student learns from, before it is cropped or joined."""
+        return None if self._train is None else self._train.seconds

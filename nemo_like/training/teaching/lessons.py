@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import json
-import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,10 +62,10 @@ def target_mask(lessons: Sequence[Lesson]) -> tuple[Tensor, Tensor]:
 
 
 class Lessons:
-    """`key` stands for the teacher, the speech and the plan."""
+    """Those that one teacher made of some speech, by one plan."""
 
-    def __init__(self, folder: Path, key: str) -> None:
-        self.folder, self.key, stored = folder, key, _read_listing(folder / _LESSONS_FILE)
+    def __init__(self, folder: Path) -> None:
+        stored = _read_listing(folder / _LESSONS_FILE)
         require_version(stored, FORMAT_VERSION, folder / _LESSONS_FILE)
         with reading(folder):
             self._lessons = [
@@ -88,10 +87,6 @@ class Lessons:
     def __iter__(self) -> Iterator[Lesson]:
         return iter(self._lessons)
 
-    def copy_to(self, folder: Path) -> None:
-        for name in (_LESSONS_FILE, _TARGETS_FILE):
-            shutil.copyfile(self.folder / name, folder / name)
-
     def targets(self, numbers: Sequence[int]) -> SoftTargets:
         rows = [row for n in numbers for row in range(self._starts[n], self._starts[n + 1])]
         return SoftTargets(*(tensor[rows] for tensor in self._targets))
@@ -100,7 +95,8 @@ class Lessons:
 def write_lessons(
     folder: Path, taught: Sequence[tuple[Lesson, SoftTargets]], problems: dict[str, str], num_dropped: int
 ) -> None:
-    lessons, targets = zip(*taught, strict=True)
+    lessons, targets = [lesson for lesson, _ in taught], [own for _, own in taught]
+    targets = targets or [SoftTargets(torch.empty(0, 0), torch.empty(0, 0))]
     joined = SoftTargets(*map(torch.cat, zip(*targets, strict=True)))
     write_tensors(folder / _TARGETS_FILE, joined._asdict())
     content = {

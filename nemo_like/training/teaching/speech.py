@@ -68,6 +68,10 @@ class Speech:
                 raise InputError(f"{self.setting}: {collection[number].where}: {error} {own}") from None
         self.held_out: list[Span] = []
 
+    @property
+    def seconds(self) -> float:
+        return round(sum(clip.duration for clip in self.clips), 1)
+
     def hold_some_out(self, seed: int) -> None:
         if len(self.clips) < 2:
             raise InputError(f"{self.setting} has one clip, so none can be held out. Add more speech.")

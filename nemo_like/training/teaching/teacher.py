@@ -1,8 +1,8 @@
 """Has the starting model label speech, and keeps its labels for every later run."""
 
 import dataclasses
-import hashlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress as suppress_errors
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from nemo_like.audio.activity import is_silent
-from nemo_like.data.caching import cached_folder, digest_of
 from nemo_like.data.dataset import collate
 from nemo_like.data.loading import load_audio
 from nemo_like.data.parallel import chunked
@@ -18,21 +17,26 @@ from nemo_like.decoding.filters import suppress
 from nemo_like.decoding.search import Hypothesis, likeliest_next, search
 from nemo_like.decoding.time_rules import time_rules
 from nemo_like.errors import InputError
+from nemo_like.inference.devices import choose_precision, has_fast_bf16
 from nemo_like.inference.drafts import num_copied_words, outruns_audio
 from nemo_like.inference.listening import decoding
+from nemo_like.inference.preparing import prepare
 from nemo_like.inference.transcriber import default_batch_size
 from nemo_like.model import Model
 from nemo_like.nn.cache import CrossCache
 from nemo_like.nn.distillation import SoftTargets, soften, summed_divergence
 from nemo_like.nn.sampled_window import SAMPLED, can_sample
 from nemo_like.progress import Progress, counted, notice, warn
-from nemo_like.text.protocols import TIMED_SLOT
+from nemo_like.text.protocols import TIMED_SLOT, PromptFormat, Slots
 from nemo_like.text.whisper_prompt import WhisperPrompt
 from nemo_like.training.teaching.lessons import Lesson, Lessons, target_mask, write_lessons
 from nemo_like.training.teaching.plans import Heard, Plan, Question
 from nemo_like.training.teaching.speech import Span, Speech
+from nemo_like.training.teaching.store import LabelStore
 
-_CLIPS_AT_ONCE = 96
+_CLIPS_AT_ONCE = 288
+# A batch's longest clip is at most this many times its shortest, and it holds up to this many usual batches.
+_MAX_SPREAD, _MAX_BATCHES = 1.6, 4
 _LOOPED_WORDS = 10
 # The mean log-probability below which Whisper's own runtimes distrust a text.
 _SURE = -1.0
@@ -40,6 +44,15 @@ _SURE = -1.0
 _MAX_SAMPLING_ERROR, _NUM_CLIPS_COMPARED = 0.05, 4
 
 Taught = tuple[Lesson, SoftTargets]
+
+
+def _translating(prompt: PromptFormat, slots: Slots, draw: float) -> Slots:
+    """Into English, or from English into the language that `draw` picks, if the model can do that."""
+    others = [code for code in prompt.languages if code != "en"]
+    target = others[int(draw * len(others))] if others and slots["source_lang"] == "en" else "en"
+    with suppress_errors(InputError):
+        return prompt.resolve({**slots, "target_lang": target, "task": None})
+    return slots
 
 
 class _Teacher:
@@ -60,6 +73,9 @@ class _Teacher:
         prompt, lesson = self.model.prompt, question.lesson
         given = self.speech.slots(lesson.spans[0].row) if lesson.spans else {}
         slots = prompt.resolve({**given, "source_lang": given.get("source_lang") or detected})
+        if slots["target_lang"] == slots["source_lang"] and question.translation is not None:
+            slots = _translating(prompt, slots, question.translation)
+        slots = {**slots, **question.switches}
         request = prompt.encode({**slots, TIMED_SLOT: question.is_timed})
         before = [self.model.tokenizer.token_id("<|startofprev|>"), *context] if context else []
         # What Whisper predicts in its prompt is how it detects a language, and silence.
@@ -143,6 +159,18 @@ class _Teacher:
         elif num_targets:
             warn("the sampled window is far from this model's full one. Prefer model.window=full to it.")
 
+    def _batches(self, seconds: dict[int, float]) -> Iterator[list[int]]:
+        """Of places. A search's step costs little more for many short clips than for a few."""
+        usual, batch = default_batch_size(self.model), list[int]()
+        for place in sorted(seconds, key=lambda place: -seconds[place]):
+            longest = seconds[batch[0]] if batch else seconds[place]
+            factor = 1 if self.window == "full" else min(self.model.max_seconds / (longest + 3), _MAX_BATCHES)
+            if len(batch) >= usual * max(factor, 1) or longest > _MAX_SPREAD * seconds[place] + 1:
+                yield batch
+                batch = []
+            batch.append(place)
+        yield from filter(None, [batch])
+
     def answers(self, questions: Sequence[Question]) -> Iterator[tuple[int, Taught | None]]:
         """By each question's place. Those with context come last, since it is the answers before them."""
         texts: dict[int, Sequence[int]] = {}
@@ -155,11 +183,15 @@ class _Teacher:
             places = [
                 place for place, question in enumerate(questions) if question.has_context == has_context
             ]
-            places.sort(key=lambda place: len(questions[place].audio))
-            for batch in chunked(places, default_batch_size(self.model)):
+            for batch in self._batches({place: questions[place].lesson.seconds for place in places}):
                 answers = self._answer([questions[place] for place in batch], [*map(context, batch)])
                 for place, answer in zip(batch, answers, strict=True):
-                    if answer is not None and answer[0].spans and not has_context:
+                    if (
+                        answer
+                        and answer[0].spans
+                        and not has_context
+                        and questions[place].translation is None
+                    ):
                         texts[place] = answer[0].tokens[answer[0].prompt_length : -1]
                     yield place, answer
 
@@ -169,14 +201,29 @@ def _read(
 ) -> Iterator[Heard]:
     for clip in clips:
         try:
-            yield Heard(clip, load_audio(speech.sound(clip))[:max_samples])
+            yield Heard(
+                clip, load_audio(speech.sound(clip))[:max_samples], speech.slots(clip.row)["source_lang"]
+            )
         except InputError as error:
             problems[speech.where(clip)] = str(error)
 
 
 def _label(
-    folder: Path, model: Model, speech: Speech, clips: Sequence[Span], plan: Plan, seed: int, is_exact: bool
+    folder: Path,
+    model: Model,
+    speech: Speech,
+    clips: Sequence[Span],
+    plan: Plan,
+    seed: int,
+    *,
+    is_exact: bool,
+    may_fail: bool,
 ) -> None:
+    # Not int8, whose errors a student would learn. A run that has bf16 trains in it too.
+    precision = choose_precision(model, "auto")
+    if precision == "int8" or (is_exact and model.device.type == "cpu"):
+        precision = "bf16" if has_fast_bf16(model.device) and not is_exact else "fp32"
+    model = prepare(model, precision)
     teacher, generator = _Teacher(model, speech), np.random.default_rng(seed)
     taught: list[Taught] = []
     problems: dict[str, str] = {}
@@ -199,40 +246,32 @@ def _label(
             taught, num_dropped = taught + kept, num_dropped + len(asked) - len(kept)
     if not any(lesson.spans for lesson, _ in taught):
         cause = "; ".join(f"{where}: {reason}" for where, reason in list(problems.items())[:1])
-        raise InputError(
-            f"The starting model could label no clip of {speech.setting} "
-            f"({cause or 'it looped or wrote nothing'}). Give speech in a language that it knows."
-        )
+        if not may_fail:
+            raise InputError(
+                f"The starting model could label no clip of {speech.setting} "
+                f"({cause or 'it looped or wrote nothing'}). Give speech in a language that it knows."
+            )
+        taught = []
     write_lessons(folder, taught, problems, num_dropped)
+    notice(
+        f"{speech.setting}: the starting model labelled {counted(len(taught), 'example')}. "
+        f"{num_dropped:,} more were silent, empty, doubtful or looped, and are left out."
+    )
 
 
 def lessons_for(
-    model: Model,
+    store: LabelStore,
     speech: Speech,
     clips: Sequence[Span],
     plan: Plan,
     *,
     seed: int,
-    device: torch.device,
-    kept_in: Path,
     is_exact: bool = False,
+    may_fail: bool = False,
 ) -> Lessons:
-    """Labels differ a little between processors, so those that a run has `kept_in` its folder come first."""
-    tokenizer = hashlib.sha256(b"".join(model.tokenizer.files().values())).hexdigest()
-    decodes = [model.window, model.suppressed_tokens, model.suppressed_first_tokens]
-    key = digest_of([model.digest(), tokenizer, decodes, speech.digest(), plan.__name__, seed])
-    if (kept_in / key).is_dir():
-        return Lessons(kept_in / key, key)
+    """`is_exact` keeps to the model's own window. With `may_fail`, there may be no lessons."""
 
-    def build(folder: Path) -> None:
-        home = model.device
-        model.network.to(device)
-        _label(folder, model, speech, clips, plan, seed, is_exact)
-        model.network.to(home)
+    def label(folder: Path) -> None:
+        _label(folder, store.model, speech, clips, plan, seed, is_exact=is_exact, may_fail=may_fail)
 
-    lessons = Lessons(cached_folder(["lessons", key], build), key)
-    notice(
-        f"{speech.setting}: the starting model labelled {counted(len(lessons), 'example')}. "
-        f"{lessons.num_dropped:,} more were silent, empty, doubtful or looped, and are left out."
-    )
-    return lessons
+    return Lessons(store.folder([speech.digest(), plan.__name__, seed], label))

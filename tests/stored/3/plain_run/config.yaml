@@ -1,39 +1,37 @@
 model:
-  pretrained: null
+  pretrained: base
   add_languages: []
-  encoder:
-    name: fastconformer
-    width: 8
-    num_heads: 2
-    num_layers: 1
-    inner_width: 8
-    num_mels: 16
-    scale_input: true
-    subsampling_channels: 8
-  decoder:
-    width: 8
-    num_heads: 2
-    num_layers: 1
-    inner_width: 8
-    max_positions: 128
-    dropout: 0.1
+  encoder: null
+  decoder: null
   prompt: canary2
   tokenizer: null
-  vocab_size: 512
+  vocab_size: 1024
   loss_on_prompt: false
   activation_checkpointing: false
+  compile: false
   token_dropout: 0.0
   window: fit
   decode_window: auto
   spec_augment:
-    freq_masks: 2.0
-    freq_width: 0.2
-    time_masks: 4.0
+    freq_masks: 1.0
+    freq_width: 0.12
+    time_masks: 1.0
     time_width: 0.05
+  freeze: []
+  lora:
+    rank: null
+    alpha: null
+    dropout: 0.0
+    layers:
+    - layers
+  blend: 1.0
 data:
   train: train.jsonl
   val: train.jsonl
   test: null
+  replay: null
+  replay_ratio: 1.0
+  general: null
   language: null
   codec: null
   batch_duration: 30.0
@@ -58,7 +56,7 @@ data:
   profile: false
   probe_memory: null
 optim:
-  lr: 0.001
+  lr: 0.03
   lr_scale: 1.0
   target_steps: null
   max_passes: null
@@ -71,10 +69,18 @@ validation:
 checkpoint:
   every_n_steps: null
   every_minutes: 10.0
-  keep_best: 3
+  keep_best: 1
   average: false
+teacher:
+  labels_train: false
+  max_hours: 10.0
 logger:
   name: csv
+  project: null
+  entity: null
+  run_name: null
+  offline: false
+  num_samples: 8
 trainer:
   accelerator: cpu
   devices: 1

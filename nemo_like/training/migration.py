@@ -1,0 +1,29 @@
+"""Brings the record of a run that an earlier release began up to today's format."""
+
+from pathlib import Path
+from typing import Any
+
+from nemo_like.errors import InputError
+from nemo_like.training.config import PATH_KEYS, flatten, read_config_file
+
+_OLDEST_VERSION = 3
+
+
+def _from_format_3(record: dict[str, Any], config: Path) -> dict[str, Any]:
+    """Such a run has its text as written, joins nothing, and replays only the speech that it names."""
+    stored = dict(flatten(read_config_file(config))) if config.exists() else {}
+    paths = {key: stored[key] for key in PATH_KEYS if key in stored and key != "out"}
+    if record["contents"]["data.replay"] is None:
+        paths["data.replay"] = "none"
+    began_with = {"data.style": "as_written", "data.join_share": 0.0, "validation.guard": False}
+    return record | {"format_version": 4, "settings": record["settings"] | began_with, "paths": paths}
+
+
+def migrated(record: dict[str, Any], config: Path) -> dict[str, Any]:
+    """`config` is the run's config.yaml."""
+    if (version := record["format_version"]) < _OLDEST_VERSION:
+        raise InputError(
+            f"{config.parent} is a run of format {version}, which no release wrote, so it cannot continue. "
+            "Give it as model.pretrained, with another out."
+        )
+    return _from_format_3(record, config) if version == 3 else record

@@ -1,0 +1,50 @@
+"""Where the starting model's labels are kept: in the cache for later runs, and in the run for a resume."""
+
+import hashlib
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from nemo_like.data.caching import cached_folder, digest_of
+from nemo_like.files import staged_folder
+from nemo_like.model import Model
+
+# Raise it when the teacher would label the same speech in another way. A run keeps the labels that it has.
+_REVISION = 2
+
+
+class LabelStore:
+    """`model` labels on `device`. Labels differ a little by processor, so those `kept_in` come first."""
+
+    def __init__(self, model: Model, device: torch.device, kept_in: Path | None = None) -> None:
+        self.model, self.device, self._kept_in = model, device, kept_in
+        self._cached: dict[str, Path] = {}
+
+    def folder(self, question: Sequence[object], label: Callable[[Path], None]) -> Path:
+        """The one that `label` fills. `question` stands for the speech and what is asked of it."""
+        model = self.model
+        tokenizer = hashlib.sha256(b"".join(model.tokenizer.files().values())).hexdigest()
+        decodes = [model.window, model.suppressed_tokens, model.suppressed_first_tokens]
+        key = digest_of([model.digest(), tokenizer, decodes, *question])
+        if self._kept_in is not None and (self._kept_in / key).is_dir():
+            return self._kept_in / key
+
+        def build(folder: Path) -> None:
+            home = model.device
+            model.network.to(self.device)
+            label(folder)
+            model.network.to(home)
+
+        self._cached[key] = cached_folder(["labels", _REVISION, key], build)
+        return self._cached[key]
+
+    def keep(self) -> None:
+        """Copies what came from the cache into the run."""
+        assert self._kept_in is not None
+        for key, folder in self._cached.items():
+            if not (self._kept_in / key).exists():
+                with staged_folder(self._kept_in / key) as staging:
+                    for file in folder.iterdir():
+                        shutil.copyfile(file, staging / file.name)
