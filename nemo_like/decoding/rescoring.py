@@ -41,8 +41,8 @@ def _leading(maps: Tensor) -> Tensor:
 class Gaze:
     """Where a decoder looked in one clip, from each layer's queries and keys in turn.
 
-    The clip's sound fills `num_frames`. With no (layer, head) pairs, some are chosen. With `with_padding`, what
-    a head spends on the frames after the sound is lost, and not spread over the sound.
+    The clip's sound fills `num_frames`. With no (layer, head) pairs, some are chosen. With `with_padding`,
+    what a head spends on the frames after the sound is lost, and not spread over the sound.
     """
 
     def __init__(self, num_frames: int, heads: Sequence[Sequence[int]], *, with_padding: bool) -> None:

@@ -13,8 +13,8 @@ from nemo_like.nn.decoder import Decoder
 
 # Takes a clip's index and its likeliest unfinished text, after each step. A text that it stops is truncated.
 StopRule = Callable[[int, Sequence[int]], bool]
-# Is shown a clip that has ended: its index, and for each layer in turn that layer's index, the queries with which
-# its tokens were chosen (heads, tokens, head width) and its keys (heads, frames, head width).
+# Is shown a clip that has ended, a layer at a time: the two indices, the queries with which its tokens were
+# chosen (heads, tokens, head width) and its keys (heads, frames, head width).
 Onlooker = Callable[[int, int, Tensor, Tensor], None]
 # Looking for the end makes the processor wait for the device, so fixed slots look only this often.
 _STEPS_BETWEEN_LOOKS = 8

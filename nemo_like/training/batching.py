@@ -68,6 +68,11 @@ class Batching:
         return self._corpus.collection.column("duration")[self._rows]
 
     @property
+    def seconds(self) -> float:
+        """Of the training audio. That of a sequential source is not known, and counts as endless."""
+        return math.inf if self.is_sequential else float(self.durations.sum())
+
+    @property
     def num_tokens(self) -> np.ndarray:
         return self._corpus.survey.columns["num_tokens"][self._rows]
 

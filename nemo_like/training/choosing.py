@@ -21,7 +21,7 @@ from nemo_like.training.validation import Validation, merit
 
 SHARES = (1.0, 0.85, 0.7, 0.55, 0.4)
 # A blend's loss may be this much higher than the least, and may give up this much of the fall in loss.
-_MAX_RISE, _MAX_GAIN_SPENT = 0.12, 0.15
+_MAX_RISE, _MAX_GAIN_SPENT = 0.12, 0.08
 # A model has learnt the new speech if it has this much of what the best step gained.
 _MIN_GAIN = 0.8
 

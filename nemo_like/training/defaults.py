@@ -10,8 +10,6 @@ from nemo_like.inference.devices import has_fast_bf16
 NEW_MODEL_SPEED_CHANGE = 0.15
 SHUFFLE_BUFFER = 1_000
 JOIN_SHARE = 0.33
-# The seconds of replay beside each second of a batch. Real speech is worth more of them.
-SHIPPED_REPLAY_RATIO, OWN_REPLAY_RATIO = 0.4, 1.0
 TEACHER_HOURS = 10.0
 
 _TINY_PARAMETERS = 38e6
@@ -39,6 +37,11 @@ def rate_factor(step: float, warmup: int, total_steps: float) -> float:
     if step < warmup:
         return min(1.0, (step + 1) / warmup)
     return 1.0 if math.isinf(total_steps) else max(0.0, (total_steps - step) / max(1, total_steps - warmup))
+
+
+def replay_ratio(train_seconds: float) -> float:
+    """For the shipped speech. A small corpus is learnt by heart, which takes more replay to offset."""
+    return round(min(max(600 / train_seconds, 0.4), 1.0), 2)
 
 
 def batch_tokens(batch_duration: float) -> float:

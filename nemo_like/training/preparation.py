@@ -122,5 +122,5 @@ def prepare(settings: Settings, device: torch.device, labels: Path) -> Prepared:
     warn_of_text_faults(
         data.train_corpus.survey.facts, is_new_model=is_new, is_restyled=bool(data.train_style)
     )
-    data.replay = course.replay()
+    data.replay = course.replay(data.batching.seconds)
     return Prepared(settings, rows, module, data, test, course, identify(settings, model, data, test))

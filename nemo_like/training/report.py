@@ -48,7 +48,8 @@ def verdict(history: Sequence[dict[str, Any]], metric: str) -> str:
 
 
 def _line(label: str, scores: dict[str, Any]) -> str:
-    interval = "{:.1f} to {:.1f}".format(*scores["wer_interval"])
+    # One utterance shows nothing of the spread.
+    interval = "{:.1f} to {:.1f}".format(*scores["wer_interval"]) * (scores["num_utterances"] > 1)
     raw = f"{scores['written_wer']:11.2f}%" if "written_wer" in scores else ""
     return f"{label:35}{scores['wer']:7.2f}%  {interval:15} {scores['cer']:6.2f}%{raw}"
 
@@ -137,6 +138,11 @@ def _on_losses(report: dict[str, Any]) -> Iterator[str]:
     if worse_at := report.get("worse_at"):
         losses = listed_losses(worse_at)
         yield f"Warning: the model is clearly worse than the starting one at {losses}. {remedy}"
+    if "joined" in (worse_at or ()) and (num_ends := report["joined"]["after"]["num_early_ends"]):
+        yield (
+            f"On joined clips it ended its text early {counted(num_ends, 'time')}. nemo_like then decodes "
+            "the rest, but other runtimes lose it."
+        )
     general = _own_general(report)
     if (
         general is not None

@@ -12,6 +12,7 @@ import torch
 
 from nemo_like.cli import main
 from nemo_like.data import loading
+from nemo_like.data.cuts import custom_fields
 from nemo_like.training.module import SpeechModule
 
 PATIENCE_SECONDS = 240
@@ -33,7 +34,7 @@ def wait_for(condition):
 
 
 def _name(cut):
-    return cut.custom["clip"]
+    return custom_fields(cut).get("clip")
 
 
 def _rank(rank, arguments, environment, trace, stop):

@@ -47,6 +47,7 @@ def common(tiny, corpus):
             "trainer.accelerator=cpu",
             "trainer.precision=32",
             "model.decode_window=fit",
+            "recipe=plain",
         ),
     ]
 

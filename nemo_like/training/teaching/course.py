@@ -15,6 +15,7 @@ from nemo_like.data.rows import Row
 from nemo_like.errors import InputError, Problem
 from nemo_like.model import Model
 from nemo_like.progress import is_first_process, notice, warn
+from nemo_like.training import defaults
 from nemo_like.training.settings import Settings
 from nemo_like.training.teaching import plans
 from nemo_like.training.teaching.batches import LESSON_FIELD
@@ -146,13 +147,14 @@ class Course:
 
         return CutSet(list(taught())), CutSet([_as_cut(model, held, one) for one in references]), lessons
 
-    def replay(self) -> Replay | None:
+    def replay(self, train_seconds: float) -> Replay | None:
         settings, ratio = self._settings, self._settings.data.replay_ratio
         if self._replay is not None:
             replay = own_replay(self.store, self._replay, ratio, settings.seed)
             self.count("data.replay", (Problem(*pair) for pair in replay.lessons.problems.items()))
             return replay
         if settings.data.replay == SHIPPED:
+            ratio = ratio or defaults.replay_ratio(train_seconds)
             return shipped_replay(self.store, ratio, settings.seed, settings.teacher.max_hours)
         return None
 

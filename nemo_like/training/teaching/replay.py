@@ -34,6 +34,7 @@ class Replay:
     # The padded seconds of replay beside each one of a batch.
     ratio: float
     seed: int
+    is_synthetic: bool = False
 
     def stream(self, encoder: Encoder, window: str, batch_duration: float) -> BatchStream:
         """Bounded in padded seconds and in tokens, as the run's own batches are."""
@@ -52,16 +53,16 @@ class Replay:
 
 def own_replay(store: LabelStore, speech: Speech, ratio: float | None, seed: int) -> Replay:
     lessons = lessons_for(store, speech, speech.clips, plans.replay, seed=seed)
-    return Replay(speech, lessons, ratio or defaults.OWN_REPLAY_RATIO, seed)
+    return Replay(speech, lessons, ratio or 1.0, seed)
 
 
-def shipped_replay(store: LabelStore, ratio: float | None, seed: int, max_hours: float) -> Replay | None:
+def shipped_replay(store: LabelStore, ratio: float, seed: int, max_hours: float) -> Replay | None:
     """None if the model can transcribe none of it. Its labels ignore the seed, so runs share them."""
     if cuts := shipped.replay_cuts(store.model):
         collection = Collection.open("data.replay", cuts, None, needs_text=False)
         speech = Speech(collection, store.model, None, max_hours=max_hours, seed=0)
         if lessons := lessons_for(store, speech, speech.clips, plans.replay, seed=0, may_fail=True):
-            return Replay(speech, lessons, ratio or defaults.SHIPPED_REPLAY_RATIO, seed)
+            return Replay(speech, lessons, ratio, seed, is_synthetic=True)
     warn(
         "the starting model can transcribe none of the speech that comes with nemo_like, so nothing is "
         "replayed. To keep what it knows, set data.replay to recordings in its languages."
