@@ -21,7 +21,9 @@ from nemo_like.training.validation import Validation, merit
 
 SHARES = (1.0, 0.85, 0.7, 0.55, 0.4)
 # A blend's loss may be this much higher than the least, and may give up this much of the fall in loss.
-_MAX_RISE, _MAX_GAIN_SPENT = 0.12, 0.08
+_MAX_RISE, _MAX_GAIN_SPENT = 0.12, 0.15
+# In nats a token. Beside a loss near zero, a rise this small is allowed whatever share of it that is.
+_SMALL_RISE = 0.02
 # A model has learnt the new speech if it has this much of what the best step gained.
 _MIN_GAIN = 0.8
 
@@ -58,7 +60,7 @@ def preferred_share(loss_of: Callable[[float], float | None], start: float | Non
         if start is None or (loss := loss_of(share)) is None:
             break
         least = min(least, loss)
-        if loss - least > min(_MAX_RISE * least, _MAX_GAIN_SPENT * max(start - least, 0.0)):
+        if loss - least > min(max(_MAX_RISE * least, _SMALL_RISE), _MAX_GAIN_SPENT * max(start - least, 0.0)):
             break
         chosen = share
     return chosen

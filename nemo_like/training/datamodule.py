@@ -132,8 +132,9 @@ class SpeechDataModule(LightningDataModule):
             speech = Speech(rows, model, assumed, max_hours=defaults.TEACHER_HOURS, seed=seed)
             self.replay = own_replay(store, speech, replay_ratio, seed)
         elif replay == SHIPPED:
-            ratio = replay_ratio or defaults.replay_ratio(self.batching.seconds)
-            self.replay = shipped_replay(store, ratio, seed, defaults.TEACHER_HOURS)
+            self.replay = shipped_replay(
+                store, self.batching.seconds, replay_ratio, seed, defaults.TEACHER_HOURS
+            )
         self.mark = Mark()
         # A run sets its own feed, and may ask for a step of no rows to come first.
         self.feed: Feed | None = None

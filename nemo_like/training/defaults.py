@@ -10,6 +10,8 @@ from nemo_like.inference.devices import has_fast_bf16
 NEW_MODEL_SPEED_CHANGE = 0.15
 SHUFFLE_BUFFER = 1_000
 JOIN_SHARE = 0.33
+# A replayed token counts as this many of the user's, since a small corpus pulls harder than it should.
+REPLAY_WEIGHT = 2.0
 TEACHER_HOURS = 10.0
 
 _TINY_PARAMETERS = 38e6
@@ -39,9 +41,13 @@ def rate_factor(step: float, warmup: int, total_steps: float) -> float:
     return 1.0 if math.isinf(total_steps) else max(0.0, (total_steps - step) / max(1, total_steps - warmup))
 
 
-def replay_ratio(train_seconds: float) -> float:
-    """For the shipped speech. A small corpus is learnt by heart, which takes more replay to offset."""
-    return round(min(max(600 / train_seconds, 0.4), 1.0), 2)
+def replay_strength(train_seconds: float) -> tuple[float, float]:
+    """The ratio and the weight of the shipped replay.
+
+    A small corpus is learnt by heart, which takes more replay to offset. A larger one gains nothing by more.
+    """
+    smallness = min(max((900 - train_seconds) / 300, 0.0), 1.0)
+    return round(0.4 + 0.6 * smallness, 2), round(REPLAY_WEIGHT * (1 + smallness), 2)
 
 
 def batch_tokens(batch_duration: float) -> float:

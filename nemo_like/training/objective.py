@@ -19,10 +19,6 @@ from nemo_like.nn.spec_augment import SpecAugment
 from nemo_like.training.teaching.batches import LessonBatch
 from nemo_like.training.validation import choosing_precision
 
-# A replayed token counts as this many of the user's, since a small corpus pulls harder than it should.
-_REPLAY_WEIGHT = 2.0
-# Synthetic speech is so clear that a model must drift further before its predictions there change.
-_SYNTHETIC_WEIGHT = 4.0
 # Of the clips in a sampled window: those padded as faster-whisper pads them.
 _BLANK_PADDED_SHARE = 0.3
 
@@ -133,8 +129,7 @@ class Objective:
         is_sampled = (
             self.window == "fit" and can_sample(self._model.network.encoder) and (batch.seed or 0) % 2
         )
-        weight = _SYNTHETIC_WEIGHT if getattr(batch, "replays_synthetic", False) else _REPLAY_WEIGHT
         replay_loss, num_replayed = _lesson_loss(
             network, replayed, SAMPLED if is_sampled else self.window, None
         )
-        return loss + weight * replay_loss, num_targets + num_replayed
+        return loss + getattr(batch, "replay_weight", 1.0) * replay_loss, num_targets + num_replayed

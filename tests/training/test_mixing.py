@@ -11,6 +11,7 @@ import pytest
 import nemo_like
 from nemo_like import InputError, SpeechModule
 from nemo_like.data import collection, parallel
+from nemo_like.data.cuts import leaves, training_texts
 from nemo_like.data.sources import Source, register_source
 from nemo_like.data.table import StoredTable
 from nemo_like.training.feed import Layout, Mark
@@ -288,3 +289,15 @@ def test_a_sequential_source_needs_validation_data_and_a_budget(train, tape, man
     for row in read_metrics(tmp_path / "budget"):
         tokens[row["epoch"]] += float(row["tokens"] or 0)
     assert all(60 <= tokens[epoch] < 90 for epoch in "01") and not tokens["2"]
+
+
+def test_a_sequential_source_is_restyled_and_joined_as_it_is_read(model, tape, manifest):
+    data = nemo_like.SpeechDataModule(model, tape, manifest, replay=None, style="model", join_share=1)
+    batch = next(iter(data.train_dataloader()))
+    assert len(batch.audio) < len(batch.sources)
+    texts = [training_texts(track.cut) for cut in batch.cuts for track in getattr(cut, "tracks", [])]
+    expected = [model.tokenizer.decode(row) for row in batch.transcript.tolist()]
+    assert texts and all(any(text in row for row in expected) for [text] in texts)
+    assert any(
+        [leaf.supervisions[0].text] != training_texts(leaf) for cut in batch.cuts for leaf in leaves(cut)
+    )

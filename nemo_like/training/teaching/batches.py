@@ -45,7 +45,7 @@ class TaughtBatch(FedBatch):
     # The batch's own rows with the teacher's targets, which then replace their text.
     distilled: LessonBatch | None = None
     replayed: LessonBatch | None = None
-    replays_synthetic: bool = False
+    replay_weight: float = 1.0
 
     def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
         distilled, replayed = (
@@ -95,5 +95,5 @@ class TaughtBatches(Dataset):
         if self._replay is not None:
             # A sequential source's batches have no place in one stream, so theirs are drawn at random.
             batch.replayed = self._replayed((order.seed or 0) if order.index is None else order.index)
-            batch.replays_synthetic = self._replay.is_synthetic
+            batch.replay_weight = self._replay.weight
         return batch

@@ -15,7 +15,6 @@ from nemo_like.data.rows import Row
 from nemo_like.errors import InputError, Problem
 from nemo_like.model import Model
 from nemo_like.progress import is_first_process, notice, warn
-from nemo_like.training import defaults
 from nemo_like.training.settings import Settings
 from nemo_like.training.teaching import plans
 from nemo_like.training.teaching.batches import LESSON_FIELD
@@ -154,8 +153,7 @@ class Course:
             self.count("data.replay", (Problem(*pair) for pair in replay.lessons.problems.items()))
             return replay
         if settings.data.replay == SHIPPED:
-            ratio = ratio or defaults.replay_ratio(train_seconds)
-            return shipped_replay(self.store, ratio, settings.seed, settings.teacher.max_hours)
+            return shipped_replay(self.store, train_seconds, ratio, settings.seed, settings.teacher.max_hours)
         return None
 
     def student_seconds(self) -> float | None:

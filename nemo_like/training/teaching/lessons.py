@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -86,6 +86,17 @@ class Lessons:
 
     def __iter__(self) -> Iterator[Lesson]:
         return iter(self._lessons)
+
+    def lean_towards_languages(self, tokens: Collection[int], share: float) -> None:
+        """Where a lesson's first target is one of these language `tokens`, gives it `share` of the weight."""
+        ids, log_probs = (tensor.clone() for tensor in self._targets)
+        for lesson, row in zip(self._lessons, self._starts, strict=False):
+            if lesson.spans and (token := lesson.tokens[lesson.first_target]) in tokens:
+                if token not in ids[row]:
+                    ids[row, -1] = token
+                mixed = (1 - share) * log_probs[row].float().exp() + share * (ids[row] == token)
+                log_probs[row] = mixed.log().clamp(min=-1e4, max=0)
+        self._targets = SoftTargets(ids, log_probs)
 
     def targets(self, numbers: Sequence[int]) -> SoftTargets:
         rows = [row for n in numbers for row in range(self._starts[n], self._starts[n + 1])]

@@ -20,6 +20,9 @@ from nemo_like.training.teaching.store import LabelStore
 from nemo_like.training.teaching.teacher import lessons_for
 
 SHIPPED, NONE = "auto", "none"
+# A teacher takes many of the shipped voices for English. Its view alone would let a model that learns an
+# accent take the accent's own language for English too.
+_TRUE_LANGUAGE_SHARE = 0.4
 
 
 def is_users_own(setting: Any) -> bool:
@@ -34,7 +37,7 @@ class Replay:
     # The padded seconds of replay beside each one of a batch.
     ratio: float
     seed: int
-    is_synthetic: bool = False
+    weight: float = defaults.REPLAY_WEIGHT
 
     def stream(self, encoder: Encoder, window: str, batch_duration: float) -> BatchStream:
         """Bounded in padded seconds and in tokens, as the run's own batches are."""
@@ -56,13 +59,18 @@ def own_replay(store: LabelStore, speech: Speech, ratio: float | None, seed: int
     return Replay(speech, lessons, ratio or 1.0, seed)
 
 
-def shipped_replay(store: LabelStore, ratio: float, seed: int, max_hours: float) -> Replay | None:
+def shipped_replay(
+    store: LabelStore, train_seconds: float, ratio: float | None, seed: int, max_hours: float
+) -> Replay | None:
     """None if the model can transcribe none of it. Its labels ignore the seed, so runs share them."""
     if cuts := shipped.replay_cuts(store.model):
         collection = Collection.open("data.replay", cuts, None, needs_text=False)
         speech = Speech(collection, store.model, None, max_hours=max_hours, seed=0)
         if lessons := lessons_for(store, speech, speech.clips, plans.replay, seed=0, may_fail=True):
-            return Replay(speech, lessons, ratio, seed, is_synthetic=True)
+            if (probe := store.model.prompt.language_probe) is not None:
+                lessons.lean_towards_languages(set(probe.tokens.values()), _TRUE_LANGUAGE_SHARE)
+            usual_ratio, weight = defaults.replay_strength(train_seconds)
+            return Replay(speech, lessons, ratio or usual_ratio, seed, weight)
     warn(
         "the starting model can transcribe none of the speech that comes with nemo_like, so nothing is "
         "replayed. To keep what it knows, set data.replay to recordings in its languages."
