@@ -189,6 +189,22 @@ def test_a_plain_trainer_gets_the_same_protection(default_run, taught, manifest)
     assert any(len(batch.audio) < len(batch.sources) for batch in seen)
 
 
+def test_the_shipped_speech_teaches_its_true_language(default_run, taught, manifest, tmp_path, monkeypatch):
+    rows = [row for row in read_jsonl(SHIPPED / "train.jsonl") if row["lang"] in ("de", "en")][::25]
+    (folder := tmp_path / "shipped").mkdir()
+    write_rows(
+        folder / "train.jsonl", [r | {"audio_filepath": str(SHIPPED / r["audio_filepath"])} for r in rows]
+    )
+    monkeypatch.setattr(shipped, "FOLDER", folder)
+    lessons = SpeechDataModule(nemo_like.load(taught), manifest).replay.lessons
+    spoken = [(number, lesson) for number, lesson in enumerate(lessons) if lesson.spans]
+    assert {lesson.language for _, lesson in spoken} > {"en"}
+    for number, lesson in spoken:
+        ids, log_probs = (tensor[0] for tensor in lessons.targets([number]))
+        weights = log_probs.float().exp()
+        assert weights[ids == lesson.tokens[lesson.first_target]].sum() > 0.39 and weights.sum() < 1.01
+
+
 def test_a_model_that_can_label_nothing_trains_with_a_warning(model, manifest, caplog, monkeypatch, tmp_path):
     monkeypatch.setenv("NEMO_LIKE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(teacher._Teacher, "_is_sound", lambda *_: False)

@@ -291,13 +291,12 @@ def test_a_sequential_source_needs_validation_data_and_a_budget(train, tape, man
     assert all(60 <= tokens[epoch] < 90 for epoch in "01") and not tokens["2"]
 
 
-def test_a_sequential_source_is_restyled_and_joined_as_it_is_read(model, tape, manifest):
-    data = nemo_like.SpeechDataModule(model, tape, manifest, replay=None, style="model", join_share=1)
+def test_a_sequential_source_is_restyled_and_joined_as_it_is_read(model, tape, manifest, monkeypatch):
+    rows = Tape.rows
+    monkeypatch.setattr(Tape, "rows", lambda *given: (row | {"text": "GO ON"} for row in rows(*given)))
+    data = nemo_like.SpeechDataModule(model, tape, manifest, replay=None, join_share=1, shuffle_buffer=20)
     batch = next(iter(data.train_dataloader()))
     assert len(batch.audio) < len(batch.sources)
-    texts = [training_texts(track.cut) for cut in batch.cuts for track in getattr(cut, "tracks", [])]
-    expected = [model.tokenizer.decode(row) for row in batch.transcript.tolist()]
-    assert texts and all(any(text in row for row in expected) for [text] in texts)
-    assert any(
-        [leaf.supervisions[0].text] != training_texts(leaf) for cut in batch.cuts for leaf in leaves(cut)
-    )
+    for cut, tokens in zip(batch.cuts, batch.transcript.tolist(), strict=True):
+        texts = [text for leaf in leaves(cut) for text in training_texts(leaf)]
+        assert model.tokenizer.decode(tokens) == " ".join(texts) and "GO ON" not in texts
