@@ -83,7 +83,7 @@ def test_each_planted_fault_is_named_and_nothing_else(tmp_path, cli):
     code, out, _ = cli("check", manifest, "--json", "--output", good)
     report = json.loads(out)
     assert code == 1 and kinds_by_row(report) == expected | {1: {"no_style"}}
-    assert report["findings"][0]["audio_filepath"] == "gone.wav"
+    assert [found["audio_filepath"] for found in report["findings"][:2]] == ["one.wav", "gone.wav"]
     again = nemo_like.check(good)
     assert again["num_errors"] == 0 and again["num_rows"] == report["num_good_rows"] == len(rows) - 15
 
@@ -150,9 +150,8 @@ def test_what_is_shared_with_another_set(tmp_path):
     assert kinds_by_row(report) == {
         row: {kind, "no_style"} if row == 1 else {kind} for row, kind in enumerate(shared, start=1)
     }
-    assert (
-        "b.jsonl row 2" in report["findings"][1]["message"] and "2 rows" in report["findings"][3]["message"]
-    )
+    messages = [found["message"] for found in report["findings"] if found["kind"] != "no_style"]
+    assert "b.jsonl row 2" in messages[1] and "2 rows" in messages[3]
 
 
 def test_what_a_model_cannot_train_on(tmp_path, model):
