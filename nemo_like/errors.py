@@ -8,6 +8,11 @@ from difflib import get_close_matches
 class InputError(ValueError):
     """A file, row or setting cannot be used. The message says which, and what to do."""
 
+    def __init__(self, message: object, kind: str | None = None) -> None:
+        super().__init__(message)
+        # For a fault of one row, what `check` calls it, such as "missing_audio".
+        self.kind = kind
+
 
 @dataclass(frozen=True)
 class Problem:

@@ -20,3 +20,5 @@ class Row:
     audio_path: str | None = None
     # What a source passes from `records` to `resolve` beside the fields, such as the audio's bytes.
     payload: Any = field(default=None, repr=False)
+    # The `kind` of the error that `problem` tells of, if it has one.
+    problem_kind: str | None = None
