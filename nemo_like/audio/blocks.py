@@ -121,7 +121,9 @@ def read_blocks(
         else:
             pieces = _from_ffmpeg(opened, offset, duration, on_damage)
         if (first := next(pieces, None)) is None:
-            raise InputError(f"{name_of(source)} has no samples. Record or export it again.")
+            raise InputError(
+                f"{name_of(source)} has no samples. Record or export it again.", kind="empty_audio"
+            )
         if channels is not None and max(channels) >= len(first[0]):
             raise InputError(
                 f"{name_of(source)} has {counted(len(first[0]), 'channel')}, so no channel {max(channels)}. "

@@ -38,7 +38,7 @@ def _opened(source: Source) -> Iterator[BinaryIO]:
             if file.seekable():
                 file.seek(0)
                 if not (head := file.read(16)):
-                    raise InputError(f"{name} is empty. Record or copy it again.")
+                    raise InputError(f"{name} is empty. Record or copy it again.", kind="empty_audio")
                 if head.removeprefix(codecs.BOM_UTF8).startswith(_PLAYLISTS):
                     raise InputError(
                         f"{name} is a playlist, which is not followed. Give the files that it names."
@@ -46,15 +46,17 @@ def _opened(source: Source) -> Iterator[BinaryIO]:
                 file.seek(0)
             yield timed_file(file)
     except FileNotFoundError:
-        raise InputError(f"{name} does not exist. Correct the path.") from None
+        raise InputError(f"{name} does not exist. Correct the path.", kind="missing_audio") from None
     except (av.FFmpegError, soundfile.SoundFileError) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
         raise InputError(
-            f"{name} is damaged or is not audio ({cause}). Export it again, as WAV or FLAC for example."
+            f"{name} is damaged or is not audio ({cause}). Export it again, as WAV or FLAC for example.",
+            kind="unreadable_audio",
         ) from None
     except OSError as error:
         raise InputError(
-            f"{name} cannot be read ({error.strerror}). Check the path and its rights."
+            f"{name} cannot be read ({error.strerror}). Check the path and its rights.",
+            kind="unreadable_audio",
         ) from None
 
 
@@ -100,7 +102,9 @@ def open_audio(source: Source, track: int = 0) -> Iterator[soundfile.SoundFile |
             return
         with _with_ffmpeg(file) as container:
             if not (tracks := container.streams.audio):
-                raise InputError(f"{name_of(source)} has no audio track. Give a file with sound.")
+                raise InputError(
+                    f"{name_of(source)} has no audio track. Give a file with sound.", kind="missing_audio"
+                )
             if track >= len(tracks):
                 raise InputError(
                     f"{name_of(source)} has {counted(len(tracks), 'audio track')}, so no track {track}. "

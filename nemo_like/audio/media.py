@@ -40,7 +40,7 @@ def probe(source: Source) -> AudioInfo:
         for position, samples, rate in packets.decode(opened, on_damage=lambda: None):
             info = AudioInfo(rate, len(samples), position + samples.shape[1])
     if info is None:
-        raise InputError(f"{source} has no samples. Record or export it again.")
+        raise InputError(f"{source} has no samples. Record or export it again.", kind="empty_audio")
     return info
 
 

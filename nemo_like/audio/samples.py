@@ -48,7 +48,7 @@ def model_blocks(blocks: Iterable[np.ndarray], sample_rate: int) -> Iterator[np.
         is_empty = False
         yield piece
     if is_empty:
-        raise InputError("the audio has no samples. Record or export it again.")
+        raise InputError("the audio has no samples. Record or export it again.", kind="empty_audio")
 
 
 def to_model_audio(blocks: Iterable[np.ndarray], sample_rate: int) -> np.ndarray:

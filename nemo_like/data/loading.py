@@ -60,7 +60,8 @@ def refuse_unless_stored(kind: object) -> None:
     if kind in ("command", "url"):
         raise InputError(
             f"its audio comes from a {kind}, and nemo_like neither runs nor fetches what data names. "
-            "Save the audio to a file and point the cut at that."
+            "Save the audio to a file and point the cut at that.",
+            kind="command" if kind == "command" else None,
         )
 
 
@@ -94,7 +95,10 @@ def _blocks(cut: Cut) -> Iterator[np.ndarray]:
 
 def require_audio(cut: Cut) -> None:
     if not cut.has_recording:
-        raise InputError("the cut has no recording. Stored features cannot be used, so attach its audio.")
+        raise InputError(
+            "the cut has no recording. Stored features cannot be used, so attach its audio.",
+            kind="missing_audio",
+        )
     for source in audio_sources(cut):
         refuse_unless_stored(source.type)
 
@@ -110,7 +114,7 @@ def audio_blocks(cut: Cut) -> Iterator[np.ndarray]:
     except MemoryError:
         raise
     except Exception as error:
-        raise InputError(_explain(error)) from error
+        raise _explained(error) from error
 
 
 def load_channels(cut: Cut) -> np.ndarray:
@@ -142,18 +146,18 @@ def load_each(cuts: Sequence[Cut]) -> list[np.ndarray | InputError]:
     return [_audio_or_error(cut) for cut in cuts]
 
 
-def _explain(error: BaseException) -> str:
+def _explained(error: BaseException) -> InputError:
     # Lhotse raises each error again at every level, with the whole cut appended to its message.
     while "[extra info]" in str(error) and error.__context__ is not None:
         error = error.__context__
     if isinstance(error, InputError):
-        return str(error)
+        return InputError(error, error.kind)
     if isinstance(error, ImportError | OSError) and ("torchaudio" in str(error) or "libc10" in str(error)):
-        return (
+        return InputError(
             f"Lhotse needs torchaudio for this cut, and it does not load ({first_line(error)}). "
             "Install the build that matches your torch, or run `pip uninstall torchaudio`."
         )
-    return (
+    return InputError(
         f"its audio did not load ({first_line(error).split(' (offset')[0]}). "
         "Check that the file is whole, and that the row's duration, rate and channels are true."
     )

@@ -64,7 +64,9 @@ def _spooled_input(folder: Path) -> Row:
     [row] = read_media([path])
     problem = row.problem and row.problem.replace(str(path), "it")
     fields = {"audio_filepath": STANDARD_INPUT}
-    return Row(_STANDARD_INPUT_NAME, fields, row.cut, problem, audio_path=str(path))
+    return Row(
+        _STANDARD_INPUT_NAME, fields, row.cut, problem, audio_path=str(path), problem_kind=row.problem_kind
+    )
 
 
 def _move_to_disk(source: AudioSource, path: Path) -> None:
@@ -183,7 +185,7 @@ def as_clip(audio: Audio, sample_rate: int | None, options: DecodeOptions, slots
     if isinstance(audio, str | os.PathLike):
         [row] = read_media([Path(audio).expanduser()])
         if row.cut is None:
-            raise InputError(row.problem)
+            raise InputError(row.problem, row.problem_kind)
         return dataclasses.replace(clip_of(row, options, None), slots=slots)
     if isinstance(audio, tuple):
         if len(audio) != 2 or not isinstance(audio[1], int | float | np.number):
@@ -196,5 +198,5 @@ def as_clip(audio: Audio, sample_rate: int | None, options: DecodeOptions, slots
     try:
         samples = from_array(audio, sample_rate, options.channel)
     except InputError as error:
-        raise InputError(f"{where}: {error}") from None
+        raise InputError(f"{where}: {error}", error.kind) from None
     return Clip(where, len(samples) / SAMPLE_RATE, lambda: samples, slots)

@@ -51,7 +51,7 @@ class TextStream(Iterator[str]):
         try:
             self._reading = Reading(model, clip, options, context)
         except InputError as error:
-            raise InputError(f"{clip.where}: {error}") from None
+            raise InputError(f"{clip.where}: {error}", error.kind) from None
         self._pieces, self._has_begun = self._all_pieces(), False
         # The last window, and its words that a seam may still drop.
         self._previous: Passage | None = None
@@ -76,7 +76,7 @@ class TextStream(Iterator[str]):
             for window in self._reading.windows():
                 yield from self._window_pieces(window)
         except InputError as error:
-            raise InputError(f"{self._where}: {error}") from None
+            raise InputError(f"{self._where}: {error}", error.kind) from None
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -169,7 +169,7 @@ class TextStream(Iterator[str]):
 
 def _row_pieces(model: Model, row: Row, options: DecodeOptions, overrides: Slots) -> Iterator[str]:
     if row.cut is None or row.problem:
-        raise InputError(f"{row.where}: {row.problem}")
+        raise InputError(f"{row.where}: {row.problem}", row.problem_kind)
     yield from TextStream(model, clip_of(row, options, overrides), options)
 
 
