@@ -1,6 +1,6 @@
 """Reads transformers' Canary and Cohere Transcribe layouts, without transformers."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -83,9 +83,11 @@ def _warn_of_unknown(section: Section, folder: Path) -> None:
 
 
 def _features(folder: Path, is_cohere: bool) -> dict[str, Any]:
-    alone, in_processor = (folder / name for name in transformers_folder.FEATURE_FILES)
-    values = read_json(in_processor).get("feature_extractor") if in_processor.exists() else None
-    section = Section("feature_extractor", values or (read_json(alone) if alone.exists() else {}))
+    alone, in_processor = (
+        transformers_folder.find_file(folder, n) for n in transformers_folder.FEATURE_FILES
+    )
+    values = read_json(in_processor).get("feature_extractor") if in_processor else None
+    section = Section("feature_extractor", values or (read_json(alone) if alone else {}))
     section.only("sampling_rate", SAMPLE_RATE)
     settings = _take(section, FEATURE_KEYS)
     settings["preemphasis"] = settings["preemphasis"] or 0.0
@@ -129,23 +131,22 @@ def _decoder(folder: Path, config: Mapping[str, Any], is_cohere: bool) -> Decode
     return DecoderConfig(**sizes, **CANARY_STYLE | style)
 
 
-def _tokenizer(folder: Path, available: Collection[str]) -> CanaryTokenizer:
-    files = transformers_folder.require_tokenizer(folder, available)
-    if files == ["tokenizer.json"]:
-        with reading(folder / files[0]):
-            return pieces_json.read(read_json(folder / files[0]))
-    return CanaryTokenizer.from_files({name: (folder / name).read_bytes() for name in files})
+def _tokenizer(files: Sequence[Path]) -> CanaryTokenizer:
+    if files[0].name == "tokenizer.json":
+        with reading(files[0]):
+            return pieces_json.read(read_json(files[0]))
+    return CanaryTokenizer.from_files({path.name: path.read_bytes() for path in files})
 
 
-def load_folder(folder: Path, config: Mapping[str, Any]) -> Model:
-    available = {path.name for path in folder.iterdir()}
+def load_folder(folder: Path, config: Mapping[str, Any], spares: Sequence[Path]) -> Model:
+    """`spares` may have the tokenizer, if the folder has none."""
     is_cohere = config["model_type"] == "cohere_asr"
     with reading(folder):
         decoder = _decoder(folder, config, is_cohere)
         encoder = _encoder(config, is_cohere) | _features(folder, is_cohere)
         encoder |= {"output_width": decoder.width, "always_project": is_cohere}
-        tokenizer = _tokenizer(folder, available)
-        weights = transformers_folder.read_weights(folder, available, names.our_name)
+        tokenizer = _tokenizer(transformers_folder.require_tokenizer(folder, spares))
+        weights = transformers_folder.read_weights(folder, names.our_name)
         # transformers computes these itself, whatever the checkpoint holds.
         weights[names.MEL_FILTERS] = mel_filters(encoder["num_mels"], encoder["fft_size"])
         weights[names.WINDOW] = torch.hann_window(encoder["window_size"], periodic=False)

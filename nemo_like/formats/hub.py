@@ -2,23 +2,35 @@
 
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from nemo_like.errors import InputError, first_line
 from nemo_like.files import read_json
 from nemo_like.formats import native, transformers_folder
-from nemo_like.progress import notice
+from nemo_like.formats.transformers_folder import CONFIG_FILE, GENERATION_FILE, files_in
+from nemo_like.progress import notice, warn
 
 _ADAPTER_CONFIG, _OUR_ADAPTER = "adapter_config.json", "nemo_like_adapter.json"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w.+-]*(/\w[\w.+-]*)*)?", flags=re.ASCII)
+# A network that drops what is sent would otherwise keep us from the cache for minutes.
+_TIMEOUT_SECONDS = 10
 
 
 def is_hub_id(name: str) -> bool:
-    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, flags=re.ASCII) is not None
+    """With or without `@revision`, which is a branch, a tag or a commit."""
+    return _HUB_ID.fullmatch(name) is not None
 
 
-def _archives(available: Collection[str]) -> list[str]:
+def split_revision(name: str) -> tuple[str, str | None]:
+    """A local path is left whole."""
+    repo_id, _, revision = name.partition("@")
+    return (repo_id, revision) if revision and is_hub_id(name) and not Path(name).exists() else (name, None)
+
+
+def _archive(available: Collection[str]) -> str | None:
     """An archive is preferred to the same model for transformers, which leaves out its aligner."""
-    return sorted(name for name in available if name.endswith(".nemo") and "/" not in name)
+    return min((name for name in available if name.endswith(".nemo") and "/" not in name), default=None)
 
 
 def _adapter_files(available: Collection[str], folder: Path) -> Iterator[str]:
@@ -27,6 +39,8 @@ def _adapter_files(available: Collection[str], folder: Path) -> Iterator[str]:
         yield _OUR_ADAPTER
         yield "vocabulary.safetensors"
         yield from read_json(folder / _OUR_ADAPTER)["model"]["tokenizer"]["files"]
+    elif GENERATION_FILE in available:
+        yield GENERATION_FILE
     # Last, so that a download that was cut off never looks whole.
     is_old = "adapter_model.bin" in available and "adapter_model.safetensors" not in available
     yield "adapter_model.bin" if is_old else "adapter_model.safetensors"
@@ -38,17 +52,19 @@ def _needed_files(available: Collection[str], folder: Path) -> Iterator[str]:
         yield native.DESCRIPTION_FILE
         yield from native.other_files(read_json(folder / native.DESCRIPTION_FILE))
         return
-    if archives := _archives(available):
-        yield archives[0]
+    if archive := _archive(available):
+        yield archive
         return
     # A repository may hold a merged model too, which needs no base.
     if _ADAPTER_CONFIG in available and transformers_folder.weights_entry(available) is None:
         yield from _adapter_files(available, folder)
         return
-    yield transformers_folder.CONFIG_FILE
+    yield CONFIG_FILE
+    if CONFIG_FILE not in available:
+        return
     # Refuses another kind of model before its weights are downloaded.
-    transformers_folder.read_config(folder / transformers_folder.CONFIG_FILE)
-    yield transformers_folder.GENERATION_FILE
+    transformers_folder.read_config(folder / CONFIG_FILE)
+    yield GENERATION_FILE
     yield from (name for name in transformers_folder.FEATURE_FILES if name in available)
     yield from transformers_folder.tokenizer_files(available)
     entry = transformers_folder.weights_entry(available)
@@ -57,55 +73,100 @@ def _needed_files(available: Collection[str], folder: Path) -> Iterator[str]:
         yield from transformers_folder.weight_files(folder / entry)
 
 
-def _cached_folder(repo_id: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
+def cache_folders(name: str) -> list[Path]:
+    """The repository's. The Hub ignores letter case, but the cache keeps each spelling apart."""
+    from huggingface_hub import constants
 
-    archive = f"{repo_id.split('/')[1]}.nemo"
-    for marker in (native.DESCRIPTION_FILE, archive, transformers_folder.CONFIG_FILE, _ADAPTER_CONFIG):
-        if isinstance(path := try_to_load_from_cache(repo_id, marker), str):
-            return Path(path).parent
-    return None
+    own = f"models--{split_revision(name)[0].replace('/', '--')}"
+    folders = (path for path in Path(constants.HF_HUB_CACHE).glob("*") if path.name.lower() == own.lower())
+    return sorted(folders, key=lambda path: path.name != own)
 
 
-def _download(repo_id: str) -> Path:
-    from huggingface_hub import hf_hub_download, list_repo_files
+def snapshots(name: str) -> list[Path]:
+    """Every commit of the repository that the cache has files of, the last downloaded first."""
+    found = (path for folder in cache_folders(name) for path in folder.glob("snapshots/*/"))
+    return sorted(found, key=lambda path: path.stat().st_mtime, reverse=True)
 
-    available = list_repo_files(repo_id)
-    candidates = (
-        native.DESCRIPTION_FILE,
-        *_archives(available),
-        transformers_folder.CONFIG_FILE,
-        _ADAPTER_CONFIG,
-    )
-    if not (markers := [name for name in candidates if name in available]):
-        raise InputError(
-            f"{repo_id} on the Hub has no config.json or .nemo file. Give a speech-to-text model."
-        )
-    notice(f"Downloading {repo_id} from the Hugging Face Hub.")
-    folder = Path(hf_hub_download(repo_id, markers[0])).parent
-    for name in _needed_files(available, folder):
-        if name in available:
-            # The folder is named after its commit, so all the files come from the same one.
-            hf_hub_download(repo_id, name, revision=folder.name)
+
+def named_snapshots(name: str) -> list[Path]:
+    """Those that are known to be of its revision, or else of the main branch."""
+    revision = split_revision(name)[1] or "main"
+    refs = (folder / "refs" / revision for folder in cache_folders(name))
+    commits = [ref.read_text().strip() for ref in refs if ref.is_file()]
+    if not commits and re.fullmatch("[0-9a-f]{7,40}", revision):
+        commits = [revision]
+    return [path for commit in commits for path in snapshots(name) if path.name.startswith(commit)]
+
+
+def _missing_files(snapshot: Path) -> set[str]:
+    available = files_in(snapshot)
+    missing = set(_needed_files(available, snapshot)) - available
+    # Where the client notes the files that it asked for and the commit lacks. Older models have no such file.
+    if (snapshot.parents[1] / ".no_exist" / snapshot.name / GENERATION_FILE).exists():
+        missing.discard(GENERATION_FILE)
+    return missing
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download, model_info
+    from huggingface_hub.errors import EntryNotFoundError
+
+    repo_id, revision = split_revision(name)
+    listing = model_info(repo_id, revision=revision, timeout=_TIMEOUT_SECONDS).siblings
+    available = {file.rfilename for file in listing or ()}
+    candidates = (native.DESCRIPTION_FILE, _archive(available), CONFIG_FILE, _ADAPTER_CONFIG)
+    if not (markers := [file for file in candidates if file is not None and file in available]):
+        raise InputError(f"{name} on the Hub has no config.json or .nemo file. Give a speech-to-text model.")
+    notice(f"Downloading {name} from the Hugging Face Hub.")
+    folder = Path(hf_hub_download(repo_id, markers[0], revision=revision)).parent
+    for file in _needed_files(available, folder):
+        # The folder is named after its commit, so all the files come from the same one.
+        if file in available:
+            hf_hub_download(repo_id, file, revision=folder.name)
+        elif file == GENERATION_FILE:
+            with suppress(EntryNotFoundError):  # Only so that the cache notes its absence.
+                hf_hub_download(repo_id, file, revision=folder.name)
     return folder
 
 
-def fetch(repo_id: str) -> Path:
-    """A cached model is used as it is, with no network call."""
-    cached, missing = _cached_folder(repo_id), None
-    if cached is not None:
-        available = {path.name for path in cached.iterdir()}
-        missing = {name for name in _needed_files(available, cached) if name not in available}
-        if not missing:
-            return cached
+def _best_offline(name: str) -> Path | None:
+    """Never another revision than one that is named."""
+    named = named_snapshots(name)
+    for snapshot in named if split_revision(name)[1] else [*named, *snapshots(name)]:
+        missing = _missing_files(snapshot)
+        # Its tokenizer may have come with another commit, or come with an adapter.
+        tokenizer = transformers_folder.tokenizer_files(files_in(snapshot))
+        if missing - {GENERATION_FILE, *tokenizer} or (missing and not (snapshot / CONFIG_FILE).exists()):
+            continue
+        if snapshot not in named:
+            warn(f"the Hub did not supply {name}, so its cached commit {snapshot.name[:7]} is used.")
+        if GENERATION_FILE in missing:
+            warn(f"the cached {name} has no {GENERATION_FILE}, so any language saved in that is not known.")
+        return snapshot
+    return None
+
+
+def _snapshot(name: str) -> Path:
+    for snapshot in named_snapshots(name):
+        if not _missing_files(snapshot):
+            return snapshot
     try:
-        return _download(repo_id)
+        return _download(name)
     except InputError:
         raise
     except Exception as error:  # The client raises its own errors and those of its HTTP library.
-        if cached is not None and missing == {transformers_folder.GENERATION_FILE}:
-            return cached  # Older models have no such file.
+        if (cached := _best_offline(name)) is not None:
+            return cached
+        state = "is only partly in the cache" if named_snapshots(name) else "is not a folder here"
         raise InputError(
-            f"{repo_id} is not a folder here, and the Hub did not supply it ({first_line(error)}). "
+            f"{name} {state}, and the Hub did not supply it ({first_line(error)}). "
             "Check the name and the connection; a private model needs `hf auth login`."
         ) from error
+
+
+def fetch(name: str) -> Path:
+    """Its folder, or its archive. A model that is whole in the cache is used with no network call."""
+    folder = _snapshot(name)
+    available = files_in(folder)
+    archive = None if native.DESCRIPTION_FILE in available else _archive(available)
+    return folder / archive if archive else folder

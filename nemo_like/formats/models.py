@@ -1,7 +1,8 @@
-"""Opens whatever MODEL names."""
+"""Opens whatever MODEL names, and lists the files that it is read from."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from nemo_like.errors import InputError
@@ -12,6 +13,7 @@ from nemo_like.formats import (
     native,
     nemo_import,
     peft,
+    provenance,
     transformers_folder,
     whisper_import,
 )
@@ -29,10 +31,13 @@ def _find(name: PathLike) -> Path:
     return hub.fetch(os.fspath(name))
 
 
-def _read(name: PathLike, load_base: Callable[[str], Model]) -> Model:
+def _read(
+    name: PathLike, load_base: Callable[[str, Sequence[Path]], Model], spares: Sequence[Path] = ()
+) -> Model:
+    """`spares` are folders that may have a tokenizer, if the model has none. An adapter gives its own."""
     path = _find(name)
     if path.is_file() and path.suffix.lower() == ".ckpt":
-        return native.load_checkpoint(path, load_base)
+        return native.load_checkpoint(path, lambda base: load_base(base, ()))
     if path.is_file() and path.suffix.lower() == ".nemo":
         return nemo_import.load_archive(path)
     for folder in (path, path / native.RUN_MODEL_FOLDER):
@@ -42,11 +47,16 @@ def _read(name: PathLike, load_base: Callable[[str], Model]) -> Model:
         return nemo_import.load_archive(archives[0])
     # Before config.json, which transformers' Trainer may leave beside an adapter.
     if (path / peft.CONFIG_FILE).is_file():
-        return peft.load_folder(path, load_base(peft.base_of(path)))
+        return peft.load_folder(path, load_base(peft.base_of(path), transformers_folder.homes_of(path)))
     if (path / transformers_folder.CONFIG_FILE).is_file():
         config = transformers_folder.read_config(path / transformers_folder.CONFIG_FILE)
-        return (whisper_import if config["model_type"] == "whisper" else canary_import).load_folder(
-            path, config
+        family = whisper_import if config["model_type"] == "whisper" else canary_import
+        # A script that loads the weights and the processor apart can leave them in two commits' folders.
+        commits = [] if Path(name).expanduser().exists() else hub.snapshots(os.fspath(name))
+        return family.load_folder(path, config, [*spares, *commits])
+    if checkpoints := sorted(path.glob("checkpoint-*/"), key=lambda one: (len(one.name), one.name)):
+        raise InputError(
+            f"{name} holds no final model. Give one of its checkpoints, such as {checkpoints[-1]}."
         )
     raise InputError(
         f"{name} is not a model. Give a training run's folder, a saved model's, one from transformers, "
@@ -59,19 +69,19 @@ def _origin(name: PathLike) -> str:
     return str(path.absolute()) if path.exists() else os.fspath(name)
 
 
-def _load(name: PathLike, adapters: tuple[str, ...]) -> Model:
-    def load_base(base: str) -> Model:
+def _load(name: PathLike, adapters: tuple[str, ...], spares: Sequence[Path] = ()) -> Model:
+    def load_base(base: str, own_spares: Sequence[Path]) -> Model:
         if _origin(base) in (chain := (*adapters, _origin(name))):
             raise InputError(f"{name} is an adapter of itself. Set its base_model_name_or_path.")
         try:
-            return _load(base, chain)
+            return _load(base, chain, own_spares)
         except InputError as error:
             raise InputError(
                 f"{name} holds only an adapter, and its base model did not load: {error} If that has moved, "
                 "use the run's folder, or nemo_like.load(BASE, adapter=...)."
             ) from None
 
-    model = _read(name, load_base)
+    model = _read(name, load_base, spares)
     model.origin = _origin(name)
     return model
 
@@ -83,6 +93,40 @@ def load_model(name: PathLike, adapter: PathLike | None = None) -> Model:
     path = _find(adapter)
     if not (path.suffix.lower() == ".ckpt" or (path / peft.CONFIG_FILE).is_file()):
         raise InputError(f"{adapter} is not an adapter. Give a folder with {peft.CONFIG_FILE}.")
-    model = _read(adapter, lambda _: _load(name, ()))
+    model = _read(adapter, lambda _, spares: _load(name, (), spares))
     model.origin = _origin(adapter)
     return model
+
+
+def _parts(name: str) -> tuple[list[Path], list[Path]]:
+    """The model's own files and folders, and those of them that may name a base model."""
+    if not (path := Path(name).expanduser()).exists():
+        return (hub.cache_folders(name), hub.snapshots(name)) if hub.is_hub_id(name) else ([], [])
+    files = [path.absolute()]
+    if (run := provenance.run_of(path.resolve())) is not None:
+        files.append(run)
+    for home in transformers_folder.homes_of(path)[1:]:
+        names = [transformers_folder.GENERATION_FILE, *transformers_folder.FEATURE_FILES]
+        names += [
+            "tokenizer_config.json",
+            *transformers_folder.tokenizer_files(transformers_folder.files_in(home)),
+        ]
+        files += [home / name for name in names if (home / name).is_file()]
+    return files, [path]
+
+
+def model_files(model: PathLike) -> list[Path]:
+    """The local files and folders that belong to a MODEL argument, which no output may replace.
+
+    Nothing is downloaded and no weights are read. What is wrong with a model is told when it is loaded.
+    """
+    files, names = [], [_origin(model)]
+    for name in names:  # It grows by each adapter's base.
+        own, places = _parts(name)
+        files += own
+        for place in places:
+            with suppress(InputError):
+                is_checkpoint = place.is_file() and place.suffix.lower() == ".ckpt"
+                base = native.base_of_checkpoint(place) if is_checkpoint else peft.base_of(place)
+                names += [_origin(base)] if base and _origin(base) not in names else []
+    return list(dict.fromkeys(files))

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nemo_like import parts
@@ -114,6 +115,15 @@ def checkpoint_entry(model: Model, adapter: Adapter | None = None) -> dict[str, 
         "tokenizer_files": model.tokenizer.files(),
         "adapter": adapter and adapter.plain_values() | {"tables": adapter.tables},
     }
+
+
+def base_of_checkpoint(path: Path) -> str | None:
+    """The model that it adapts, if it holds only an adapter. Its tensors are mapped, and never read."""
+    with reading(path):
+        adapter = torch.load(path, map_location="cpu", weights_only=True, mmap=True)[CHECKPOINT_KEY][
+            "adapter"
+        ]
+        return adapter["base"] if adapter else None
 
 
 def load_checkpoint(path: Path, load_base: Callable[[str], Model]) -> Model:

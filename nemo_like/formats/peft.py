@@ -12,7 +12,7 @@ from nemo_like.errors import InputError
 from nemo_like.files import read_json, require_version, staged_folder, write_json
 from nemo_like.formats import native, whisper_names
 from nemo_like.formats.adapters import Adapter
-from nemo_like.formats.hub import is_hub_id
+from nemo_like.formats.hub import is_hub_id, split_revision
 from nemo_like.formats.weights import read_tensors, reading, write_tensors
 from nemo_like.model import Model
 from nemo_like.nn.lora import DOWN, UP
@@ -41,7 +41,8 @@ def save_folder(adapter: Adapter, model: Model, folder: Path) -> None:
         layers.add(layer)
         tensors[f"{_PREFIX}{layer}.{_PARTS[part]}"] = tensor
     rank = min(next(iter(tensors.values())).shape)
-    config = {"peft_type": "LORA", "base_model_name_or_path": adapter.base, "r": rank}
+    base, revision = split_revision(adapter.base)
+    config = {"peft_type": "LORA", "base_model_name_or_path": base, "revision": revision, "r": rank}
     config |= {"lora_alpha": adapter.scale * rank, "target_modules": sorted(layers), "inference_mode": True}
     own = {name: value for name, value in adapter.plain_values().items() if name not in ("base", "scale")}
     with staged_folder(folder) as staging:
@@ -94,10 +95,15 @@ def _read_layers(
     return layers, scales
 
 
+def _base_in(config: dict[str, Any]) -> str:
+    base, revision = str(config.get("base_model_name_or_path")), config.get("revision")
+    return f"{base}@{revision}" if revision and is_hub_id(base) and not Path(base).exists() else base
+
+
 def base_of(folder: Path) -> str:
-    if not (base := read_json(folder / CONFIG_FILE).get("base_model_name_or_path")):
+    if not (config := read_json(folder / CONFIG_FILE)).get("base_model_name_or_path"):
         raise InputError(f"{folder / CONFIG_FILE} names no base model. Set its base_model_name_or_path.")
-    return str(base)
+    return _base_in(config)
 
 
 def read_adapter(folder: Path, base: Model) -> tuple[Adapter, dict[str, Any] | None]:
@@ -106,7 +112,7 @@ def read_adapter(folder: Path, base: Model) -> tuple[Adapter, dict[str, Any] | N
     own = read_json(folder / _OWN_FILE) if (folder / _OWN_FILE).exists() else None
     with reading(folder):
         _require_plain_lora(config)
-        name = str(config.get("base_model_name_or_path"))
+        name = _base_in(config)
         layers, scales = _read_layers(folder, config, whisper_names.our_name if _is_whisper(base) else str)
         if own is None:
             for layer, scale in scales.items():
@@ -123,7 +129,7 @@ def read_adapter(folder: Path, base: Model) -> tuple[Adapter, dict[str, Any] | N
 def load_folder(folder: Path, base: Model) -> Model:
     adapter, description = read_adapter(folder, base)
     with reading(folder):
-        names = (adapter.base, str(base.origin))
+        names = [split_revision(name)[0] for name in (adapter.base, str(base.origin))]
         # Without a digest, only the name tells apart models of one size, such as tiny and tiny.en.
         is_named = all(is_hub_id(name) and not Path(name).exists() for name in names)
         if adapter.base_digest is None and is_named and names[0].lower() != names[1].lower():

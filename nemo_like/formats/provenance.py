@@ -70,15 +70,18 @@ def _licence_in(metadata: dict[str, Any]) -> dict[str, str] | None:
     return licence if "license" in licence else None
 
 
-def _from_hub(repo_id: str) -> Provenance:
+def _from_hub(name: str) -> Provenance:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    card = try_to_load_from_cache(repo_id, "README.md")
+    repo_id, revision = hub.split_revision(name)
+    # Asking for a branch would move it in the cache to a newer commit, which has no weights there.
+    revision = next((snapshot.name for snapshot in hub.named_snapshots(name)), revision)
+    card = try_to_load_from_cache(repo_id, "README.md", revision=revision)
     if not isinstance(card, str) and repo_id in _KNOWN_LICENCES:
         return Provenance(base=repo_id, licence={"license": _KNOWN_LICENCES[repo_id]})
     if not isinstance(card, str):
         try:
-            card = hf_hub_download(repo_id, "README.md")
+            card = hf_hub_download(repo_id, "README.md", revision=revision)
         except Exception:  # Offline, or it has no card. Ours then says that the licence is not known.
             return Provenance(base=repo_id)
     return Provenance(base=repo_id, licence=_licence_in(_card_metadata(Path(card))))
@@ -86,10 +89,7 @@ def _from_hub(repo_id: str) -> Provenance:
 
 def _is_on_hub(name: str) -> bool:
     """A folder that has gone, such as runs/first, looks like a Hub id too, and must not reach a card."""
-    from huggingface_hub import constants
-
-    cached = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
-    return hub.is_hub_id(name) and (name in _KNOWN_LICENCES or cached.is_dir())
+    return hub.is_hub_id(name) and (name in _KNOWN_LICENCES or bool(hub.cache_folders(name)))
 
 
 def _from_files(path: Path) -> Provenance:
@@ -103,7 +103,7 @@ def _from_files(path: Path) -> Provenance:
     return Provenance(base=base, licence=_licence_in(metadata), is_trained=base is not None)
 
 
-def _run_of(path: Path) -> Path | None:
+def run_of(path: Path) -> Path | None:
     """A run's models lie at most three levels below it, and an export kept among them is not one."""
     is_ours = path.suffix == ".ckpt" or any(
         (path / name).is_file() for name in (native.DESCRIPTION_FILE, _ADAPTER_FILE)
@@ -134,7 +134,7 @@ def trace(name: PathLike, depth: int = 0) -> Provenance:
         return _from_hub(os.fspath(name)) if _is_on_hub(os.fspath(name)) else Provenance()
     # A cached file is a link to a blob that has no name, so only folders are resolved.
     path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
-    if (run := _run_of(path)) is not None and depth < _MAX_ANCESTORS:
+    if (run := run_of(path)) is not None and depth < _MAX_ANCESTORS:
         return _from_run(run, path, depth)
     if (path / _ADAPTER_FILE).is_file() and depth < _MAX_ANCESTORS:
         return trace(

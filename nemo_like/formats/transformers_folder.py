@@ -1,6 +1,7 @@
 """The files of a transformers folder that every family has."""
 
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,22 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+
+
+def files_in(folder: Path) -> set[str]:
+    """A link whose target has gone, as in a cache that was half cleared, is not a file."""
+    return {path.name for path in folder.iterdir() if path.is_file()}
+
+
+def homes_of(folder: Path) -> list[Path]:
+    """Where a model's small files may lie: a Trainer's script saves the processor above the checkpoints."""
+    real = folder.resolve()
+    is_checkpoint = re.search(r"checkpoint-\d+", real.name) or (real / "trainer_state.json").is_file()
+    return [folder, real.parent] if is_checkpoint else [folder]
+
+
+def find_file(folder: Path, name: str) -> Path | None:
+    return next((home / name for home in homes_of(folder) if (home / name).is_file()), None)
 
 
 def weights_entry(available: Collection[str]) -> str | None:
@@ -47,9 +64,17 @@ def tokenizer_files(available: Collection[str]) -> list[str]:
     )
 
 
-def require_tokenizer(folder: Path, available: Collection[str]) -> list[str]:
-    files = tokenizer_files(available)
-    if not set(files) <= set(available):
+def find_tokenizer(folder: Path, spares: Sequence[Path] = ()) -> list[Path]:
+    """Its files, from the first place that has them all. `spares` are looked in last."""
+    for home in (*homes_of(folder), *spares):
+        available = files_in(home)
+        if set(names := tokenizer_files(available)) <= available:
+            return [home / name for name in names]
+    return []
+
+
+def require_tokenizer(folder: Path, spares: Sequence[Path]) -> list[Path]:
+    if not (files := find_tokenizer(folder, spares)):
         raise InputError(
             f"{folder} has no tokenizer. Copy in tokenizer.json from the model that it came from."
         )
@@ -66,8 +91,8 @@ def read_config(path: Path) -> dict[str, Any]:
     return config
 
 
-def read_weights(folder: Path, available: Collection[str], rename: Callable[[str], str]) -> dict[str, Tensor]:
-    entry = weights_entry(available)
+def read_weights(folder: Path, rename: Callable[[str], str]) -> dict[str, Tensor]:
+    entry = weights_entry(files_in(folder))
     if entry is None:
         raise InputError(f"{folder} has no weights. Put model.safetensors, or its shards and index, there.")
     files = weight_files(folder / entry)

@@ -1,7 +1,7 @@
 """Reads a Whisper model from a transformers folder, without transformers."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -39,12 +39,11 @@ def _cached_mel_filters(num_mels: int) -> Tensor:
     return filters
 
 
-def _read_tokenizer(folder: Path, available: Collection[str]) -> WhisperTokenizer:
-    files = transformers_folder.require_tokenizer(folder, available)
+def _read_tokenizer(files: Sequence[Path]) -> WhisperTokenizer:
     if len(files) == 1:
-        with reading(folder / files[0]):
-            return WhisperTokenizer(read_text(folder / files[0]))
-    vocab, merges, added = (folder / name for name in files)
+        with reading(files[0]):
+            return WhisperTokenizer(read_text(files[0]))
+    vocab, merges, added = files
     bpe = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(str(vocab), str(merges)))
     bpe.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     bpe.decoder = tokenizers.decoders.ByteLevel()
@@ -60,16 +59,21 @@ def _read_tokenizer(folder: Path, available: Collection[str]) -> WhisperTokenize
     return WhisperTokenizer(bpe.to_str())
 
 
-def load_folder(folder: Path, config: dict[str, Any]) -> Model:
-    available = {path.name for path in folder.iterdir()}
+def read_generation(folder: Path) -> dict[str, Any]:
+    path = transformers_folder.find_file(folder, GENERATION_FILE)
+    return {} if path is None else read_json(path)
+
+
+def load_folder(folder: Path, config: dict[str, Any], spares: Sequence[Path]) -> Model:
+    """`spares` may have the tokenizer, if the folder has none."""
     # Older checkpoints keep the decoding settings in config.json.
-    generation = config | (read_json(folder / GENERATION_FILE) if GENERATION_FILE in available else {})
+    generation = config | read_generation(folder)
     with reading(folder):
         Section("config", config).only("activation_function", "gelu")
         encoder = {ours: config[key] for ours, key in names.ENCODER_KEYS.items()}
         decoder = DecoderConfig(**{ours: config[key] for ours, key in names.DECODER_KEYS.items()})
-        tokenizer = _read_tokenizer(folder, available)
-        weights = transformers_folder.read_weights(folder, available, names.our_name)
+        tokenizer = _read_tokenizer(transformers_folder.require_tokenizer(folder, spares))
+        weights = transformers_folder.read_weights(folder, names.our_name)
         drop_tied_output(weights, "proj_out.weight")
         weights[names.MEL_FILTERS] = _cached_mel_filters(int(encoder["num_mels"]))
         network = build_network(WhisperEncoder, encoder, decoder, weights)

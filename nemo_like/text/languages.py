@@ -18,7 +18,8 @@ _NAMES = """
     russian:ru sanskrit:sa serbian:sr shona:sn sindhi:sd sinhala:si slovak:sk slovenian:sl somali:so
     spanish:es sundanese:su swahili:sw swedish:sv tagalog:tl tajik:tg tamil:ta tatar:tt telugu:te thai:th
     tibetan:bo turkish:tr turkmen:tk ukrainian:uk urdu:ur uzbek:uz vietnamese:vi welsh:cy yiddish:yi yoruba:yo
-    fil:tl iw:he jv:jw nb:no
+    castilian:es flemish:nl letzeburgesch:lb moldavian:ro moldovan:ro panjabi:pa pushto:ps sinhalese:si
+    valencian:ca fil:tl iw:he jv:jw nb:no
 """
 _ALIASES = dict(pair.split(":") for pair in _NAMES.split())
 
@@ -46,5 +47,6 @@ def resolve_language(written: object, known: Collection[str], field: str) -> str
             return codes[spelling]
     raise InputError(
         f"{field} is {str(written)[:40]!r}, a language that this model lacks. "
-        f"Use one of: {' '.join(sorted(known))}. Training can add one, with model.add_languages."
+        f"Use one of: {' '.join(sorted(known))}. Training can add one, with model.add_languages.",
+        kind="unknown_language",
     )

@@ -100,7 +100,8 @@ class PromptFormat:
         if slots["source_lang"] is None:
             raise InputError(
                 "it has no language. Give the row a lang or source_lang field, or set --language "
-                f"(data.language in training), to one of: {' '.join(sorted(self.languages))}."
+                f"(data.language in training), to one of: {' '.join(sorted(self.languages))}.",
+                kind="no_language",
             )
 
     def encode(self, slots: Slots) -> list[int]:

@@ -43,7 +43,8 @@ class WhisperPrompt(PromptFormat):
             if source not in (None, target):
                 raise InputError(
                     f"Whisper cannot translate {source} into {target}. "
-                    "Set the target language to en, or leave it out."
+                    "Set the target language to en, or leave it out.",
+                    kind="unknown_language",
                 )
             resolved["source_lang"] = target
         return resolved

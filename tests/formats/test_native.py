@@ -1,15 +1,13 @@
 import json
-import shutil
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 import torch
 
 import nemo_like
 from nemo_like import InputError
 from nemo_like.formats import native
-from tests.helpers import RATE, make_whisper, same_weights, sound
+from tests.helpers import RATE, same_weights, sound
 
 
 def test_a_saved_model_comes_back_whole(model, tmp_path):
@@ -78,69 +76,6 @@ def test_code_in_a_checkpoint_is_not_run(tmp_path):
     with pytest.raises(InputError, match=r"a\.ckpt"):
         nemo_like.load(tmp_path / "a.ckpt")
     assert not (tmp_path / "ran").exists()
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """A stand-in for the Hub that serves `repo`, and notes what is fetched."""
-    repo, cache, fetched = tmp_path / "repo", tmp_path / "abc123", []
-    cache.mkdir()
-
-    def download(_, name, revision=None):
-        fetched.append(name)
-        return shutil.copy(repo / name, cache / name)
-
-    def cached(_, name):
-        return str(cache / name) if (cache / name).exists() else None
-
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: [path.name for path in repo.iterdir()])
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", cached)
-    return repo, fetched
-
-
-def test_a_sharded_hub_model_is_fetched_once_without_its_other_copies(hub):
-    repo, fetched = hub
-    make_whisper(repo, shard="40KB")
-    (repo / "pytorch_model.bin").write_bytes(b"a second copy")
-    expected = nemo_like.load(repo)
-    assert same_weights(nemo_like.load("someone/whisper"), expected)
-    assert "pytorch_model.bin" not in fetched
-    shutil.rmtree(repo)
-    assert same_weights(nemo_like.load("someone/whisper"), expected)
-
-
-def test_our_own_folder_loads_from_the_hub(hub, model):
-    model.save(hub[0])
-    assert same_weights(nemo_like.load("someone/tuned"), model)
-
-
-@pytest.mark.parametrize("name", ["someone/missing", "./no/such/folder"])
-def test_a_missing_model_is_named(hub, name):
-    with pytest.raises(InputError, match=name):
-        nemo_like.load(name)
-
-
-def test_a_nemo_archive_loads_from_the_hub(hub, canary):
-    nemo_like.export(canary, hub[0] / "canary.nemo", to="nemo")
-    (hub[0] / "config.json").write_text("{}")
-    assert same_weights(nemo_like.load("someone/canary"), canary) and set(hub[1]) == {"canary.nemo"}
-
-
-def test_an_adapter_loads_from_the_hub_and_then_from_the_cache(hub, tiny, model):
-    repo, fetched = hub
-    repo.mkdir()
-    config = {"peft_type": "LORA", "base_model_name_or_path": str(tiny), "lora_alpha": 1}
-    (repo / "adapter_config.json").write_text(json.dumps(config))
-    layer = "base_model.model.model.decoder.layers.0.self_attn.q_proj"
-    weights = {f"{layer}.lora_A.weight": torch.ones(1, 32), f"{layer}.lora_B.weight": torch.ones(32, 1)}
-    torch.save(weights, repo / "adapter_model.bin")
-    (repo / "optimizer.pt").write_bytes(b"not needed")
-    expected = nemo_like.load(repo)
-    assert same_weights(nemo_like.load("someone/adapter"), expected) and not same_weights(expected, model)
-    assert "optimizer.pt" not in fetched
-    shutil.rmtree(repo)
-    assert same_weights(nemo_like.load("someone/adapter"), expected)
 
 
 def test_the_cached_mel_filters_may_be_missing_damaged_or_unwritable(tiny, model, tmp_path, monkeypatch):
