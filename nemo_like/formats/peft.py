@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nemo_like.errors import InputError
 from nemo_like.files import read_json, require_version, staged_folder, write_json
-from nemo_like.formats import native, whisper_names
+from nemo_like.formats import native, whisper_import, whisper_names
 from nemo_like.formats.adapters import Adapter
 from nemo_like.formats.hub import is_hub_id, split_revision
 from nemo_like.formats.weights import read_tensors, reading, write_tensors
@@ -141,4 +141,7 @@ def load_folder(folder: Path, base: Model) -> Model:
             files = {
                 name: (folder / Path(name).name).read_bytes() for name in description["tokenizer"]["files"]
             }
-        return native.build(description, files, weights, base.attachments)
+        model = native.build(description, files, weights, base.attachments)
+        if not (folder / _OWN_FILE).exists():
+            whisper_import.obey_generation(model.prompt, folder, {})
+        return model

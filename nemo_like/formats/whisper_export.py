@@ -76,6 +76,9 @@ def _generation_config(model: Model, tokenizer: WhisperTokenizer) -> dict[str, A
         config["task_to_id"] = {"transcribe": transcribe, "translate": translate}
         # Without this, transformers leaves the task out of the prompt when it detects the language.
         config["forced_decoder_ids"] = [[1, None], [2, transcribe]]
+        language, task = model.prompt.default_language, model.prompt.default_task
+        if language or task:
+            config |= {"language": language and f"<|{language}|>", "task": task or "transcribe"}
     return config
 
 

@@ -1,7 +1,7 @@
 """Reads a Whisper model from a transformers folder, without transformers."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,9 @@ from nemo_like.formats.weights import build_network, drop_tied_output, read_tens
 from nemo_like.model import Model
 from nemo_like.nn.decoder import DecoderConfig
 from nemo_like.nn.whisper_encoder import FFT_SIZE, WhisperEncoder
+from nemo_like.progress import warn
+from nemo_like.text.languages import resolve_language
+from nemo_like.text.protocols import PromptFormat, asks_translation
 from nemo_like.text.whisper_prompt import WhisperPrompt
 from nemo_like.text.whisper_tokenizer import WhisperTokenizer
 
@@ -59,15 +62,54 @@ def _read_tokenizer(files: Sequence[Path]) -> WhisperTokenizer:
     return WhisperTokenizer(bpe.to_str())
 
 
-def read_generation(folder: Path) -> dict[str, Any]:
+def _read_generation(folder: Path) -> dict[str, Any]:
     path = transformers_folder.find_file(folder, GENERATION_FILE)
     return {} if path is None else read_json(path)
+
+
+def _forced(config: Mapping[str, Any], prompt: WhisperPrompt) -> tuple[str | None, str | None]:
+    """The language and task in `forced_decoder_ids`, which is how transformers used to save them."""
+    assert prompt.language_probe is not None
+    ids = [token for _, token in config.get("forced_decoder_ids") or ()]
+    language = next((code for code, token in prompt.language_probe.tokens.items() if token in ids), None)
+    return language, "translate" if prompt.tokenizer.token_id("<|translate|>") in ids else None
+
+
+def _saved_request(
+    generation: Mapping[str, Any], config: Mapping[str, Any], prompt: WhisperPrompt
+) -> tuple[Any, Any]:
+    if generation.get("language") or generation.get("task"):
+        return generation.get("language"), generation.get("task")
+    for settings in (generation, config):
+        language, task = _forced(settings, prompt)
+        # Every stock config.json forces English, and a generation config that was made from one repeats it.
+        is_stock = language == "en" and (settings is config or settings.get("_from_model_config"))
+        if (language or task) and not is_stock:
+            return language, task
+    return None, None
+
+
+def obey_generation(prompt: PromptFormat, folder: Path, config: Mapping[str, Any]) -> None:
+    """Makes the language and task that are saved in a folder, if any are, the prompt's defaults."""
+    if not isinstance(prompt, WhisperPrompt) or not prompt.multilingual:
+        return
+    language, task = _saved_request(_read_generation(folder), config, prompt)
+    if isinstance(language, list):  # One for each clip of some batch.
+        language = language[0] if len(set(language)) == 1 else None
+    try:
+        if task:
+            prompt.default_task = "translate" if asks_translation(task) else None
+        if language:
+            prompt.default_language = resolve_language(language, prompt.languages, "its language")
+    except InputError as error:
+        # Refusing the model would leave no way to set the right one with a flag.
+        warn(f"a setting in the {GENERATION_FILE} of {folder} is not used: {error}")
 
 
 def load_folder(folder: Path, config: dict[str, Any], spares: Sequence[Path]) -> Model:
     """`spares` may have the tokenizer, if the folder has none."""
     # Older checkpoints keep the decoding settings in config.json.
-    generation = config | read_generation(folder)
+    generation = config | _read_generation(folder)
     with reading(folder):
         Section("config", config).only("activation_function", "gelu")
         encoder = {ours: config[key] for ours, key in names.ENCODER_KEYS.items()}
@@ -90,6 +132,7 @@ def load_folder(folder: Path, config: dict[str, Any], spares: Sequence[Path]) ->
             added=added,
             max_seconds=network.encoder.max_samples // SAMPLE_RATE,
         )
+        obey_generation(prompt, folder, config)
         if tokenizer.token_id("<|notimestamps|>") >= decoder.vocab_size:
             raise InputError("the tokenizer is larger than the model's vocabulary. Use the model's own.")
 

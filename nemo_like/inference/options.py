@@ -84,11 +84,15 @@ def requested_slots(model: Model, language: str | None, target_language: str | N
             "A prompt slot of this model", name, ("source_lang", "target_lang", *model.prompt.slots)
         )
         requested[name] = value
-    resolved = model.prompt.resolve(requested)
-    if model.prompt.language_probe and requested["source_lang"] is None and resolved["source_lang"]:
+    prompt = model.prompt
+    implied = prompt.given_language(requested)
+    if (
+        prompt.language_probe
+        and requested["source_lang"] is None
+        and implied not in (None, prompt.default_language)
+    ):
         raise InputError(
-            f"This model cannot translate into {resolved['target_lang']}. "
-            "If that is spoken, set --language instead."
+            f"This model cannot translate into {implied}. If that is spoken, set --language instead."
         )
     return requested
 

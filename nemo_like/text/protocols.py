@@ -1,6 +1,6 @@
 """What the rest of the library needs from a model family's tokenizer and prompt format."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -71,6 +71,9 @@ class PromptFormat:
     language_probe: LanguageProbe | None = None
     # Prompt tokens that are trained as targets, such as that of a language which detection must learn.
     taught_tokens: tuple[int, ...] = ()
+    # What the model was saved with, for slots that do not say. No task is to transcribe.
+    default_language: str | None = None
+    default_task: str | None = None
 
     def __init__(self, tokenizer: Tokenizer, *, languages: Sequence[str], max_seconds: int = 40) -> None:
         self.tokenizer = tokenizer
@@ -95,6 +98,20 @@ class PromptFormat:
             target = resolve_language("en", self.languages, "With task=translate, target_lang")
         task = None if translates is None else "translate" if translates else "transcribe"
         return {**slots, "source_lang": source, "target_lang": target or source, "task": task}
+
+    def given_language(self, slots: Slots) -> str | None:
+        """The spoken language that follows from the slots themselves, without `default_language`."""
+        return self.resolve(slots)["source_lang"]
+
+    def follow_training(self, prompts: Iterable[Slots]) -> None:
+        """Changes the defaults that training on these slots makes untrue."""
+        trained = [self.resolve(slots) for slots in prompts]
+        if self.default_language is not None and (languages := {slots["source_lang"] for slots in trained}):
+            self.default_language = languages.pop() if len(languages) == 1 else None
+        if trained and not any(
+            s["task"] == "translate" or s["target_lang"] != s["source_lang"] for s in trained
+        ):
+            self.default_task = None
 
     def require_language(self, slots: Slots) -> None:
         if slots["source_lang"] is None:

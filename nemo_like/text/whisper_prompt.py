@@ -21,6 +21,8 @@ class WhisperPrompt(PromptFormat):
         multilingual: bool = True,
         max_seconds: int = 30,
         added: Mapping[str, str] | None = None,
+        default_language: str | None = None,
+        default_task: str | None = None,
     ) -> None:
         """`added` maps each language added by training to the code in its token: its own, or another's."""
         super().__init__(tokenizer, languages=languages, max_seconds=max_seconds)
@@ -31,11 +33,27 @@ class WhisperPrompt(PromptFormat):
             tokens = {code: tokenizer.token_id(f"<|{self.added.get(code, code)}|>") for code in languages}
             self.language_probe = LanguageProbe([self._start], tokens)
             self.taught_tokens = tuple(tokens[code] for code in self.added)
+            # Training may have given the language's token to another.
+            self.default_language = default_language if default_language in languages else None
+            self.default_task = default_task
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"multilingual": self.multilingual, "added": self.added}
+        defaults = {"default_language": self.default_language, "default_task": self.default_task}
+        own = {"multilingual": self.multilingual, "added": self.added}
+        return super().settings() | own | {name: value for name, value in defaults.items() if value}
 
     def resolve(self, slots: Slots) -> Slots:
+        if self.default_task and slots.get("task") is None and slots.get("target_lang") is None:
+            slots = {**slots, "task": self.default_task}
+        resolved = self._resolve_given(slots)
+        if resolved["source_lang"] is None and self.default_language:
+            return self._resolve_given({**slots, "source_lang": self.default_language})
+        return resolved
+
+    def given_language(self, slots: Slots) -> str | None:
+        return self._resolve_given(slots)["source_lang"]
+
+    def _resolve_given(self, slots: Slots) -> Slots:
         resolved = dict(super().resolve(slots))
         source, target = resolved["source_lang"], resolved["target_lang"]
         if target not in (None, "en"):
@@ -59,7 +77,11 @@ class WhisperPrompt(PromptFormat):
         untimed = [] if slots.get(TIMED_SLOT) else [self._no_timestamps]
         if self.language_probe is None:
             return [self._start, *untimed]
-        task = "<|transcribe|>" if slots["target_lang"] == slots["source_lang"] else "<|translate|>"
+        # Some fine-tunes that translate were trained with English as their language.
+        is_saved = self.default_task is not None and slots.get("task") == self.default_task
+        task = (
+            "<|translate|>" if is_saved or slots["target_lang"] != slots["source_lang"] else "<|transcribe|>"
+        )
         language = self.language_probe.tokens[slots["source_lang"]]
         return [self._start, language, self.tokenizer.token_id(task), *untimed]
 
