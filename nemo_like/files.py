@@ -1,28 +1,23 @@
 """Reading text as people save it, and writing files that appear whole or not at all."""
 
-import codecs
-import gzip
 import io
-import itertools
 import json
 import os
 import re
 import shutil
 import uuid
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from nemo_like.charsets import encoding_of, open_bytes
 from nemo_like.errors import InputError, first_line
 
 PathLike = str | os.PathLike[str]
 
 MAX_TEXT_CHARS = 16_000_000
 NOT_UNICODE = "the text is not valid UTF-8 or UTF-16. Save the file as UTF-8."
-# How much of a file settles its encoding: characters beyond ASCII, or else bytes.
-_ENOUGH_TO_TELL, _BYTES_TO_TELL = 1_000, 1 << 28
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -31,54 +26,11 @@ def is_unicode(text: str) -> bool:
 
 
 @contextmanager
-def _open_bytes(path: Path) -> Iterator[Any]:
-    try:
-        with path.open("rb") as file:
-            yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-    except FileNotFoundError:
-        raise InputError(f"{path} does not exist. Check the path.") from None
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
-        raise InputError(
-            f"{path} cannot be read ({first_line(error)}). Check that it is a whole, readable text file."
-        ) from None
-
-
-def _marked_encoding(head: bytes) -> str | None:
-    marks = {
-        "utf-8-sig": (codecs.BOM_UTF8,),
-        "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-        "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    }
-    if marked := next((name for name, starts in marks.items() if head.startswith(starts)), None):
-        return marked
-    # UTF-16 with no mark has a zero beside each ASCII character. Other text may have a stray one.
-    even, odd = head[:256:2].count(0), head[1:256:2].count(0)
-    if head[:2].count(0) != 1 and abs(even - odd) <= max(2, len(head[:256]) // 16):
-        return None
-    return "utf-16-be" if even > odd else "utf-16-le"
-
-
-@contextmanager
-def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
-    """UTF-8, UTF-16 or else `encoding`, gzipped or not, with any line ending. Bad bytes fail `is_unicode`."""
-    with _open_bytes(path) as stream:
-        encoding = _marked_encoding(stream.peek(256)) or encoding or "utf-8"
+def open_text(path: Path, encoding: str | None = None, *, has_peers: bool = False) -> Iterator[TextIO]:
+    """In `encoding`, or else the detected one, with any line ending. Bad bytes fail `is_unicode`."""
+    with open_bytes(path) as stream:
+        encoding = encoding_of(stream, path, encoding, has_peers=has_peers)
         yield io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")
-
-
-def legacy_encoding(path: Path) -> str | None:
-    """Windows-1252 if the file is not Unicode. UTF-8 with a few damaged bytes still counts as UTF-8."""
-    decoder, num_bad, num_foreign = codecs.getincrementaldecoder("utf-8")("surrogateescape"), 0, 0
-    with _open_bytes(path) as stream:
-        if _marked_encoding(stream.peek(256)):
-            return None
-        for block in itertools.chain(iter(lambda: stream.read(1 << 20), b""), [b""]):
-            if not (text := decoder.decode(block, final=not block)).isascii():
-                num_bad += len(text) - len(text.encode(errors="ignore").decode())
-                num_foreign += len(text) - len(text.encode("ascii", "ignore"))
-            if num_foreign > _ENOUGH_TO_TELL or stream.tell() > _BYTES_TO_TELL:
-                break
-    return "cp1252" if 2 * num_bad > num_foreign else None
 
 
 def numbered_lines(file: TextIO, path: Path) -> Iterator[tuple[int, str]]:
@@ -98,8 +50,8 @@ def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
         yield line
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
-    with open_text(path, encoding) as file:
+def read_text(path: Path, encoding: str | None = None, *, has_peers: bool = False) -> str:
+    with open_text(path, encoding, has_peers=has_peers) as file:
         text = file.read(MAX_TEXT_CHARS + 1)
     if len(text) > MAX_TEXT_CHARS:
         raise InputError(f"{path} has over {MAX_TEXT_CHARS:,} characters. Check that it is the right file.")
@@ -110,7 +62,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(read_text(path))
+        content = json.loads(read_text(path, "utf-8"))
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{path} is damaged ({first_line(error)}). Restore it from a good copy.") from None
     if not isinstance(content, dict):

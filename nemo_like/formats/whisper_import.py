@@ -45,7 +45,7 @@ def _cached_mel_filters(num_mels: int) -> Tensor:
 def _read_tokenizer(files: Sequence[Path]) -> WhisperTokenizer:
     if len(files) == 1:
         with reading(files[0]):
-            return WhisperTokenizer(read_text(files[0]))
+            return WhisperTokenizer(read_text(files[0], "utf-8"))
     vocab, merges, added = files
     bpe = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(str(vocab), str(merges)))
     bpe.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -61,7 +61,7 @@ MESSY = {
 @pytest.mark.parametrize("name", MESSY)
 def test_a_table_as_people_save_it_reads_like_a_clean_one(tmp_path, name, capsys):
     assert read(saved(tmp_path, MESSY[name])) == EXPECTED
-    assert ("Windows-1252" in capsys.readouterr().err) == (name == "cp1252")
+    assert ("read as cp1252" in capsys.readouterr().err) == (name == "cp1252")
 
 
 def test_excels_unicode_text(tmp_path):
@@ -94,8 +94,11 @@ def test_a_named_encoding(tmp_path):
     assert read({"path": path, "encoding": "cp1251"}) == [(1, "привет")]
 
 
-def test_one_damaged_byte_spoils_only_its_row(tmp_path):
-    first, second, third = read(saved(tmp_path, table().encode().replace(b"Nein", b"N\xffin")))
+def test_one_damaged_byte_garbles_no_other_row(tmp_path):
+    path = saved(tmp_path, table().encode().replace(b"Nein", b"N\xffin"))
+    with pytest.raises(InputError, match=r"UTF-8 but for some bytes, as in .*N\ufffdin.*--encoding utf-8"):
+        read(path)
+    first, second, third = read({"path": path, "encoding": "utf-8"})
     assert [first, third] == EXPECTED[::2] and "--encoding" in second
 
 

@@ -74,8 +74,9 @@ def members_of(
         for name, content in _members(path, is_wanted):
             yield name.removeprefix("./"), content
     except FileNotFoundError:
-        raise InputError(f"the shard {path} does not exist. Restore it.") from None
+        raise InputError(f"the shard {path} does not exist. Restore it.", kind="missing_audio") from None
     except (tarfile.TarError, OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise InputError(
-            f"the shard {path} is damaged ({first_line(error)}). Copy or write it again."
+            f"the shard {path} is damaged ({first_line(error)}). Copy or write it again.",
+            kind="unreadable_audio",
         ) from None

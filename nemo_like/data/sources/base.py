@@ -119,7 +119,8 @@ class Source:
             if audio is None:
                 raise InputError(
                     f"it names no audio file (its fields: {', '.join(list(fields)[:8]) or 'none'}). "
-                    'Add "audio_filepath": "a.wav", or name its column with --columns audio=NAME.'
+                    'Add "audio_filepath": "a.wav", or name its column with --columns audio=NAME.',
+                    kind="missing_audio",
                 )
         return Row(
             where, fields, audio_path=file_of(audio) if isinstance(audio, str) else None, payload=audio
@@ -146,7 +147,14 @@ class Source:
             record = self.locate(record)
             row = self.make_cut(record)
         except InputError as error:
-            return Row(record.where, record.fields, None, str(error), audio_path=record.audio_path)
+            return Row(
+                record.where,
+                record.fields,
+                None,
+                str(error),
+                audio_path=record.audio_path,
+                problem_kind=error.kind,
+            )
         assert row.cut is not None
         row = dataclasses.replace(row, cut=with_fields(row.cut, **{WHERE_FIELD: row.where}), payload=None)
         if self.spec.language is None and not self.spec.fields:

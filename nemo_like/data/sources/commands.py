@@ -80,14 +80,17 @@ def _run(command: str) -> bytes:
             command, shell=True, stdin=subprocess.DEVNULL, capture_output=True, timeout=_MAX_SECONDS
         )
     except subprocess.TimeoutExpired:
-        raise InputError(f"its command ran for over {_MAX_SECONDS} s. Save its output as a file.") from None
+        raise InputError(
+            f"its command ran for over {_MAX_SECONDS} s. Save its output as a file.", kind="command"
+        ) from None
     except (OSError, ValueError) as error:
-        raise InputError(f"its command could not be started ({error}). Correct it.") from None
+        raise InputError(f"its command could not be started ({error}). Correct it.", kind="command") from None
     if done.returncode or not done.stdout:
         said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:200]
         raise InputError(
             f"its command gave no audio (exit code {done.returncode}: {said}). "
-            "Check that its programs are installed, and that its paths hold from the working folder."
+            "Check that its programs are installed, and that its paths hold from the working folder.",
+            kind="command",
         )
     return done.stdout
 
@@ -98,7 +101,8 @@ def command_audio(command: str, *, is_allowed: bool) -> str | bytes:
         raise InputError(
             f"its audio comes from a command ({' '.join(command.split())[:80]}), and nemo_like neither runs "
             "nor fetches what data names. If you trust it, pass --allow-commands (allow_commands in a "
-            "source's settings)."
+            "source's settings).",
+            kind="command",
         )
     # It runs again if a file that it reads has changed.
     words = _words(re.sub(r""">+\s*('[^']*'|"[^"]*"|\S+)""", "", command))

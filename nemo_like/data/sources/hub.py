@@ -96,7 +96,8 @@ class Hub(Source):
             own = re.escape(f"hf://datasets/{self._id}@{self._commit}/")
             if not re.fullmatch(rf"(zip://[^:]+::)?{own}[^:]+", path):
                 raise InputError(
-                    f"its audio, {path[:200]}, is not in the data set. Use one that holds its audio."
+                    f"its audio, {path[:200]}, is not in the data set. Use one that holds its audio.",
+                    kind="missing_audio",
                 )
             opener = hub_package("datasets.utils.file_utils", self._name).xopen
             with self._explained(), opener(path, "rb") as file:

@@ -4,10 +4,12 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
 from nemo_like.data.rows import Row
+from nemo_like.data.sources.texts import SNIFFED
 from nemo_like.errors import InputError, first_line
 from nemo_like.files import MAX_TEXT_CHARS, NOT_UNICODE, is_unicode, numbered_lines, open_text
 
@@ -26,7 +28,7 @@ _DECODER = json.JSONDecoder(parse_constant=lambda _: None, strict=False)
 
 def looks_like_json(path: Path) -> bool:
     try:
-        with open_text(path) as file:
+        with open_text(path, SNIFFED) as file:
             return file.read(256).lstrip().startswith(("{", "["))
     except InputError:
         return False
@@ -95,7 +97,7 @@ def _array_rows(file: TextIO, path: Path) -> Iterator[Row]:
 def _all_rows(path: Path, encoding: str | None) -> Iterator[Row]:
     with open_text(path, encoding) as file:
         is_array = _ARRAY_START.match(file.read(_BLOCK_CHARS))
-    with open_text(path, encoding) as file:
+        file.seek(0)
         if is_array:
             yield from _array_rows(file, path)
             return
@@ -119,7 +121,10 @@ def json_rows(path: Path, encoding: str | None = None) -> Iterator[Row]:
 
 def first_fields(path: Path) -> dict[str, Any]:
     """Enough to tell a manifest's kind by. Empty if it cannot be read."""
-    try:
-        return next((row.fields for row in itertools.islice(_all_rows(path, None), 8) if row.fields), {})
-    except InputError:
-        return {}
+    # Any bytes are Latin-1, and the names of fields are the same in it as in the file's true encoding.
+    for encoding in (SNIFFED, "latin-1"):
+        with suppress(InputError):
+            for row in itertools.islice(_all_rows(path, encoding), 8):
+                if row.fields:
+                    return row.fields
+    return {}

@@ -11,7 +11,7 @@ from nemo_like.data.rows import Row
 from nemo_like.data.sources.base import Source
 from nemo_like.data.sources.commands import command_audio, decoded_file
 from nemo_like.data.sources.paths import exists, find_file, named, recipe_folders
-from nemo_like.data.sources.texts import encoding_of, keyed_lines
+from nemo_like.data.sources.texts import keyed_lines
 from nemo_like.data.sources.utterances import on_channel
 from nemo_like.errors import InputError
 
@@ -53,8 +53,7 @@ class Kaldi(Source):
         return self._files.values()
 
     def _lines(self, name: str) -> Iterator[tuple[int, str, str]]:
-        path = self._files[name]
-        return keyed_lines(path, encoding_of(path, self.spec.encoding))
+        return keyed_lines(self._files[name], self.spec.encoding)
 
     def _table(self, name: str) -> dict[str, str]:
         table: dict[str, str] = {}
@@ -83,9 +82,12 @@ class Kaldi(Source):
                         fields["ends_at"] = parts[2]
                 else:
                     problem = "it is not a segment. Write: utterance recording start end."
+            kind = None
             if problem is None and not recordings.get(recording):
+                kind = "missing_audio"
                 problem = f"wav.scp gives no audio for the recording {recording}. Add it, or remove the row."
-            yield Row(where, fields, problem=problem, payload=(recordings.get(recording), channel))
+            payload = (recordings.get(recording), channel)
+            yield Row(where, fields, problem=problem, payload=payload, problem_kind=kind)
         if not number:
             raise InputError(f"{self._files[listing]} has no rows. List the audio in it.")
         for number, key, text in self._lines("text") if unheard else ():
@@ -93,7 +95,8 @@ class Kaldi(Source):
                 problem = (
                     f"{listing} does not list {key}, so its text has no audio. Add it, or remove the row."
                 )
-                yield Row(f"{self._files['text']} row {number}", {"id": key, "text": text}, problem=problem)
+                where = f"{self._files['text']} row {number}"
+                yield Row(where, {"id": key, "text": text}, problem=problem, problem_kind="missing_audio")
 
     def locate(self, record: Row) -> Row:
         entry, channel = record.payload

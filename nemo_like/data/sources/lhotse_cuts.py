@@ -68,7 +68,8 @@ def locate(record: Row, cut: dict[str, Any], folders: Sequence[Path], *, allow_c
         refuse_unless_stored(source["type"])
         if source["type"] == "shar":
             raise InputError(
-                "its audio is in a Shar archive, which is not beside it. Restore its recording tar."
+                "its audio is in a Shar archive, which is not beside it. Restore its recording tar.",
+                kind="missing_audio",
             )
         if source["type"] == "file":
             source["source"] = find_file(str(source["source"]), folders)
@@ -84,7 +85,10 @@ def make_cut(located: Row) -> Row:
         if stored.type == "file":
             probe(stored.source, has_duration=True)
         elif not isinstance(stored.source, bytes):
-            raise InputError(f"its audio source of type {stored.type} holds no audio. Point it at a file.")
+            raise InputError(
+                f"its audio source of type {stored.type} holds no audio. Point it at a file.",
+                kind="missing_audio",
+            )
     fields = located.fields if text is None else located.fields | {"text": text}
     portable = located.payload if all(stored.type == "file" for stored in sources) else {}
     return Row(located.where, fields, cut, None, portable, located.audio_path)

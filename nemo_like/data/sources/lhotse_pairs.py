@@ -120,9 +120,11 @@ class LhotsePairs(Source):
             recordings[str(row.fields.get("id"))] = row.fields
         for row in json_rows(self._supervisions, self.spec.encoding):
             name, problem = str(row.fields.get("recording_id")), row.problem
+            kind = None
             if problem is None and not recordings.get(name):
+                kind = "missing_audio"
                 problem = f"{self._recordings.name} has no recording {name}. Add it, or remove the row."
-            yield Row(row.where, row.fields, problem=problem, payload=recordings.get(name))
+            yield Row(row.where, row.fields, problem=problem, payload=recordings.get(name), problem_kind=kind)
 
     def locate(self, record: Row) -> Row:
         try:

@@ -15,7 +15,7 @@ from nemo_like.data.rows import Row
 from nemo_like.data.sources.base import Source
 from nemo_like.data.sources.paths import exists, is_media, walk
 from nemo_like.data.sources.splits import is_split_name
-from nemo_like.data.sources.texts import encoding_of, keyed_lines, notice_once
+from nemo_like.data.sources.texts import keyed_lines, notice_once
 from nemo_like.data.sources.utterances import CLEARLY_LONGER_SECONDS, PAST_END
 from nemo_like.errors import InputError
 from nemo_like.files import read_text
@@ -126,10 +126,8 @@ class MediaFiles(Source):
                 f"{self.path} has no text beside its audio. If {listed} has the text, give that file."
             )
 
-    def _encoding(self, path: Path) -> str | None:
-        return encoding_of(
-            path, self.spec.encoding, f"Some text in {self.path}" if self.path.is_dir() else None
-        )
+    def _read(self, path: Path) -> str:
+        return read_text(path, self.spec.encoding, has_peers=self.path.is_dir())
 
     def records_of(self, paths: Iterable[Path]) -> Iterator[Row]:
         """The payload is the text files beside the media."""
@@ -137,7 +135,7 @@ class MediaFiles(Source):
         @lru_cache(maxsize=32)
         def texts_in(folder: Path) -> tuple[_Beside, dict[str, str]]:
             beside = _Beside(folder)
-            lines = (line for path in beside.lists for line in keyed_lines(path, self._encoding(path)))
+            lines = (line for path in beside.lists for line in keyed_lines(path, self.spec.encoding))
             return beside, {key: text for _, key, text in lines}
 
         for path in paths:
@@ -159,7 +157,7 @@ class MediaFiles(Source):
         subtitles = [path for path in texts if path not in plain]
         fields = located.fields
         if plain:
-            fields = fields | {"text": " ".join(read_text(plain[0], self._encoding(plain[0])).split())}
+            fields = fields | {"text": " ".join(self._read(plain[0]).split())}
         row = super().make_cut(dataclasses.replace(located, fields=fields, payload=audio))
         assert row.cut is not None
         if subtitles and (not plain or (self.for_training and row.cut.duration > _LONG_SECONDS)):
@@ -180,13 +178,14 @@ class MediaFiles(Source):
     def _with_cues(self, row: Row, path: Path) -> Row:
         cut = row.cut
         assert cut is not None
-        cues = parse_cues(read_text(path, self._encoding(path)), str(path))
+        cues = parse_cues(self._read(path), str(path))
         may_linger = cut.duration > _LONG_SECONDS and all(cue.start < cut.duration for cue in cues)
         slack = _LINGERING_SECONDS if may_linger else CLEARLY_LONGER_SECONDS
         if (end := max((cue.end for cue in cues), default=0)) > cut.duration + slack:
             raise InputError(
                 f"{path.name} {PAST_END} {end:g} s, but the audio ends at {cut.duration:.2f} s. "
-                "Check that they belong together, and that the audio is whole."
+                "Check that they belong together, and that the audio is whole.",
+                kind="past_end",
             )
         supervisions = []
         for number, cue in enumerate(cues, start=1):

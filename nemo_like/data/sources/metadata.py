@@ -11,9 +11,8 @@ from nemo_like.data.sources.manifest import kept_rows
 from nemo_like.data.sources.paths import is_media, named, parts_of, walk
 from nemo_like.data.sources.splits import is_split_name
 from nemo_like.data.sources.tables import Table
-from nemo_like.data.sources.texts import notice_once
+from nemo_like.data.sources.texts import SNIFFED, notice_once
 from nemo_like.errors import InputError
-from nemo_like.files import legacy_encoding
 
 _METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 
@@ -22,9 +21,8 @@ def _is_about_audio(path: Path) -> bool:
     if path.suffix.lower() == ".jsonl":
         return bool(could_be("audio", first_fields(path), {}))
     try:
-        encoding = legacy_encoding(path)
-        layout = find_layout(path, encoding, None, {})
-        cells = next((cells for _, cells in cells_of(path, encoding, layout)), [])
+        layout = find_layout(path, SNIFFED, None, {})
+        cells = next((cells for _, cells in cells_of(path, SNIFFED, layout)), [])
     except InputError:
         return True  # So that the fault is reported.
     has_media = any(is_media(Path(cell)) for cell in cells)

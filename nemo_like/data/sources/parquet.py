@@ -83,7 +83,8 @@ class Parquet(Source):
                 yield from file.iter_batches(ROWS_AT_ONCE, use_threads=False)
         except (arrow.ArrowException, OSError) as error:
             raise InputError(
-                f"The shard {path} is damaged ({first_line(error)}). Copy or write it again."
+                f"The shard {path} is damaged ({first_line(error)}). Copy or write it again.",
+                kind="unreadable_audio",
             ) from None
 
     def records(self, shard: int) -> Iterator[Row]:

@@ -109,7 +109,7 @@ def _measure_bytes(audio: bytes) -> tuple[str, AudioInfo]:
     try:
         return f"memory-{hashlib.blake2b(audio, digest_size=12).hexdigest()}", media.probe(io.BytesIO(audio))
     except InputError as error:
-        raise InputError(members.renamed(str(error), "its audio")) from None
+        raise InputError(members.renamed(str(error), "its audio"), kind=error.kind) from None
 
 
 def recording_of(audio: str | bytes, *, has_duration: bool = False) -> Recording:

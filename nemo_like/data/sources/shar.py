@@ -88,29 +88,45 @@ class Shar(Source):
         tar = str(files.get("recording") or files["cuts"].with_name(expected))
         # Each cut's audio is followed by its description, which the cut repeats.
         members = itertools.islice(members_of(Path(tar)), 0, None, 2)
-        damage = None
+        damage: InputError | None = None
         try:
             for row in self._cuts(files):
                 try:
                     name, member = next(members)
                 except StopIteration:
-                    damage = damage or f"the shard {tar} ends before this cut's audio. Copy it again."
+                    damage = damage or InputError(
+                        f"the shard {tar} ends before this cut's audio. Copy it again.", kind="missing_audio"
+                    )
                 except InputError as error:
-                    damage = str(error)
-                problem = row.problem or damage
+                    damage = error
+                problem, kind = (
+                    (row.problem, None) if row.problem or not damage else (str(damage), damage.kind)
+                )
                 if problem is None and name.rpartition(".")[0] != str(row.fields.get("id")).removeprefix(
                     "./"
                 ):
                     problem = f"the shard {tar} has {name} in this cut's place. Write both files again."
                 elif problem is None and name.endswith(".nodata"):
                     problem = "the cut has no recording. Stored features cannot be used, so attach its audio."
+                    kind = "missing_audio"
                 yield Row(
-                    row.where, row.fields, None, problem, audio_path=tar, payload=None if problem else member
+                    row.where,
+                    row.fields,
+                    None,
+                    problem,
+                    audio_path=tar,
+                    payload=None if problem else member,
+                    problem_kind=kind,
                 )
             if damage is None and next(members, None) is not None:
                 raise InputError(f"{tar} holds more audio than it has cuts. Write both files again.")
         except InputError as error:
-            yield Row(str(files["cuts"]), problem=f"the shard is damaged: {error}", audio_path=tar)
+            yield Row(
+                str(files["cuts"]),
+                problem=f"the shard is damaged: {error}",
+                audio_path=tar,
+                problem_kind="unreadable_audio",
+            )
 
     def locate(self, record: Row) -> Row:
         stored, custom = record.fields.get("recording"), record.fields.get("custom") or {}

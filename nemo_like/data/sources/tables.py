@@ -12,9 +12,9 @@ from nemo_like.data.sources.base import Source
 from nemo_like.data.sources.columns import Columns, could_be, standard_header
 from nemo_like.data.sources.delimited import Layout, cells_of, find_layout
 from nemo_like.data.sources.paths import exists, is_media
-from nemo_like.data.sources.texts import BAD_BYTES, encoding_of, notice_once
+from nemo_like.data.sources.texts import BAD_BYTES, SNIFFED, notice_once
 from nemo_like.errors import InputError
-from nemo_like.files import is_unicode, legacy_encoding
+from nemo_like.files import is_unicode
 
 _SUFFIXES = (".csv", ".tsv", ".psv", ".tab")
 # Common Voice and LJSpeech name their files without these folders.
@@ -88,7 +88,7 @@ class Table(Source):
         # Excel saves tab-separated text as .txt.
         with suppress(InputError):
             if path.suffix.lower() == ".txt":
-                names = find_layout(path, legacy_encoding(path), "\t", {}).names
+                names = find_layout(path, SNIFFED, "\t", {}).names
                 return len(names) > 1 and bool(could_be("audio", names, {}))
         return False
 
@@ -103,7 +103,7 @@ class Table(Source):
 
     def records_of(self, path: Path, *, may_be_empty: bool = False) -> Iterator[Row]:
         """The payload is the folders that its audio may be in."""
-        encoding = encoding_of(path, self.spec.encoding)
+        encoding = self.spec.encoding
         layout = find_layout(path, encoding, self.spec.separator, self.spec.columns)
         # Common Voice writes quotation marks as they are in the sentence.
         is_bare = layout.separator == "\t" and "client_id" in map(str.lower, layout.names)

@@ -139,7 +139,10 @@ class Tarred(Source):
                 num_left_out += 1
             else:
                 problem = f"its shard, audio_{number}.tar, is not in {self._tars[0].parent}. Restore it."
-                yield self.num_shards - 1, Row(row.where, row.fields, problem=problem)
+                yield (
+                    self.num_shards - 1,
+                    Row(row.where, row.fields, problem=problem, problem_kind="missing_audio"),
+                )
         if num_left_out:
             notice_once(f"{self.path}: left out {counted(num_left_out, 'row')} whose tars were not named.")
 
@@ -164,6 +167,7 @@ class Tarred(Source):
             for name in self._member_names(row):
                 places[name].append(place)
         tar, damage = self._tars[shard], None
+        kind: str | None = "missing_audio"
         if any(map(_SUB_ROW.search, places)):
             # A member can itself be called a-sub1.wav, and then a.wav is another recording.
             for name in filter(_SUB_ROW.search, _names_in(tar)):
@@ -181,11 +185,11 @@ class Tarred(Source):
                         row = waiting.pop(place)
                         yield Row(row.where, row.fields, payload=member)
         except InputError as error:
-            damage = str(error)
+            damage, kind = str(error), error.kind
             if not waiting:
-                yield Row(str(tar), problem=damage, audio_path=str(tar))
+                yield Row(str(tar), problem=damage, audio_path=str(tar), problem_kind=kind)
         for row in waiting.values():
             problem = (
                 damage or f"its audio is not in the shard {tar}. Check that the shard is whole, and its own."
             )
-            yield Row(row.where, row.fields, problem=problem, audio_path=str(tar))
+            yield Row(row.where, row.fields, problem=problem, audio_path=str(tar), problem_kind=kind)

@@ -10,7 +10,7 @@ from lhotse.cut import Cut
 
 from nemo_like.errors import InputError
 
-# Every message about times past the end of a file has this, and `check` knows them by it.
+# The words of every message about times past the end of a file.
 PAST_END = "asks for audio up to"
 # The field of a cut that is shorter than its row asked for. It holds a warning.
 SHORTFALL_FIELD = "nemo_like_shortfall"
@@ -70,7 +70,7 @@ def span_of(
     start = offset or 0.0
     left = available - start
     if (left <= 0 or not may_overrun) and (overrun := _overrun(fields, audio, available)):
-        raise InputError(overrun)
+        raise InputError(overrun, kind="past_end")
     if not duration or (offset is None and duration > left - CLEARLY_SHORTER_SECONDS):
         return start, left
     return start, min(duration, left)
