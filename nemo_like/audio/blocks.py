@@ -3,13 +3,16 @@
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
 
 import av
 import numpy as np
 import soundfile
 
-from nemo_like.audio import packets
-from nemo_like.audio.containers import Source, name_of, open_audio
+from nemo_like.audio.containers import Part, Source, name_of, open_parts
+from nemo_like.audio.joins import piped_parts
+from nemo_like.audio.media import Pieces, decoded_pieces, joined_pieces
 from nemo_like.audio.samples import model_blocks
 from nemo_like.errors import InputError
 from nemo_like.progress import counted
@@ -24,12 +27,12 @@ _PROMISED_BYTES = re.compile(r"^\s*(?:data|SSND)\s*: (\d+) \(should be (\d+)\)",
 # Programs that write to a pipe cannot know the size, and put about 2 or 4 GB.
 _PLACEHOLDER_SIZES = (range(0x7F00_0000, 0x8000_1000), range(0xFFFF_0000, 0x1_0000_0000))
 
-_Pieces = Iterator[tuple[np.ndarray, int]]
 OnDamage = Callable[[str], None]
+# Takes one of the messages below, and the second of its part that it tells of.
+_Tell = Callable[[str, float], None]
 
-
-def _cut_off(seconds: float) -> str:
-    return f"the file is cut off at {seconds:.1f} s, so its text ends there. Copy it again if you can."
+_CUT_OFF = "the file is cut off at {:.1f} s, so its text ends there. Copy it again if you can."
+_DAMAGED = "the file is damaged at {:.1f} s, and words may be missing. Copy it again if you can."
 
 
 def _falls_short(reached: float, asked: float) -> bool:
@@ -43,8 +46,8 @@ def _promises_more(sound: soundfile.SoundFile) -> bool:
 
 
 def _from_libsndfile(
-    sound: soundfile.SoundFile, offset: float, duration: float | None, tell: OnDamage
-) -> _Pieces:
+    sound: soundfile.SoundFile, offset: float, duration: float | None, tell: _Tell
+) -> Pieces:
     rate = sound.samplerate
     position = start = min(round(offset * rate), sound.frames)
     end = sound.frames if duration is None else min(start + round(duration * rate), sound.frames)
@@ -65,7 +68,7 @@ def _from_libsndfile(
         position += len(block)
     is_short = _promises_more(sound) if duration is None else _falls_short(position / rate, offset + duration)
     if is_short or end - position > _SHORTFALL_SECONDS * rate:
-        tell(_cut_off(position / rate))
+        tell(_CUT_OFF, position / rate)
 
 
 def _stated_seconds(stream: av.AudioStream) -> float:
@@ -79,47 +82,58 @@ def _stated_seconds(stream: av.AudioStream) -> float:
     return 0.0
 
 
-def _from_ffmpeg(stream: av.AudioStream, offset: float, duration: float | None, tell: OnDamage) -> _Pieces:
+def _from_ffmpeg(
+    part: Part, stream: av.AudioStream, offset: float, duration: float | None, tell: _Tell
+) -> Pieces:
     reached = 0.0
     damaged: list[float] = []
 
     def note_damage() -> None:
         damaged.append(reached)
 
-    for position, samples, rate in packets.decode(stream, offset, note_damage):
-        start = round(offset * rate) - position
-        end = samples.shape[1] if duration is None else start + round(duration * rate)
-        if end <= 0:
-            break
-        yield samples[:, max(start, 0) : end], rate
-        reached = (position + samples.shape[1]) / rate
+    for samples, rate, end in decoded_pieces(part, stream, offset, duration, note_damage):
+        yield samples, rate
+        reached = end
     if duration is None:
         is_short = reached < _stated_seconds(stream) - _SHORTFALL_SECONDS
     else:
         is_short = _falls_short(reached, offset + duration)
     if is_short or (damaged and damaged[0] > reached - _SHORTFALL_SECONDS):
-        tell(_cut_off(reached))
+        tell(_CUT_OFF, reached)
     elif damaged:
-        tell(
-            f"the file is damaged at {damaged[0]:.1f} s, and words may be missing. Copy it again if you can."
-        )
+        tell(_DAMAGED, damaged[0])
 
 
-def read_blocks(
+def _pieces(parts: Sequence[Part], offset: float, duration: float | None, on_damage: OnDamage) -> Pieces:
+    def read_part(part: Part, offset: float, duration: float | None, start: float) -> Pieces:
+        def tell(message: str, seconds: float) -> None:
+            on_damage((message if part is parts[-1] else _DAMAGED).format(start + seconds))
+
+        try:
+            with part.open() as opened:
+                if isinstance(opened, soundfile.SoundFile):
+                    yield from _from_libsndfile(opened, offset, duration, tell)
+                else:
+                    yield from _from_ffmpeg(part, opened, offset, duration, tell)
+        except (av.FFmpegError, soundfile.SoundFileError, InputError):
+            if part is parts[0]:
+                raise
+            tell(_CUT_OFF, offset)
+
+    if len(parts) == 1:
+        return read_part(parts[0], offset, duration, 0.0)
+    return joined_pieces(parts, offset, duration, read_part)
+
+
+def _blocks(
     source: Source,
     on_damage: OnDamage,
-    *,
-    offset: float = 0.0,
-    duration: float | None = None,
-    track: int = 0,
-    channels: Sequence[int] | None = None,
+    offset: float,
+    duration: float | None,
+    track: int,
+    channels: Sequence[int] | None,
 ) -> Iterator[np.ndarray]:
-    """Mono float32 at 16 kHz: the average of `channels`, or of all."""
-    with open_audio(source, track) as opened:
-        if isinstance(opened, soundfile.SoundFile):
-            pieces = _from_libsndfile(opened, offset, duration, on_damage)
-        else:
-            pieces = _from_ffmpeg(opened, offset, duration, on_damage)
+    with open_parts(source, track) as parts, closing(_pieces(parts, offset, duration, on_damage)) as pieces:
         if (first := next(pieces, None)) is None:
             raise InputError(
                 f"{name_of(source)} has no samples. Record or export it again.", kind="empty_audio"
@@ -133,3 +147,20 @@ def read_blocks(
         yield from model_blocks(
             (samples[chosen] for samples, _ in itertools.chain([first], pieces)), first[1]
         )
+
+
+def read_blocks(
+    source: Source,
+    on_damage: OnDamage,
+    *,
+    offset: float = 0.0,
+    duration: float | None = None,
+    track: int = 0,
+    channels: Sequence[int] | None = None,
+) -> Iterator[np.ndarray]:
+    """Mono float32 at 16 kHz: the mix of `channels`, or of all."""
+    if isinstance(source, Path) or source.seekable():
+        yield from _blocks(source, on_damage, offset, duration, track, channels)
+    else:
+        for part in piped_parts(source):
+            yield from _blocks(part, on_damage, offset, duration, track, channels)

@@ -2,9 +2,11 @@
 
 import codecs
 import io
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,6 +14,8 @@ import av
 import soundfile
 from av.container import InputContainer
 
+from nemo_like.audio import joins
+from nemo_like.audio.packets import MAX_JUMP_SECONDS
 from nemo_like.errors import InputError, first_line
 from nemo_like.progress import counted
 from nemo_like.stopwatch import timed_file
@@ -20,6 +24,7 @@ _UNKNOWN_LENGTH = 2**62
 _PLAYLISTS = (b"#EXTM3U", b"ffconcat", b"[playlist]")
 
 Source = Path | BinaryIO
+Decoder = soundfile.SoundFile | av.AudioStream
 
 
 def name_of(source: Source) -> str:
@@ -61,11 +66,15 @@ def _opened(source: Source) -> Iterator[BinaryIO]:
 
 
 def _with_libsndfile(file: BinaryIO) -> soundfile.SoundFile | None:
-    head = file.read(3)
     file.seek(0)
+    head = file.read(3)
     # libsndfile guesses the length of an MP3 that has no length header, and stops reading at its guess.
     if head == b"ID3" or head[:1] == b"\xff":
         return None
+    # It also stops where a WAV's header says, and closes up the jumps in an Ogg's times.
+    if joins.outlasts_header(file) or (head == b"Ogg" and joins.remembered(joins.ogg_skips_time, file)):
+        return None
+    file.seek(0)
     # Given a descriptor, which it closes, libsndfile reads without calling back into Python.
     raw = getattr(file, "raw", None)
     is_plain = os.name == "posix" and isinstance(raw, io.FileIO) and isinstance(raw.name, str)
@@ -81,10 +90,12 @@ def _with_libsndfile(file: BinaryIO) -> soundfile.SoundFile | None:
 
 
 def _with_ffmpeg(file: BinaryIO) -> InputContainer:
-    if file.seekable():
-        file.seek(0, io.SEEK_SET)
     # With no protocol allowed, a playlist cannot make FFmpeg open other files or URLs.
-    return av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore")
+    options = {"protocol_whitelist": "none"}
+    if file.seekable():
+        options |= {"ignore_length": "1"} if joins.outlasts_header(file) else {}
+        file.seek(0, io.SEEK_SET)
+    return av.open(file, "r", options=options, metadata_errors="ignore")
 
 
 @contextmanager
@@ -93,24 +104,54 @@ def open_container(source: Source) -> Iterator[InputContainer]:
         yield container
 
 
-@contextmanager
-def open_audio(source: Source, track: int = 0) -> Iterator[soundfile.SoundFile | av.AudioStream]:
-    with _opened(source) as file:
-        if track == 0 and file.seekable() and (sound := _with_libsndfile(file)) is not None:
+def _has_new_clock(file: BinaryIO) -> bool:
+    with _with_ffmpeg(file) as container:
+        packets = container.demux(container.streams.audio[0])
+        times = (packet.pts * packet.time_base for packet in packets if packet.pts is not None)
+        return any(not 0 <= b - a < MAX_JUMP_SECONDS for a, b in itertools.pairwise(times))
+
+
+@dataclass(frozen=True)
+class Part:
+    """A file, or one of several that were joined end to end."""
+
+    file: BinaryIO
+    name: str
+    track: int
+
+    @contextmanager
+    def open(self) -> Iterator[Decoder]:
+        if self.track == 0 and self.file.seekable() and (sound := _with_libsndfile(self.file)) is not None:
             with sound:
                 yield sound
             return
-        with _with_ffmpeg(file) as container:
+        with _with_ffmpeg(self.file) as container:
             if not (tracks := container.streams.audio):
                 raise InputError(
-                    f"{name_of(source)} has no audio track. Give a file with sound.", kind="missing_audio"
+                    f"{self.name} has no audio track. Give a file with sound.", kind="missing_audio"
                 )
-            if track >= len(tracks):
+            if self.track >= len(tracks):
                 raise InputError(
-                    f"{name_of(source)} has {counted(len(tracks), 'audio track')}, so no track {track}. "
+                    f"{self.name} has {counted(len(tracks), 'audio track')}, so no track {self.track}. "
                     "They count from 0."
                 )
-            yield tracks[track]
+            yield tracks[self.track]
+
+    def can_seek(self, stream: av.AudioStream) -> bool:
+        """Broadcast streams are joined with no header between them, and then a time names several places."""
+        if stream.container.format.name not in ("mpeg", "mpegts"):
+            return True
+        position = self.file.tell()
+        has_new_clock = joins.remembered(_has_new_clock, self.file)
+        self.file.seek(position)
+        return not has_new_clock
+
+
+@contextmanager
+def open_parts(source: Source, track: int = 0) -> Iterator[list[Part]]:
+    with _opened(source) as file:
+        files = joins.parts_of(file) if file.seekable() else [file]
+        yield [Part(part, name_of(source), track) for part in files]
 
 
 def pictures_of(container: InputContainer) -> av.VideoStream | None:
@@ -128,7 +169,7 @@ def origin_of(container: InputContainer, video: av.VideoStream) -> float:
 
 def sound_delay(source: Source, track: int) -> float:
     """How long after the start of a video its sound begins. It is 0 for other files."""
-    with open_audio(source, track) as opened:
+    with open_parts(source, track) as parts, parts[0].open() as opened:
         if isinstance(opened, soundfile.SoundFile):
             return 0.0
         container = opened.container

@@ -1,6 +1,7 @@
 """Decodes or counts the samples of a stream that FFmpeg reads."""
 
 import itertools
+import re
 from collections import deque
 from collections.abc import Callable, Iterator
 
@@ -14,6 +15,12 @@ _PREROLL_SECONDS = 1.0
 _COUNTABLE = {("mp3", "mp3float"), ("mp3", "mp3"), ("mov", "aac")}
 _EDGE_PACKETS = 8
 _MAX_LOST_SECONDS = 1.0
+# Smaller differences are rounding and jitter. A longer jump, or one back, is a clock that was set anew.
+_MIN_JUMP_SECONDS, MAX_JUMP_SECONDS, _MAX_OVERLAP_SECONDS = 0.05, 3 * 3600.0, 0.5
+_MAX_BYTES_BETWEEN_PACKETS, _MAX_PACKET_SECONDS = 512, 0.15
+_ID3_HEADER = re.compile(rb"ID3[\x02-\x04]\0.([\0-\x7f]{4})", re.DOTALL)
+
+OnDamage = Callable[[], None]
 
 
 def _container(stream: av.AudioStream) -> InputContainer:
@@ -21,18 +28,53 @@ def _container(stream: av.AudioStream) -> InputContainer:
     return stream.container
 
 
-def _frames(stream: av.AudioStream, on_damage: Callable[[], None] | None) -> Iterator[av.AudioFrame | float]:
+def _packets(stream: av.AudioStream, on_damage: OnDamage | None) -> Iterator[av.Packet]:
+    if not _container(stream).format.name.startswith("matroska"):
+        yield from _container(stream).demux(stream)
+        return
+    # Matroska's reader passes over damage in silence. Unlike a pause in recording, that skips bytes too.
+    position, reached, has_skipped, last_time = 0, 0, False, None
+    for packet in _container(stream).demux():
+        if packet.pos is not None:
+            has_skipped = has_skipped or packet.pos - reached > _MAX_BYTES_BETWEEN_PACKETS
+            # The packets of one block have the same position.
+            position, reached = packet.pos, (reached if packet.pos == position else packet.pos) + packet.size
+        if packet.stream.index == stream.index:
+            time = None if packet.pts is None else float(packet.pts * packet.time_base)
+            is_late = time is not None and last_time is not None and time - last_time > _MAX_PACKET_SECONDS
+            if has_skipped and is_late and on_damage is not None:
+                on_damage()
+            has_skipped, last_time = False, time
+            yield packet
+
+
+def _tag_bytes(packet: av.Packet) -> int:
+    """How many bytes from this packet on are the tags that lie between joined MP3s."""
+    content = bytes(packet)
+    if (tag := _ID3_HEADER.search(content)) is not None:
+        return tag.end() + sum(byte << 7 * place for place, byte in enumerate(reversed(tag[1])))
+    return packet.size if content.startswith((b"TAG", b"APETAGEX")) else 0
+
+
+def _frames(
+    stream: av.AudioStream, on_damage: OnDamage | None, *, has_sought: bool = False
+) -> Iterator[av.AudioFrame | float]:
     """A number stands for the seconds of a packet that did not decode."""
-    has_sound, failure = False, None
+    has_sound, failure, num_tag_bytes = False, None, 0
     try:
-        for packet in _container(stream).demux(stream):
+        for packet in _packets(stream, on_damage):
+            is_tag, num_tag_bytes = num_tag_bytes > 0, num_tag_bytes - packet.size
             try:
                 frames = stream.decode(packet)
             except av.FFmpegError as error:
-                if on_damage is None:
-                    raise
                 failure = error
-                on_damage()
+                if not is_tag and (count := _tag_bytes(packet)):
+                    is_tag, num_tag_bytes = True, count - packet.size
+                # A seek can land amid a packet.
+                if not is_tag and (has_sound or not has_sought):
+                    if on_damage is None:
+                        raise
+                    on_damage()
                 yield min(float((packet.duration or 0) * (stream.time_base or 0)), _MAX_LOST_SECONDS)
                 continue
             has_sound = has_sound or bool(frames)
@@ -45,28 +87,62 @@ def _frames(stream: av.AudioStream, on_damage: Callable[[], None] | None) -> Ite
         raise failure
 
 
+def _seconds(stream: av.AudioStream, frame: av.AudioFrame | float | None) -> float | None:
+    """A frame's time from the start of the stream, if it has one."""
+    if not isinstance(frame, av.AudioFrame) or frame.pts is None or not stream.time_base:
+        return None
+    return float((frame.pts - (stream.start_time or 0)) * stream.time_base)
+
+
+def _frames_from(
+    stream: av.AudioStream, offset: float, on_damage: OnDamage | None
+) -> tuple[Iterator[av.AudioFrame | float], float]:
+    """From `offset` or before, and the second at which they start."""
+    if offset > _PREROLL_SECONDS and stream.time_base:
+        origin, container = stream.start_time or 0, _container(stream)
+        # A seek can land late, beyond a jump in the times or in a container with no index.
+        lead = _PREROLL_SECONDS
+        while True:
+            container.seek(origin + int(max(offset - lead, -1.0) / stream.time_base), stream=stream)
+            frames = _frames(stream, on_damage, has_sought=True)
+            first = next((frame for frame in frames if not isinstance(frame, float)), None)
+            start = _seconds(stream, first) or 0.0
+            if lead > offset or (first is not None and start <= offset):
+                return itertools.chain([first] if first else [], frames), start
+            lead *= 4
+    return _frames(stream, on_damage), 0.0
+
+
 def decode(
-    stream: av.AudioStream, offset: float = 0.0, on_damage: Callable[[], None] | None = None
+    stream: av.AudioStream, offset: float = 0.0, on_damage: OnDamage | None = None
 ) -> Iterator[tuple[int, np.ndarray, int]]:
     """Yields the first sample's index, samples (channels, time) and the rate, from before `offset` on.
 
-    With `on_damage`, a damaged packet is told of and becomes silence, so that later times stay true.
+    A jump forward in the packets' times becomes silence, so that later times stay true. With `on_damage`, so
+    does a damaged packet, which is told of. Where times go back, the sound simply goes on.
     """
-    origin = stream.start_time or 0
-    seeks = offset > _PREROLL_SECONDS
-    if seeks and stream.time_base:
-        _container(stream).seek(origin + int((offset - _PREROLL_SECONDS) / stream.time_base), stream=stream)
+    frames, start = _frames_from(stream, offset, on_damage)
     resampler, last_kind, position, rate, num_channels = None, None, 0, 0, 0
-    for frame in _frames(stream, on_damage):
-        if isinstance(frame, float):
-            if num_lost := round(frame * rate):
-                yield position, np.zeros((num_channels, num_lost), dtype=np.float32), rate
-                position += num_lost
-            continue
-        if resampler is None:
+    # How far the packets' clock is ahead of ours.
+    shift = None
+    for frame, following in itertools.pairwise(itertools.chain(frames, [0.0])):
+        missing = frame if isinstance(frame, float) else 0.0
+        if not isinstance(frame, float) and resampler is None:
             rate, layout, num_channels = frame.sample_rate, frame.layout, frame.layout.nb_channels
-            if seeks and frame.pts is not None and stream.time_base:
-                position = round((frame.pts - origin) * stream.time_base * rate)
+            position = round(start * rate)
+        time, next_time = _seconds(stream, frame), _seconds(stream, following)
+        # A time that the next packet goes back on is a slip.
+        if time is not None and (next_time is None or next_time >= time):
+            jump = time - position / rate - (shift or 0.0)
+            if shift is None or not -_MAX_OVERLAP_SECONDS < jump < MAX_JUMP_SECONDS:
+                shift = time - position / rate
+            elif jump > _MIN_JUMP_SECONDS:
+                missing = jump
+        for num_left in range(round(missing * rate), 0, -(rate or 1)):
+            yield position, np.zeros((num_channels, min(num_left, rate)), dtype=np.float32), rate
+            position += min(num_left, rate)
+        if isinstance(frame, float):
+            continue
         # Joined files can change rate or channels midway, and a resampler takes one kind of frame.
         kind = (frame.sample_rate, frame.layout.name, frame.format.name)
         if resampler is None or kind != last_kind:
@@ -104,4 +180,7 @@ def count_samples(stream: av.AudioStream) -> tuple[int, int, int] | None:
         return None
     if any(frame.sample_rate != rate or frame.samples > size for frame in frames):
         return None
-    return rate, frames[0].layout.nb_channels, sum(frame.samples for frame in frames) + num_between * size
+    count = sum(frame.samples for frame in frames) + num_between * size
+    span = (_seconds(stream, frames[-1]) or 0.0) - (_seconds(stream, frames[0]) or 0.0)
+    has_jump = span - (count - frames[-1].samples) / rate > _MIN_JUMP_SECONDS
+    return None if has_jump else (rate, frames[0].layout.nb_channels, count)

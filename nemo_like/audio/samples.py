@@ -1,5 +1,6 @@
 """Turns samples of any rate and channel count into what the models hear: mono float32 at 16 kHz."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,6 +16,11 @@ from nemo_like.stopwatch import timed
 MIN_SAMPLE_RATE = 1_000
 MAX_CHANNELS = 64
 _MAX_SAMPLE = 1e12
+# A channel is inverted if the mix then has this many times the power. Spaced microphones stay well below it.
+_CANCELLING_RATIO = 4.0
+# How much of the evidence for that is left a second later, to last through a pause.
+_MEMORY = 0.3
+_COMPARED_RATE = 8_000
 
 
 def _resampled(pieces: Iterable[np.ndarray], sample_rate: int) -> Iterator[np.ndarray]:
@@ -28,19 +34,65 @@ def _resampled(pieces: Iterable[np.ndarray], sample_rate: int) -> Iterator[np.nd
     yield resampled
 
 
-def _mono(block: np.ndarray) -> np.ndarray:
-    return (
-        np.ascontiguousarray(block[0], np.float32)
-        if len(block) == 1
-        else block.mean(axis=0, dtype=np.float32)
-    )
+def _regrouped(blocks: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+    """Blocks (channels, size), and a shorter last one."""
+    held, count = [], 0
+    for block in blocks:
+        held.append(block)
+        if (count := count + block.shape[1]) >= size:
+            joined = held[0] if len(held) == 1 else np.concatenate(held, axis=1)
+            yield from (joined[:, start : start + size] for start in range(0, count - size + 1, size))
+            held, count = [joined[:, count - count % size :]], count % size
+    if count:
+        yield np.concatenate(held, axis=1)
+
+
+def _choose_signs(covariance: np.ndarray, signs: np.ndarray) -> None:
+    """Each channel against the sum of those before it. It takes more to invert one than to keep it so."""
+    for index in range(1, len(signs)):
+        before = signs[:index]
+        apart = before @ covariance[:index, :index] @ before + covariance[index, index]
+        shared = 2 * before @ covariance[:index, index]
+        if shared:
+            least = _CANCELLING_RATIO if signs[index] > 0 else 1.0
+            signs[index] = -1.0 if apart - shared > least * (apart + shared) else 1.0
+
+
+def mono_blocks(blocks: Iterable[np.ndarray], sample_rate: int) -> Iterator[np.ndarray]:
+    """The average of the channels, with any inverted that would cancel the others, as a miswired one does."""
+    blocks = iter(blocks)
+    if (first := next(blocks, None)) is None:
+        return
+    blocks = itertools.chain([first], blocks)
+    if len(first) == 1:
+        yield from (np.ascontiguousarray(block[0], np.float32) for block in blocks)
+        return
+    signs, covariance = np.ones(len(first)), np.zeros((len(first), len(first)))
+    # A second at a time, so that the result is the same however the audio was read.
+    for second in _regrouped(blocks, int(sample_rate)):
+        with np.errstate(all="ignore"):  # NaN is refused later.
+            centred = second[:, :: max(int(sample_rate) // _COMPARED_RATE, 1)].astype(np.float64, order="C")
+            centred -= centred.mean(axis=1, keepdims=True)
+            covariance = _MEMORY * covariance + centred @ centred.T
+            _choose_signs(covariance, signs)
+            mono = (signs / len(signs)).astype(np.float32) @ second.astype(np.float32, copy=False)
+        yield mono
+
+
+def to_mono(samples: np.ndarray, sample_rate: int) -> np.ndarray:
+    """(channels, samples) -> (samples,)."""
+    return np.concatenate([np.empty(0, np.float32), *mono_blocks([samples], sample_rate)])
+
+
+def require_rate(sample_rate: int) -> None:
+    if not sample_rate >= MIN_SAMPLE_RATE:
+        raise InputError(f"the sample rate is {sample_rate}. It must be in hertz, {MIN_SAMPLE_RATE} or more.")
 
 
 def model_blocks(blocks: Iterable[np.ndarray], sample_rate: int) -> Iterator[np.ndarray]:
-    """Consecutive blocks (channels, samples) -> blocks (samples,), with the channels averaged."""
-    if not sample_rate >= MIN_SAMPLE_RATE:
-        raise InputError(f"the sample rate is {sample_rate}. It must be in hertz, {MIN_SAMPLE_RATE} or more.")
-    pieces, is_empty = map(_mono, blocks), True
+    """Consecutive blocks (channels, samples) -> blocks (samples,)."""
+    require_rate(sample_rate)
+    pieces, is_empty = mono_blocks(blocks, sample_rate), True
     for piece in filter(len, pieces if sample_rate == SAMPLE_RATE else _resampled(pieces, sample_rate)):
         # Written so that NaN fails it. A larger sample would overflow in the features, and become NaN there.
         if not np.abs(piece).max() < _MAX_SAMPLE:

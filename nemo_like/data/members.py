@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
+from nemo_like.audio.joins import Stretch
 from nemo_like.errors import InputError
-from nemo_like.stopwatch import timed
 
 _MEMBER = re.compile(r"(.+)#bytes=(\d+)\+(\d+)", re.DOTALL)
 
@@ -27,30 +27,6 @@ def file_of(source: str) -> str:
     return str(split_source(source)[0]) if "#bytes=" in source else source
 
 
-class _Stretch(io.RawIOBase):
-    """Read in place, so that one row of a long recording does not cost the whole recording."""
-
-    def __init__(self, file: io.FileIO, offset: int, size: int) -> None:
-        self._file, self._offset, self._size, self._position = file, offset, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, position: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, position + (0, self._position, self._size)[whence])
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        self._file.seek(self._offset + self._position)
-        with timed("read"):
-            count = self._file.readinto(memoryview(buffer)[: max(0, self._size - self._position)]) or 0
-        self._position += count
-        return count
-
-
 def renamed(message: str, name: str) -> str:
     """The audio readers have no name for an open file."""
     return re.sub(r"^(audio held in memory|<_io\.[^<>]*>)", lambda _: name, message)
@@ -66,13 +42,17 @@ def opened(source: str) -> Iterator[Path | BinaryIO]:
     try:
         file = io.FileIO(path)
     except FileNotFoundError:
-        raise InputError(f"{path} does not exist. Correct the path.") from None
+        raise InputError(f"{path} does not exist. Correct the path.", kind="missing_audio") from None
     except OSError as error:
-        raise InputError(f"{path} cannot be read ({error.strerror}). Check its rights.") from None
-    with file, io.BufferedReader(_Stretch(file, *span)) as member:
+        raise InputError(
+            f"{path} cannot be read ({error.strerror}). Check its rights.", kind="unreadable_audio"
+        ) from None
+    with file, io.BufferedReader(Stretch(file, *span)) as member:
         if file.seek(0, io.SEEK_END) < sum(span):
-            raise InputError(f"the shard {path} is cut off before this audio ends. Copy it again.")
+            raise InputError(
+                f"the shard {path} is cut off before this audio ends. Copy it again.", kind="cut_off_audio"
+            )
         try:
             yield member
         except InputError as error:
-            raise InputError(renamed(str(error), f"its audio in {path}")) from None
+            raise InputError(renamed(str(error), f"its audio in {path}"), error.kind) from None

@@ -6,7 +6,7 @@ import soundfile
 from nemo_like import InputError
 from nemo_like.audio import media, packets
 from nemo_like.audio.blocks import read_blocks
-from nemo_like.audio.containers import open_audio
+from nemo_like.audio.containers import open_parts
 from nemo_like.audio.samples import to_model_audio
 from tests.audio.test_media import encode
 from tests.helpers import RATE, sound
@@ -62,7 +62,7 @@ def test_damage_midway_keeps_the_times_of_what_follows(tmp_path):
 @pytest.mark.parametrize(("suffix", "options"), [("mp3", {}), ("mp3", {"write_xing": "0"}), ("m4a", {})])
 def test_counting_packets_gives_the_very_samples_that_decoding_does(tmp_path, suffix, options, seconds, rate):
     path = encode(tmp_path / f"a.{suffix}", sound(seconds, rate=rate), rate, **options)
-    with open_audio(path) as stream:
+    with open_parts(path) as [part], part.open() as stream:
         assert isinstance(stream, av.AudioStream) and packets.is_countable(stream)
         assert packets.count_samples(stream) == (rate, 1, media.read(path)[0].shape[1])
 

@@ -6,6 +6,10 @@ from typing import BinaryIO
 
 import av
 
+from nemo_like.audio.joins import parts_of
+from nemo_like.audio.media import probe
+from nemo_like.errors import InputError
+
 # Writers that cannot seek back put a huge size in the header.
 _UNKNOWN_SIZE = 0x7F000000
 # Some writers count a header or padding wrongly.
@@ -77,7 +81,7 @@ def _stated_seconds(file: BinaryIO) -> float | None:
         return None
 
 
-def why_cut_off(file: BinaryIO, decoded_seconds: float) -> str | None:
+def _why_cut_off(file: BinaryIO, decoded_seconds: float) -> str | None:
     size = file.seek(0, io.SEEK_END)
     file.seek(0)
     head, slack = file.read(1024), _SLACK_BYTES
@@ -98,3 +102,16 @@ def why_cut_off(file: BinaryIO, decoded_seconds: float) -> str | None:
     if expected is None or expected <= size + slack:
         return None
     return f"it should have at least {expected:,} bytes, and has {size:,}"
+
+
+def why_cut_off(file: BinaryIO, decoded_seconds: float) -> str | None:
+    if len(parts := parts_of(file)) == 1:
+        return _why_cut_off(file, decoded_seconds)
+    for number, part in enumerate(parts, start=1):
+        try:
+            seconds = probe(part).duration
+        except InputError:
+            seconds = 0.0
+        if why := _why_cut_off(part, seconds):
+            return f"in part {number} of the {len(parts)} that were joined, {why}"
+    return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from lhotse.cut import Cut
 
-from nemo_like.audio.samples import to_model_audio
+from nemo_like.audio.samples import to_model_audio, to_mono
 from nemo_like.data.loading import audio_blocks
 
 # From peak to peak: -70 dB, which is above dither and the idle pattern of a telephone codec.
@@ -21,7 +21,7 @@ _START_SECONDS = 30
 class Sound:
     # Of the samples as 16-bit numbers, so a lossless copy in another format has the same one.
     digest: int
-    # From peak to peak, with the channels averaged as a model hears them, and in the loudest channel.
+    # From peak to peak, with the channels mixed as a model hears them, and in the loudest channel.
     swing: float
     channel_swing: float
     clipped_share: float
@@ -50,7 +50,7 @@ def measure(cut: Cut) -> Sound:
             start = to_model_audio(
                 [block[:, : _START_SECONDS * cut.sampling_rate] if is_sound else block], cut.sampling_rate
             )
-        mono = block.mean(axis=0)
+        mono = to_mono(block, cut.sampling_rate)
         digest.update(np.rint(mono.clip(-1, 1) * 32_768).astype(np.int32).tobytes())
         swing = max(swing, float(np.ptp(mono)))
         channel_swing = max(channel_swing, float(np.ptp(block, axis=1).max()))

@@ -18,7 +18,7 @@ from nemo_like.files import cache_folder
 from nemo_like.progress import notice
 
 # The number is the format's version.
-_CACHE_NAME = "durations-1.sqlite"
+_CACHE_NAME = "durations-2.sqlite"
 _SCHEMA = "CREATE TABLE IF NOT EXISTS audio (key BLOB PRIMARY KEY, rate, channels, samples) WITHOUT ROWID"
 # Their headers state their length, and are read as quickly as the cache.
 _QUICK_SUFFIXES = (".wav", ".flac")

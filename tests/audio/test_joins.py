@@ -1,0 +1,202 @@
+"""Files that were joined end to end, packet times that jump, and channels that cancel."""
+
+import io
+import os
+import threading
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+import soundfile
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nemo_like.audio import joins, media
+from nemo_like.audio.samples import from_array, mono_blocks, to_model_audio, to_mono
+from nemo_like.data.checks.cut_off import why_cut_off
+from nemo_like.data.checks.sound import measure
+from nemo_like.data.sources import read_media
+from tests.audio.test_blocks import read
+from tests.audio.test_media import likeness, load
+from tests.helpers import RATE, write_wav
+
+CODECS = {
+    **dict.fromkeys(["mkv", "mp4", "m4a", "ts", "flv", "aac"], "aac"),
+    **dict.fromkeys(["webm", "opus"], "libopus"),
+    "mp3": "libmp3lame",
+    "mpg": "mp2",
+    "mka": "flac",
+}
+
+
+def tone(pitch, seconds, rate=48_000):
+    return (0.3 * np.sin(2 * np.pi * pitch * np.arange(round(seconds * rate)) / rate)).astype(np.float32)
+
+
+def pitches(samples, rate=RATE):
+    """Of the middle of each second, or 0 for silence."""
+    middles = [samples[start:][: rate // 5] for start in range(2 * rate // 5, len(samples) - rate // 5, rate)]
+    return [5 * int(np.abs(np.fft.rfft(part)).argmax()) if part.std() > 0.05 else 0 for part in middles]
+
+
+def saved(path, samples, rate=48_000, jumps=(), **options):
+    """`jumps` are pairs: the second of the sound at which its times jump, and by how much."""
+    if (codec := CODECS.get(path.suffix[1:])) is None:
+        soundfile.write(path, samples, rate)
+        return path
+    with av.open(str(path), "w", options=options) as container:
+        stream = container.add_stream(codec, rate=rate, layout="mono")
+        frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
+        frame.sample_rate, frame.pts, frame.time_base = rate, 0, Fraction(1, rate)
+        for packet in [*stream.encode(frame), *stream.encode(None)]:
+            if packet.pts is not None:
+                late = sum(jump for place, jump in jumps if packet.pts * packet.time_base >= place)
+                packet.pts = packet.dts = packet.pts + round(late / packet.time_base)
+            container.mux(packet)
+    return path
+
+
+def assert_heard(path, expected):
+    """Whole and from each second on, by both readers, and with no word of a fault."""
+    samples, rate = media.read(path)
+    info = media.probe(path)
+    assert (info.num_channels, info.num_samples, info.sample_rate) == (*samples.shape, rate)
+    whole, told = read(path)
+    assert pitches(whole) == pitches(load(path)) == expected and told == []
+    np.testing.assert_allclose(whole, to_model_audio([samples], rate), atol=1e-4)
+    for offset in range(1, len(expected) - 1):
+        part, told = read(path, offset=offset, duration=2)
+        assert pitches(part) == expected[offset : offset + 2] and told == [], offset
+        samples, rate = media.read(path, offset, 1.9)
+        assert samples.shape[1] == round(1.9 * rate) and pitches(samples[0], rate) == pitches(part), offset
+    with path.open("rb") as file:
+        assert why_cut_off(file, info.duration) is None
+    assert media.probe(io.BytesIO(path.read_bytes())) == info
+
+
+@pytest.mark.parametrize("suffix", ["mkv", "mka", "mp4", "webm", "ts", "flv", "mpg", "opus"])
+def test_a_jump_in_packet_times_is_silence(tmp_path, suffix):
+    samples = np.concatenate([tone(300, 2), tone(500, 2), tone(700, 2)])
+    # An Ogg has one time for each page, and MPEG streams one for several packets.
+    options = {"page_duration": "20000", "pes_payload_size": "0", "packetsize": "400"}
+    path = saved(tmp_path / f"a.{suffix}", samples, jumps=[(2, 3), (4, 1)], **options)
+    assert_heard(path, [300, 300, 0, 0, 0, 500, 500, 0, 700, 700])
+
+
+def test_many_small_jumps_add_up(tmp_path):
+    jumps = [(0.1 * n, 0.025) for n in range(1, 41)]
+    path = saved(tmp_path / "a.webm", np.concatenate([tone(300, 4), tone(500, 1)]), jumps=jumps)
+    assert media.probe(path).duration == pytest.approx(6, abs=0.06)
+
+
+def test_a_jump_beside_the_end_of_an_mp4_is_measured(tmp_path):
+    path = saved(tmp_path / "a.m4a", tone(300, 2), jumps=[(0.05, 3)])
+    assert media.probe(path).num_samples == media.read(path)[0].shape[1] > 4.9 * 48_000
+
+
+def test_damage_in_matroska_is_not_taken_for_a_pause(tmp_path):
+    path = saved(tmp_path / "a.mkv", tone(300, 8), cluster_time_limit="1000")
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2 : len(content) // 2 + 4000] = bytes(4000)
+    path.write_bytes(content)
+    samples, [warning] = read(path)
+    assert "damaged at" in warning and len(samples) / RATE == pytest.approx(8, abs=0.1)
+
+
+def joined(path, sounds):
+    path.write_bytes(b"".join([saved(path, samples, rate).read_bytes() for samples, rate in sounds]))
+    return path
+
+
+@pytest.mark.parametrize(
+    "suffix", ["wav", "rf64", "aiff", "flac", "ogg", "opus", "webm", "mkv", "m4a", "mp3", "aac", "ts"]
+)
+def test_files_joined_end_to_end_are_read_to_the_end(tmp_path, suffix):
+    path = joined(tmp_path / f"a.{suffix}", [(tone(pitch, 2), 48_000) for pitch in (300, 500, 700)])
+    assert_heard(path, [300, 300, 500, 500, 700, 700])
+
+
+@pytest.mark.parametrize("suffix", ["wav", "flac", "ogg"])
+def test_parts_may_differ_in_rate_and_channels_or_be_copies(tmp_path, suffix):
+    stereo = np.stack([tone(500, 2, 44_100)] * 2, axis=1)
+    path = joined(tmp_path / f"a.{suffix}", [(tone(300, 2, 8_000), 8_000), (stereo, 44_100)])
+    assert_heard(path, [300, 300, 500, 500])
+    path.write_bytes(2 * saved(path, tone(300, 1, 8_000), 8_000).read_bytes())
+    assert_heard(path, [300, 300])
+
+
+@pytest.mark.parametrize("tag", [b"", b"TAG" + bytes(125)])
+@pytest.mark.parametrize("rates", [(8_000, 48_000), (48_000, 8_000)])
+def test_joined_mp3s_with_tags_and_other_bit_rates(tmp_path, rates, tag):
+    path, options = tmp_path / "a.mp3", {"id3v2_version": "0"} if tag else {}
+    parts = [saved(path, tone(300, 3, rate), rate, **options).read_bytes() + tag for rate in rates]
+    path.write_bytes(b"".join(parts))
+    assert_heard(path, [300] * 6)
+
+
+def test_a_part_that_is_cut_off_is_told_of(tmp_path):
+    path = joined(tmp_path / "a.wav", [(tone(300, 2), 48_000), (tone(500, 4), 48_000)])
+    path.write_bytes(path.read_bytes()[: -2 * 2 * 48_000])
+    samples, [warning] = read(path)
+    assert pitches(samples) == [300, 300, 500, 500] and "cut off at 4.0 s" in warning
+    with path.open("rb") as file:
+        assert "part 2 of the 2" in why_cut_off(file, 4.0)
+
+
+def test_samples_beyond_a_wavs_stated_size_are_read_and_tags_are_not(tmp_path):
+    path = saved(tmp_path / "a.wav", tone(300, 2))
+    first = path.read_bytes()
+    path.write_bytes(first + (tone(500, 2) * 32_767).astype("<i2").tobytes())
+    assert_heard(path, [300, 300, 500, 500])
+    for tag in (b"LIST" + (90_000).to_bytes(4, "little"), b"ID3\x03\0\0\0\0"):
+        path.write_bytes(first + tag + bytes(90_000))
+        assert media.probe(path).duration == 2
+
+
+@pytest.mark.parametrize("suffix", ["wav", "opus", "ogg"])
+def test_joined_files_are_read_from_a_pipe(tmp_path, suffix):
+    content = joined(tmp_path / f"a.{suffix}", [(tone(p, 2), 48_000) for p in (300, 500)]).read_bytes()
+    reading, writing = os.pipe()
+
+    def write():
+        with os.fdopen(writing, "wb") as pipe:
+            pipe.write(content)
+
+    threading.Thread(target=write, daemon=True).start()
+    with os.fdopen(reading, "rb") as pipe:
+        samples, told = read(pipe)
+    assert pitches(samples) == [300, 300, 500, 500] and told == []
+
+
+@pytest.mark.parametrize("suffix", ["wav", "flac", "mkv"])
+def test_an_ordinary_file_is_not_searched(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(joins, "_searched_starts", None)
+    assert media.probe(saved(tmp_path / f"a.{suffix}", tone(300, 3))).duration == pytest.approx(3, abs=0.05)
+
+
+@pytest.mark.parametrize("gains", [(1, -1), (-0.8, 1), (0, 1, -1), (1, 1, -1, -1)])
+def test_channels_that_cancel_are_heard_by_every_reader(tmp_path, gains):
+    hum = 0.05 * tone(50, 3, RATE)
+    channels = np.outer(gains, tone(300, 3, RATE)) + hum
+    path = write_wav(tmp_path / "a.wav", channels.T)
+    [row] = read_media([path])
+    for samples in (load(path), read(path)[0], from_array(channels, RATE), measure(row.cut).start):
+        assert abs(likeness(samples, tone(300, 3, RATE))) > 0.99 and samples.std() > 0.1
+
+
+def test_channels_that_cancel_only_from_midway():
+    left = tone(300, 8, RATE)
+    mono = to_mono(np.stack([left, left * np.repeat([1, -1], 4 * RATE)]), RATE)
+    np.testing.assert_allclose(np.delete(mono, np.s_[4 * RATE : 5 * RATE]), left[: 7 * RATE], atol=1e-4)
+
+
+@settings(max_examples=30, derandomize=True)
+@given(st.lists(st.integers(0, 5_000), max_size=5), st.floats(-1, 1), st.integers(1, 5_000))
+def test_a_mix_is_the_average_unless_that_cancels_however_it_is_read(cuts, gain, size):
+    own, shared = np.random.default_rng(0).normal(0, 0.1, (2, 5_000)).astype(np.float32)
+    channels = np.stack([shared, gain * shared + 0.1 * own])[:, :size]
+    mono = np.concatenate([*mono_blocks(np.split(channels, sorted(cuts), axis=1), 1_000)])
+    np.testing.assert_allclose(mono, to_mono(channels, 1_000), atol=1e-6)
+    if gain > -0.2 and size > 100:
+        np.testing.assert_allclose(mono, channels.mean(axis=0), atol=1e-6)
