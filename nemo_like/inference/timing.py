@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 import numpy as np
+import regex
 import torch
 
 from nemo_like.audio import SAMPLE_RATE
@@ -27,6 +28,15 @@ _TIMED_WORD = re.compile(r"<\|(\d+)\|>([^<]+)<\|(\d+)\|>")
 # Below this share of the words, a model is taken not to have learnt its time tokens.
 _MIN_TIMED_SHARE = 0.6
 _MIN_PAUSE_FRAMES = 5
+# Written shorter than it is said: a numeral, a sign, letters with dots or no vowel, or "etc.".
+_SHORTHAND = regex.compile(r"[\p{N}\p{Sc}%‰°&@#+=§]|\p{L}[./]\p{L}|\b(?i:[b-df-hj-np-tv-xz]{2,}|etc|usw)$")
+_ACRONYM = regex.compile(r"\p{Lu}{2}")
+_EDGE_MARKS = regex.compile(r"^[^\p{L}\p{N}\p{Sc}#+]+|(?![%‰#&@])\p{P}+$")
+# Shorthand stands for several words: at most this much speech for each character, with pauses up to that.
+_SECONDS_A_CHARACTER, _MAX_INNER_PAUSE_SECONDS = 0.8, 0.6
+# Less of a stretch of speech than this is the edge of a neighbouring word.
+_MIN_SHARED_SECONDS = 0.3
+_MIN_SYLLABLE_SECONDS = 0.1
 
 Span = tuple[float, float]
 
@@ -36,6 +46,38 @@ def _within_speech(span: Span, speech: Sequence[Span]) -> Span:
     parts = [(max(span[0], start), min(span[1], end)) for start, end in speech]
     start, end = max(parts, key=lambda part: part[1] - part[0], default=span)
     return (start, end) if start < end else span
+
+
+def _whole_shorthand(found: Span, attended: Span, limit: float, speech: Sequence[Span]) -> Span:
+    """Grows `found` back through the span `attended`, and on through the speech before `limit`.
+
+    Attention leaves "$13.60" before "cents" is said, and the pauses inside it are not its ends.
+    """
+    start, end = found
+    for first, last in reversed(speech):
+        shared = last - max(first, attended[0])
+        is_own = shared >= (_MIN_SYLLABLE_SECONDS if first >= attended[0] else _MIN_SHARED_SECONDS)
+        if is_own and start - _MAX_INNER_PAUSE_SECONDS <= last <= start:
+            start = max(first, attended[0])
+    for first, last in speech:
+        is_own = first <= end or last <= limit or min(attended[1], limit) - first >= _MIN_SHARED_SECONDS
+        if is_own and first <= end + _MAX_INNER_PAUSE_SECONDS:
+            end = max(end, min(last, limit))
+    return start, end
+
+
+def _spoken_spans(words: Sequence[str], attended: Sequence[Span], speech: Sequence[Span]) -> list[Span]:
+    spans = [_within_speech(span, speech) for span in attended]
+    has_case = not "".join(words).isupper()
+    # From the last, since each is limited by where the next one starts.
+    for index in reversed(range(len(words))):
+        core = _EDGE_MARKS.sub("", words[index])
+        if _SHORTHAND.search(core) or (has_case and _ACRONYM.search(core)):
+            # A last word may be followed by speech that the text leaves out.
+            longest = max(attended[index][1], spans[index][0] + _SECONDS_A_CHARACTER * len(core))
+            limit = min([longest, *(start for start, _ in spans[index + 1 : index + 2])])
+            spans[index] = _whole_shorthand(spans[index], attended[index], limit, speech)
+    return spans
 
 
 def _speech_in(samples: np.ndarray) -> list[Span]:
@@ -71,16 +113,20 @@ def attended_words(model: Model, draft: Draft) -> list[Word]:
             log_prob = float(scores.log_probs[first:last].mean())
             characters += [(float(edges[i]), float(edges[i + 1]), log_prob) for i in range(len(piece))]
             first = last
-    words, place, speech = [], 0, _speech_in(draft.window.samples)
-    for word in cut_into_words(text):
+    words, place, attended, confidences = cut_into_words(text), 0, [], []
+    for word in words:
         own = characters[place : place + len(word)]
-        own = [times for times, character in zip(own, word, strict=True) if is_spoken(character)] or own
-        confidence = round(math.exp(fmean(log_prob for _, _, log_prob in own)), 3)
-        words.append(
-            _placed(Word(0, 0, word, confidence), _within_speech((own[0][0], own[-1][1]), speech), draft)
-        )
+        own = [
+            times for times, c in zip(own, word, strict=True) if is_spoken(c) or _SHORTHAND.match(c)
+        ] or own
+        attended.append((own[0][0], own[-1][1]))
+        confidences.append(round(math.exp(fmean(log_prob for _, _, log_prob in own)), 3))
         place += len(word)
-    return words
+    spans = _spoken_spans(words, attended, _speech_in(draft.window.samples))
+    return [
+        _placed(Word(0, 0, word, confidence), span, draft)
+        for word, confidence, span in zip(words, confidences, spans, strict=True)
+    ]
 
 
 def _aligner_spans(model: Model, draft: Draft, words: Sequence[Word]) -> dict[int, Span]:

@@ -11,6 +11,7 @@ from nemo_like import InputError
 from nemo_like.audio import media
 from nemo_like.audio.samples import from_array
 from nemo_like.inference.paths import attention_boundaries, ctc_spans
+from nemo_like.inference.timing import _spoken_spans
 from tests.helpers import DEMO, RATE, read_jsonl, sound, write_rows, write_wav
 from tests.video_files import write_video
 
@@ -142,3 +143,21 @@ def test_canary_takes_a_prompt_as_its_context_and_hotwords_in_a_beam(canary, cap
     assert special(prompt="No.") == special(decodercontext="No.") != special()
     assert special(hotwords="Yes, 港", beam=3).endswith("Yes, we can.<|endoftext|>")
     assert "the hotword 港 has characters" in caplog.text
+
+
+def test_a_written_amount_lasts_until_it_has_been_spoken(test_data, whisper_tiny):
+    transcript = whisper_tiny.transcribe(test_data / "cases/media/amount.flac", timestamps="word")
+    amount, percentage = (word for word in words_of(transcript) if set(word.word) & set("$%"))
+    assert (amount.start, amount.end) == pytest.approx((2.65, 5.1), abs=0.2)
+    assert transcript.segments[0].end == amount.end
+    assert percentage.end == pytest.approx(10.5, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("word", "expected"),
+    [(" 1,250", (1.0, 3.5)), (" FBI,", (1.0, 3.5)), (" km/h.", (1.0, 3.5)), (" well,", (1.7, 2.6))],
+)
+def test_only_shorthand_spans_the_pauses_inside_it(word, expected):
+    speech = [(0.0, 0.7), (1.0, 1.5), (1.7, 3.0), (3.2, 3.5), (3.9, 4.5)]
+    spans = _spoken_spans(["So", word, " yes"], [(0.0, 0.6), (0.6, 2.6), (4.0, 4.5)], speech)
+    assert spans == [(0.0, 0.6), expected, (4.0, 4.5)]
