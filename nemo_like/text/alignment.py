@@ -1,13 +1,22 @@
 """Aligns a prediction's words with the reference's, and shows the result as a diff."""
 
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 # rapidfuzz aligns in linear memory, which matters when one reference is hours of speech.
-from rapidfuzz.distance import Levenshtein
+from rapidfuzz.distance import Levenshtein, MatchingBlock
 
 from nemo_like.text.scripts import join_words
 
 _CONTEXT_WORDS = 6
+# A long text is cut amid this many equal words, where that share of the words leading up to them are equal.
+_ANCHOR_WORDS, _LEAD_WORDS, _MIN_EQUAL_SHARE = 8, 300, 0.4
+# The window that is searched for such a place doubles from the first size. Past the second, it does so only
+# if that share of its phrases turn up somewhere on the other side.
+_FIRST_WINDOW, _WIDE_WINDOW, _MIN_KNOWN_SHARE = 1_000, 4_000, 0.05
+
+Place = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -22,24 +31,98 @@ class Stretch:
         return self.reference == self.prediction
 
 
-def _numbered(*texts: list[str]) -> list[list[int]]:
+def _numbered(*texts: Sequence[Hashable]) -> list[list[int]]:
     # rapidfuzz compares hashes, and small integers are their own.
-    ids: dict[str, int] = {}
+    ids: dict[Hashable, int] = {}
     return [[ids.setdefault(word, len(ids)) for word in words] for words in texts]
+
+
+def _phrases(words: list[int]) -> set[int]:
+    return set(map(hash, zip(*(words[k:] for k in range(_ANCHOR_WORDS)), strict=False)))
+
+
+def _is_anchor(run: MatchingBlock, runs: list[MatchingBlock]) -> bool:
+    """A run alone is not enough: a sentence may be said again elsewhere."""
+    if run.size < _ANCHOR_WORDS:
+        return False
+    lead = (r.size for r in runs if 0 <= run.a - r.a <= _LEAD_WORDS and run.b - r.b <= _LEAD_WORDS)
+    return sum(lead) >= _MIN_EQUAL_SHARE * _LEAD_WORDS
+
+
+class _Cutter:
+    def __init__(self, reference: list[int], prediction: list[int]) -> None:
+        self._reference, self._prediction = reference, prediction
+
+    @cached_property
+    def _shared_phrases(self) -> set[int]:
+        return _phrases(self._reference) & _phrases(self._prediction)
+
+    def after(self, start: Place) -> Place:
+        """A place some way after `start` that the best alignment passes through, or the end of both."""
+        (i, j), size = start, _FIRST_WINDOW
+        left = (len(self._reference) - i, len(self._prediction) - j)
+        while min(left) > 2 * size:
+            # One side may lack a whole passage, which only a window that holds what follows it can show.
+            is_wide = size >= _WIDE_WINDOW
+            height, width = (size + min(length - min(left), length if is_wide else size) for length in left)
+            window = self._reference[i : i + height], self._prediction[j : j + width]
+            runs = Levenshtein.opcodes(*window).as_matching_blocks()
+            # A window's end bends the path near it.
+            runs = [run for run in runs if min(run.a, run.b) < 0.75 * size]
+            if run := next((run for run in reversed(runs) if _is_anchor(run, runs)), None):
+                return i + run.a + run.size // 2, j + run.b + run.size // 2
+            if is_wide:
+                num_known = max(len(_phrases(words[:size]) & self._shared_phrases) for words in window)
+                if num_known < _MIN_KNOWN_SHARE * size:
+                    late = [run for run in runs if min(run.a, run.b) >= size // 2]
+                    run = max(late, key=lambda run: run.size, default=MatchingBlock(size // 2, size // 2, 0))
+                    return i + run.a + run.size // 2, j + run.b + run.size // 2
+            size *= 2
+        return len(self._reference), len(self._prediction)
+
+
+def pieces(reference: Sequence[Hashable], prediction: Sequence[Hashable]) -> Iterator[tuple[slice, slice]]:
+    """Parts of each that can be aligned apart, since aligning costs the product of the two lengths."""
+    if min(len(reference), len(prediction)) <= 2 * _FIRST_WINDOW:
+        yield slice(0, len(reference)), slice(0, len(prediction))
+        return
+    cutter, start = _Cutter(*_numbered(reference, prediction)), (0, 0)
+    while start != (len(reference), len(prediction)):
+        end = cutter.after(start)
+        yield slice(start[0], end[0]), slice(start[1], end[1])
+        start = end
+
+
+def edit_steps(
+    reference: Sequence[Hashable], prediction: Sequence[Hashable]
+) -> list[tuple[str, slice, slice]]:
+    """Each run of `equal`, `replace`, `delete` or `insert`, with its place in each."""
+    steps: list[tuple[str, slice, slice]] = []
+    for rows, columns in pieces(reference, prediction):
+        for step in Levenshtein.opcodes(*_numbered(reference[rows], prediction[columns])):
+            i, j = rows.start + step.src_start, columns.start + step.dest_start
+            if steps and steps[-1][0] == step.tag:
+                _, above, before = steps.pop()
+                i, j = above.start, before.start
+            steps.append(
+                (step.tag, slice(i, rows.start + step.src_end), slice(j, columns.start + step.dest_end))
+            )
+    return steps
 
 
 def matching_pairs(first: list[str], second: list[str]) -> list[tuple[int, int]]:
     """The places, in each, of the words that the two have in common."""
-    blocks = Levenshtein.opcodes(*_numbered(first, second)).as_matching_blocks()
-    return [(block.a + step, block.b + step) for block in blocks for step in range(block.size)]
+    return [
+        (i, i - rows.start + columns.start)
+        for tag, rows, columns in edit_steps(first, second)
+        if tag == "equal"
+        for i in range(rows.start, rows.stop)
+    ]
 
 
 def align(reference: list[str], prediction: list[str]) -> list[Stretch]:
-    left, right = _numbered(reference, prediction)
-    return [
-        Stretch(reference[step.src_start : step.src_end], prediction[step.dest_start : step.dest_end])
-        for step in Levenshtein.opcodes(left, right)
-    ]
+    steps = edit_steps(reference, prediction)
+    return [Stretch(reference[rows], prediction[columns]) for _, rows, columns in steps]
 
 
 def word_diff(stretches: list[Stretch]) -> str:
