@@ -64,10 +64,12 @@ def _sample(stream: Any) -> bytes:
     """The cells that are not ASCII, however late they come, and then some prose that tells the language."""
     cells, context, size = [], None, 0
     with suppress(*_DAMAGE):  # Reported when the reader gets there.
-        while size < _SAMPLE_BYTES and (block := stream.read(_BLOCK_BYTES)):
-            if context is None and (telling := _telling_start(block)):
+        while size < _SAMPLE_BYTES and (block := bytearray(stream.read(_BLOCK_BYTES))):
+            if context is None and (telling := _telling_start(bytes(block))):
                 return telling
-            block += stream.readline(256 * _BLOCK_BYTES)
+            # To the end of a character.
+            while not block[-4:].isascii() and len(block) < 16 * _BLOCK_BYTES and (more := stream.read(1)):
+                block += more
             if context is None:
                 start = _CELL.findall(block[:_SAMPLE_BYTES])
                 context = b"\n".join(cell for cell in start if b" " in cell.strip() and not _foreign(cell))

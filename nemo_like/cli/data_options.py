@@ -6,7 +6,7 @@ from typing import Any
 from nemo_like.errors import InputError
 
 DATA_HELP = "a manifest, a table, a corpus folder, a folder of audio, Parquet or an hf:// id"
-_PLAIN = ("split", "subset", "encoding", "separator", "tars", "kind", "codec")
+_PLAIN = ("split", "subset", "encoding", "separator", "tars", "kind", "codec", "time_unit")
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
@@ -18,9 +18,14 @@ def add_source(parser: argparse.ArgumentParser) -> None:
         metavar="ROLE=COLUMN,...",
         help="which column is the audio, text, duration, offset, end, speaker or language",
     )
-    group.add_argument("--split", metavar="NAME", help="the split of a data set, such as train or test")
-    group.add_argument("--subset", metavar="NAME", help="the configuration of a Hugging Face data set")
-    group.add_argument("--encoding", metavar="NAME", help="of text that is not Unicode, such as cp1251")
+    group.add_argument("--split", metavar="NAME", help="the split of a data set, such as train, test or all")
+    group.add_argument(
+        "--subset", metavar="NAME", help="a Hugging Face data set's configuration, or a workbook's sheet"
+    )
+    group.add_argument("--encoding", metavar="NAME", help="of text files, such as cp1251 (default: detected)")
+    group.add_argument(
+        "--time-unit", metavar="UNIT", help="of a table's times: s, ms, or how many make a second"
+    )
     group.add_argument("--separator", metavar="CHAR", help="a table's separator (default: detected)")
     group.add_argument("--tars", metavar="PATTERN", help="a tarred set's archives, such as a_{0..7}.tar")
     group.add_argument("--kind", metavar="NAME", help="the kind of source (default: detected)")
@@ -36,6 +41,10 @@ def _columns(arguments: list[str]) -> dict[str, str]:
             name, equals, column = part.partition("=")
             if equals:
                 role = name.strip()
+                if columns.get(role, column) != column:
+                    raise InputError(
+                        f"--columns names both {columns[role]} and {column} as the {role}. Give one."
+                    )
                 columns[role] = column
             elif role is not None:
                 columns[role] += f",{part}"  # A column's name can hold a comma.

@@ -1,8 +1,9 @@
-"""Reads SubRip and WebVTT subtitles as timed text."""
+"""Reads timed text: SubRip and WebVTT subtitles, and the labels that Audacity and ELAN export."""
 
 import html
 import itertools
 import re
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from nemo_like.errors import InputError
@@ -23,6 +24,14 @@ _ENTITY = re.compile(r"&#?\w{1,8};")
 # Scrolling captions hold each finished line for a hundredth of a second.
 _HOLD_SECONDS = 0.011
 _MIN_LINGERING_CUES = 5
+_SPEAKER_LABEL = re.compile(r"([^\s:][^:.!?]{0,59}(?:\.[^:.!?]{0,30}){0,2}): +(\S.*)")
+_MAX_NAME_WORDS = 6
+_LABEL_TIME = re.compile(r"(?:(?:(\d{1,4}):)?(\d{1,2}):)?(\d{1,9})(?:[.,](\d{1,9}))?")
+# Audacity's six decimals tell its labels from speech even when an editor has replaced the tabs.
+_UNTABBED = re.compile(r"(\d+[.,]\d{6})[ ,;]+(\d+[.,]\d{6})(?:[ ,;]+|$)")
+_LABEL_HEADER = re.compile(
+    r"(^|\t)(begin|start|onset|from)[^\t]*\t(.*\t)?(end|stop|offset|to)", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -87,6 +96,20 @@ def _without_lingering(cues: list[Cue]) -> list[Cue]:
     ] + cues[-1:]
 
 
+def _with_speakers(cues: list[Cue], is_zoom: bool) -> list[Cue]:
+    """Zoom and other meeting tools start each cue with "Name: ", which nobody said."""
+    labels = [None if cue.speaker else _SPEAKER_LABEL.fullmatch(cue.text) for cue in cues]
+    counts = Counter(label[1] for label in labels if label and len(label[1].split()) <= _MAX_NAME_WORDS)
+    num_named = sum(n for name, n in counts.items() if n > 1 or not any(map(str.islower, name.split())))
+    # A cue here and there that starts so is speech.
+    if not is_zoom and num_named <= max(1, len(cues) / 2):
+        return cues
+    return [
+        replace(cue, text=label[2], speaker=label[1].strip()) if label and label[1] in counts else cue
+        for cue, label in zip(cues, labels, strict=True)
+    ]
+
+
 def parse_cues(text: str, name: str) -> list[Cue]:
     """In time order, without markup and without the cues that have no text. `name` is for messages."""
     blocks = _blocks(text, name)
@@ -109,4 +132,57 @@ def parse_cues(text: str, name: str) -> list[Cue]:
             voices = {voice.strip() for line in lines for voice in _VOICE.findall(line)}
             joined = "".join(map(with_leading_space, said)).strip()
             cues.append(Cue(start, end, joined, voices.pop() if len(voices) == 1 else None))
+    cues = _with_speakers(cues, name.lower().endswith(".transcript.vtt"))
     return _without_lingering(sorted(cues, key=lambda cue: cue.start))
+
+
+def _label(line: str, in_milliseconds: bool) -> tuple[float, float, list[str], list[str]] | None:
+    """A line's start and end, and the cells before and after its times."""
+    cells = [cell.strip() for cell in _UNTABBED.sub("\\1\t\\2\t", line, count=1).split("\t")]
+    times = [_LABEL_TIME.fullmatch(cell) for cell in cells]
+    first = next((index for index in range(len(cells) - 1) if times[index] and times[index + 1]), None)
+    if first is None:
+        return None
+    run = [time for time in itertools.takewhile(bool, times[first:]) if time]
+    # The last cell is the text even if it is a number.
+    run = run[: max(2, len(cells) - first - 1)]
+    # ELAN can give each time as a clock, in seconds and in milliseconds.
+    forms = [[time for time in run if time[2]], [time for time in run if time[4]], run]
+    start, end, *_ = next(form for form in forms if len(form) > 1) if len(run) > 2 else run
+    is_whole = start[0].isdigit() and end[0].isdigit()
+    scale = 1000 if is_whole and (first or in_milliseconds) else 1
+    start_at, end_at = (_seconds(time[1], time[2] or "0", time[3], time[4]) / scale for time in (start, end))
+    return start_at, end_at, cells[:first], [cell for cell in cells[first + len(run) :] if cell]
+
+
+def parse_labels(text: str, name: str) -> list[Cue] | None:
+    """Lines of start, end and text, with ELAN's tier and participant before them. None for plain text."""
+    if "\t" not in text and not _UNTABBED.match(text.lstrip()):
+        return None
+    # Audacity puts a label's frequencies on a line after a backslash, and ELAN its sources after a #.
+    numbered = enumerate((line.strip("\ufeff\x1a") for line in text.split("\n")), start=1)
+    lines = [
+        (number, line) for number, line in numbered if line.strip() and not line.startswith(("\\", "#", '"#'))
+    ]
+    header = lines.pop(0)[1] if lines and _LABEL_HEADER.search(lines[0][1]) else ""
+    labels = [_label(line, bool(re.search(r"(?<![a-z])ms(ec)?\b", header.lower()))) for _, line in lines]
+    if not labels or 2 * labels.count(None) > len(labels):
+        return None
+    cues: dict[tuple[float, float], Cue] = {}
+    for (number, _), label in zip(lines, labels, strict=True):
+        where = f"{name} line {number}"
+        if label is None:
+            raise InputError(f"{where} has no times. Write a start, an end and the text, with tabs between.")
+        start, end, before, texts = label
+        if not texts:
+            continue
+        if end <= start:
+            raise InputError(f"{where}: the label does not end after it starts. Make it cover its speech.")
+        if len(texts) > 1 or (start, end) in cues:
+            raise InputError(
+                f"{where} gives more than one text for the same time. Export only the transcript's tier, "
+                "or give the file as a table with --kind table and --columns text=NAME."
+            )
+        speaker = next(filter(None, reversed(before)), None)
+        cues[start, end] = Cue(start, end, " ".join(texts[0].split()), speaker)
+    return sorted(cues.values(), key=lambda cue: cue.start)

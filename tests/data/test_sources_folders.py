@@ -70,8 +70,12 @@ def test_librispeech(tmp_path, capsys):
         chapter = tmp_path / split / speaker / "7"
         write_clip(chapter / f"{speaker}-7-0000.flac", 1)
         (chapter / f"{speaker}-7.trans.txt").write_text(f"{speaker}-7-0000 GO ON\n")
-    assert read(tmp_path) == read(tmp_path, for_training=True) == [(1, "GO ON")] * 2
-    assert "read whole, with dev-clean, train-clean-100" in capsys.readouterr().err
+    assert (
+        read({"path": tmp_path, "split": "all"})
+        == read(tmp_path, for_training=True) * 2
+        == [(1, "GO ON")] * 2
+    )
+    assert "without 1 in dev-clean" in capsys.readouterr().err
     [row] = rows_of({"path": tmp_path, "split": "train-clean-100"})
     assert row.cut.supervisions[0].speaker == "19"
 

@@ -219,8 +219,8 @@ def test_usual_names_of_times(tmp_path, names):
 
 
 def test_times_that_are_not_used_get_a_notice(tmp_path, capsys):
-    assert read(saved(tmp_path, "path,start_ms,end_ms,text\nb.wav,500,900,x\n")) == [(1.5, "x")]
-    assert "the column start_ms is not used" in capsys.readouterr().err
+    assert read(saved(tmp_path, "path,start_frame,end_frame,text\nb.wav,500,900,x\n")) == [(1.5, "x")]
+    assert "the column start_frame is not used" in capsys.readouterr().err
     assert read(saved(tmp_path, "b.wav,0.5,0.9,x\n")) == [(1.5, "x")]
     assert "each row is its whole file" in capsys.readouterr().err
 
@@ -247,7 +247,7 @@ def test_text_beside_the_audio_outranks_metadata(tmp_path, capsys):
 def test_one_subfolders_table_does_not_hide_the_audio_of_the_others(tmp_path, name, capsys):
     saved(tmp_path / "train", table(), name)
     write_clip(tmp_path / "test" / "d.wav", 2)
-    assert [seconds for seconds, _ in read(tmp_path)] == [2, 1, 1.5, 0.5]
+    assert [seconds for seconds, _ in read({"path": tmp_path, "split": "all"})] == [2, 1, 1.5, 0.5]
     assert f"{name} has the text, give that file" in capsys.readouterr().err
 
 

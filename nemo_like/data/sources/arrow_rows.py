@@ -11,7 +11,17 @@ import soundfile
 
 from nemo_like.data.rows import Row
 from nemo_like.data.sources.base import Source
-from nemo_like.data.sources.columns import could_be, standard_header
+from nemo_like.data.sources.columns import (
+    TIME_FIELDS,
+    could_be,
+    in_seconds,
+    nested_span,
+    notice_unused_start,
+    standard_header,
+    units_per_second,
+    with_vague_span,
+)
+from nemo_like.data.sources.segments import NUM_ROWS_SAMPLED, refuse_unread_times
 from nemo_like.errors import InputError, first_line
 
 # Rows carry their audio, so few are held at once.
@@ -56,8 +66,8 @@ def _as_wav(audio: dict[str, Any]) -> bytes:
     return file.getvalue()
 
 
-def _names(source: Source, schema: Any, name: str) -> list[str]:
-    columns = dict(source.spec.columns)
+def _names(source: Source, batch: Any, name: str) -> list[str]:
+    columns, schema = dict(source.spec.columns), batch.schema
     embedded = [field.name for field in schema if holds_audio(field.type)]
     embedded = could_be("audio", embedded, columns) or ([] if "audio" in columns else embedded)
     if len(embedded) == 1:
@@ -67,24 +77,35 @@ def _names(source: Source, schema: Any, name: str) -> list[str]:
             "end": None,
             "offset": "offset" if "offset" in schema.names else None,
         } | columns
+    elif not embedded:
+        columns = dict(with_vague_span(columns, schema.names, batch.to_pylist()))
     languages = could_be("language", schema.names, columns)
     if "language" not in columns and any("int" in str(schema.field(name).type) for name in languages):
         columns["language"] = None  # A class's number is no code.
-    return standard_header(
+    names = standard_header(
         name, schema.names, columns, with_text=source.with_text, needs_text=source.for_training
     )
+    notice_unused_start(name, names, columns)
+    return names
 
 
-def arrow_records(source: Source, batches: Iterable[Any], name: str) -> Iterator[Row]:
-    """The payload is the audio's bytes, if the table holds them."""
+def _records(source: Source, batches: Iterable[Any], name: str) -> Iterator[Row]:
     number, schema, names = 0, None, []
     for batch in batches:
         if batch.schema != schema:
-            schema, names = batch.schema, _names(source, batch.schema, name)
+            schema, names = batch.schema, _names(source, batch, name)
+            units = {
+                field: units_per_second(column, source.spec.time_unit)
+                for column, field in zip(schema.names, names, strict=True)
+                if field in TIME_FIELDS
+            }
         for values in zip(*(column.to_pylist() for column in batch.columns), strict=True):
             number += 1
             fields = {name: value for name, value in zip(names, values, strict=True) if value is not None}
+            fields |= {field: in_seconds(fields[field], units[field]) for field in units.keys() & fields}
             audio = fields.get("audio_filepath")
+            if isinstance(audio, dict) and audio.get("bytes") is None and audio.get("array") is None:
+                fields |= nested_span(audio, source.spec.time_unit)
             if isinstance(audio, dict):
                 fields["audio_filepath"] = audio.get("path")
                 audio = _as_wav(audio) if audio.get("array") is not None else audio.get("bytes")
@@ -92,3 +113,15 @@ def arrow_records(source: Source, batches: Iterable[Any], name: str) -> Iterator
             if isinstance(audio, bytes) and not plain.get("audio_filepath"):
                 plain["audio_filepath"] = f"{name} row {number}"
             yield Row(f"{name} row {number}", plain, payload=audio if isinstance(audio, bytes) else None)
+
+
+def arrow_records(source: Source, batches: Iterable[Any], name: str) -> Iterator[Row]:
+    """The payload is the audio's bytes, if the table holds them."""
+    rows, start = _records(source, batches, name), []
+    for row in rows:
+        start.append(row)
+        if row.payload is not None or len(start) == NUM_ROWS_SAMPLED:
+            break
+    refuse_unread_times(name, (row.fields for row in start), source.spec.columns)
+    yield from start
+    yield from rows

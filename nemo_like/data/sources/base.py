@@ -3,7 +3,9 @@
 import dataclasses
 import hashlib
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +16,11 @@ from nemo_like.data.cuts import WHERE_FIELD, with_fields
 from nemo_like.data.members import file_of
 from nemo_like.data.rows import Row
 from nemo_like.data.sources.columns import fold_names, standard_fields
-from nemo_like.data.sources.paths import exists, find_file, stamps, walk
+from nemo_like.data.sources.paths import contents, exists, find_file, stamps, walk
 from nemo_like.data.sources.probing import recording_of
 from nemo_like.data.sources.slots import with_slots
 from nemo_like.data.sources.spec import SourceSpec
-from nemo_like.data.sources.splits import choose_split
+from nemo_like.data.sources.splits import ALL, choose_parts, choose_split
 from nemo_like.data.sources.utterances import utterance
 from nemo_like.errors import InputError
 
@@ -29,6 +31,11 @@ class Source:
     # Whether its audio can be reached only by reading a shard from its start.
     is_sequential = False
     num_shards = 1
+    # Whether each split has files of its own. If not, folders or a column may divide one listing.
+    has_splits_apart = False
+    # Of a listing that is divided, the parts that are read. None is all of it.
+    parts: set[str] | None = None
+    split_column: str | None = None
 
     def __init__(
         self, spec: SourceSpec, *, with_text: bool, for_training: bool = False, for_validation: bool = False
@@ -59,14 +66,46 @@ class Source:
             return [self.path]
         return walk(self.path)
 
-    def splits(self) -> list[str]:
-        """What `split` can be."""
+    def searched(self) -> Iterable[Path]:
+        """The folders that audio is looked for in. An index is built again when audio arrives in one."""
         return []
 
-    def chosen_split(self, default: str | None = None) -> str:
-        purpose = "training" if self.for_training else "validation" if self.for_validation else "testing"
-        self.split = choose_split(self.spec.path, self.spec.split or default, self.splits(), purpose)
-        return self.split
+    @property
+    def purpose(self) -> str | None:
+        """None if the audio is only to be heard."""
+        if self.for_training or self.for_validation:
+            return "training" if self.for_training else "validation"
+        return "testing" if self.with_text else None
+
+    def splits(self) -> list[str]:
+        """What `split` can be, beside all."""
+        return sorted(filter(None, self._part_sizes))
+
+    def chosen_splits(self, default: str | None = None) -> list[str]:
+        """Of those that are stored apart."""
+        self.has_splits_apart, available = True, self.splits()
+        self.split = choose_split(self.spec.path, self.spec.split or default, available, self.purpose)
+        return [self.split] if self.split in available else available
+
+    def part_names(self) -> Iterable[str]:
+        """For each row, the folder or the column's value that puts it in a split. Nothing if none does."""
+        return []
+
+    @cached_property
+    def _part_sizes(self) -> Counter[str]:
+        return Counter(self.part_names())
+
+    def choose_parts(self, *, are_folders: bool) -> None:
+        if (asked := self.spec.split) is not None:
+            self.parts = None if asked == ALL and ALL not in self._part_sizes else {asked}
+        elif self.purpose is not None:
+            chosen = choose_parts(self.spec.path, self._part_sizes, self.purpose, are_folders=are_folders)
+            if chosen != self._part_sizes.keys():
+                self.parts = chosen
+                self.split = next(iter(chosen)) or None if len(chosen) == 1 else None
+
+    def reads_part(self, name: str) -> bool:
+        return self.parts is None or name in self.parts
 
     def fingerprint(self) -> list[Any]:
         unread = ("path", "name", "weight", "pipeline")
@@ -74,10 +113,12 @@ class Source:
         digest = hashlib.sha256()
         for stamp in stamps(self.files()):
             digest.update(ascii(stamp).encode())
+        for folder in self.searched():
+            digest.update(ascii(contents(folder)).encode())
         return [
             type(self).__name__,
             options,
-            self.split,
+            self.split if self.parts is None else sorted(self.parts),
             self.with_text,
             self.for_training,
             digest.hexdigest(),
@@ -100,7 +141,9 @@ class Source:
         return self.with_audio(record.where, self.standard(record.fields), record.payload)
 
     def standard(self, fields: dict[str, Any]) -> dict[str, Any]:
-        return standard_fields(fields, self.spec.columns, with_text=self.with_text)
+        return standard_fields(
+            fields, self.spec.columns, with_text=self.with_text, time_unit=self.spec.time_unit
+        )
 
     def with_audio(
         self,
@@ -116,6 +159,11 @@ class Source:
             # Rows of tokens often still name the file that they were made from.
             if (audio is None or (self.spec.codec and not exists(file_of(audio)))) and has_tokens(fields):
                 return Row(where, fields)
+            if audio is None and isinstance(written, dict | list):
+                raise InputError(
+                    f"its audio is {str(written)[:80]}, which names no file. Give the file's path there.",
+                    kind="missing_audio",
+                )
             if audio is None:
                 raise InputError(
                     f"it names no audio file (its fields: {', '.join(list(fields)[:8]) or 'none'}). "
@@ -134,6 +182,9 @@ class Source:
         else:
             recording = recording_of(audio, has_duration=bool(fields.get("duration")))
             portable = fields | {"audio_filepath": audio} if isinstance(audio, str) else {}
+        # A row that training holds out is saved in a file of its own, which is then read whole.
+        if self.split_column is not None:
+            portable.pop(self.split_column, None)
         # Part of a row's audio is worth hearing, but would not match its text.
         cut = utterance(located.where, fields, recording, may_overrun=not self.with_text)
         if portable.pop("ends_at", None) is not None:

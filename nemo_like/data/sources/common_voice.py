@@ -1,11 +1,13 @@
-"""A Common Voice release folder. One of its TSV files alone is a table."""
+"""A Common Voice release folder, of scripted or spontaneous speech. One of its TSV files alone is a table."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from nemo_like.charsets import open_bytes
 from nemo_like.data.identity import hashed, sentence_hash
 from nemo_like.data.rows import Row
 from nemo_like.data.sources.paths import named, parts_of
+from nemo_like.data.sources.splits import ALL
 from nemo_like.data.sources.tables import Table
 from nemo_like.data.sources.texts import notice_once
 from nemo_like.errors import InputError
@@ -18,7 +20,19 @@ def _tables(folder: Path) -> dict[str, Path]:
     return {split: path for split in _SPLITS if (path := named(folder, f"{split}.tsv")) is not None}
 
 
+def _spontaneous(folder: Path) -> Path | None:
+    """Spontaneous Speech has one table, with a split column."""
+    return min(folder.glob("ss-corpus-*.tsv"), default=None)
+
+
+def _num_rows(path: Path) -> int:
+    with open_bytes(path) as lines:
+        return sum(1 for line in lines if line.strip()) - 1
+
+
 def _is_release(folder: Path) -> bool:
+    if _spontaneous(folder) is not None:
+        return True
     return "validated" in (tables := _tables(folder)) or (bool(tables) and (folder / "clips").is_dir())
 
 
@@ -48,21 +62,52 @@ class CommonVoice(Table):
             )
         self._by_split = _tables(chosen[0])
         self._held_out: list[Path] = []
-        is_whole = self.for_training or not self._by_split.keys() & {"dev", "test"}
-        if self.spec.split is None and "validated" in self._by_split and is_whole:
+        if (table := _spontaneous(chosen[0])) is not None:
+            self.tables, self._by_split = [table], {}
+            self.choose_rows()
+            return
+        self.has_splits_apart = True
+        validated = self._by_split.get("validated")
+        is_divided = bool(self._by_split.keys() & {"train", "dev", "test"})
+        if validated is not None and self.spec.split == ALL:
+            self.tables = [validated]
+        elif validated is not None and self.spec.split is None and (self.for_training or not is_divided):
             # train.tsv has each sentence only once, which often leaves out most of the audio.
-            self.tables = [self._by_split["validated"]]
+            self.tables = [validated]
             self._held_out = [path for split, path in self._by_split.items() if split in ("dev", "test")]
+            if self.purpose in ("validation", "testing"):
+                notice_once(f"{self.path} has no dev.tsv or test.tsv, so all of validated.tsv is read.")
         else:
-            self.tables = [self._by_split[self.chosen_split()]]
+            splits = self.chosen_splits()
+            self.tables = [
+                self._by_split[split] for split in splits if split != "invalidated" or len(splits) == 1
+            ]
+        self.num_shards = len(self.tables)
+        if self.for_training and self.spec.split is None:
+            self._notice_other()
+
+    def _notice_other(self) -> None:
+        other, used = self._by_split.get("other"), self.tables[0]
+        # The sizes spare counting the rows of a large language.
+        if other is None or 2 * other.stat().st_size < used.stat().st_size:
+            return
+        if (num_other := _num_rows(other)) > (num_used := _num_rows(used)):
+            notice_once(
+                f"{self.path}: most clips are not used. {used.name} has {num_used:,}, and other.tsv has "
+                f"{num_other:,} that too few people have yet voted on. To train on those as well, add the "
+                "folder as a second source with split: other."
+            )
 
     def splits(self) -> list[str]:
-        return list(self._by_split)
+        return list(self._by_split) or super().splits()
 
     def files(self) -> Iterable[Path]:
         return [*self.tables, *self._held_out]
 
     def records(self, shard: int) -> Iterator[Row]:
+        return self._not_held_out() if self._held_out else super().records(shard)
+
+    def _not_held_out(self) -> Iterator[Row]:
         held: set[int] = set()
         for path in self._held_out:
             # A small language's dev.tsv can be just a header.
@@ -70,7 +115,7 @@ class CommonVoice(Table):
                 held |= _keys(row)
         num_kept = num_left_out = 0
         for row in self.records_of(self.tables[0]):
-            if held and held & _keys(row):
+            if held & _keys(row):
                 num_left_out += 1
             else:
                 num_kept += 1

@@ -1,18 +1,23 @@
-"""Reads CSV and TSV as spreadsheets and scripts save them: finds the separator and header, then the cells."""
+"""Reads CSV, TSV and .xlsx as people save them: finds the separator and the header, then the cells."""
 
 import csv
+import datetime
 import itertools
 import re
+import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from nemo_like.audio.media import MEDIA_SUFFIXES
 from nemo_like.data.sources.columns import ROLES, Columns, could_be
-from nemo_like.errors import InputError
+from nemo_like.errors import InputError, first_line
 from nemo_like.files import MAX_TEXT_CHARS, bounded_lines, open_text
 
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 MAX_TITLE_LINES = 50
 MAX_CELL_LINES = 1_000
 _MAX_HEADER_CHARS = 20_000
@@ -34,9 +39,75 @@ class Layout:
     is_quoted: bool = False
 
 
-def _lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
-    with open_text(path, encoding) as file:
-        for number, line in enumerate(bounded_lines(file, path), start=1):
+@dataclass(frozen=True)
+class TableFile:
+    path: Path
+    encoding: str | None = None
+    sheet: str | None = None
+
+    @property
+    def is_workbook(self) -> bool:
+        return self.path.suffix.lower() in WORKBOOK_SUFFIXES
+
+
+def _cell_text(value: Any) -> str:
+    """A workbook's cell as a TSV file would hold it."""
+    if isinstance(value, datetime.timedelta):
+        value = f"{value.total_seconds():.6f}s"
+    elif isinstance(value, float):
+        value = f"{value:.9f}".rstrip("0").removesuffix(".")
+    # Excel stores a carriage return as this.
+    text = "" if value is None else re.sub(r"(_x000D_|[\t\r\n])+", " ", str(value))
+    return '"' + text.replace('"', '""') + '"' if '"' in text else text
+
+
+def _sheet_lines(sheet: Any) -> Iterator[str]:
+    sheet.reset_dimensions()  # Some programs state them wrongly.
+    return ("\t".join(map(_cell_text, row)) for row in sheet.iter_rows(values_only=True))
+
+
+def _chosen_sheet(sheets: list[Any], table: TableFile) -> Any:
+    """The one that is named, or else the only one that lists audio."""
+    if table.sheet is not None:
+        fitting = [sheet for sheet in sheets if sheet.title == table.sheet]
+    else:
+        starts = [
+            (sheet, "\n".join(itertools.islice(_sheet_lines(sheet), MAX_TITLE_LINES))) for sheet in sheets
+        ]
+        fitting = [sheet for sheet, start in starts if _NAMES_MEDIA.search(start)]
+        fitting = fitting or [sheet for sheet, start in starts if start.strip()] or sheets[:1]
+    if len(fitting) != 1:
+        raise InputError(
+            f"{table.path} has the sheets: {', '.join(sheet.title for sheet in sheets)}. "
+            "Choose one with --subset (subset in a source's settings)."
+        )
+    return fitting[0]
+
+
+def _workbook_lines(table: TableFile) -> Iterator[str]:
+    import openpyxl
+
+    try:
+        with warnings.catch_warnings(action="ignore"):  # They are about styles.
+            book = openpyxl.load_workbook(table.path, read_only=True, data_only=True)
+        with closing(book):
+            yield from _sheet_lines(_chosen_sheet(book.worksheets, table))
+    except InputError:
+        raise
+    except FileNotFoundError:
+        raise InputError(f"{table.path} does not exist. Check the path.") from None
+    except Exception as error:  # A damaged workbook raises the errors of zip, XML and openpyxl.
+        raise InputError(
+            f"{table.path} cannot be read ({first_line(error)}). Save it again, with no password."
+        ) from None
+
+
+def _lines(table: TableFile) -> Iterator[tuple[int, str]]:
+    if table.is_workbook:
+        yield from enumerate(_workbook_lines(table), start=1)
+        return
+    with open_text(table.path, table.encoding) as file:
+        for number, line in enumerate(bounded_lines(file, table.path), start=1):
             yield number, line.rstrip("\n").strip("\ufeff\x1a")
 
 
@@ -65,6 +136,8 @@ def _known_header(lines: list[tuple[int, str]], separator: str | None, columns: 
             roles = [role for role in ROLES if could_be(role, names, columns)]
             is_usual = separator or candidate in _USUAL_SEPARATORS
             has_audio = "audio" in roles or "audio_tokens" in map(str.lower, names)
+            # The segments of the recording beside the table need not name it.
+            has_audio = has_audio or (bool(is_usual) and {"offset", "end"} <= set(roles))
             # A title can have a column's name among its words.
             if has_audio and (is_usual or (len(roles) > 1 and 2 * len(roles) >= len(names))):
                 score = 4 * len(roles) + 2 * (len(names) > 1) + bool(is_usual)
@@ -93,23 +166,26 @@ def _unknown_header(lines: list[tuple[int, str]], separator: str | None) -> Layo
     return Layout(separator, [str(index + 1) for index in range(len(cells))], number - 1, has_header=False)
 
 
-def find_layout(path: Path, encoding: str | None, separator: str | None, columns: Columns) -> Layout:
-    filled = ((number, line) for number, line in _lines(path, encoding) if re.search(r"\w", line))
+def find_layout(table: TableFile, separator: str | None, columns: Columns) -> Layout:
+    separator = "\t" if table.is_workbook else separator
+    filled = ((number, line) for number, line in _lines(table) if re.search(r"\w", line))
     lines = [
         (number, line[:_MAX_HEADER_CHARS]) for number, line in itertools.islice(filled, MAX_TITLE_LINES + 1)
     ]
     if lines and (declared := _DECLARED.match(lines[0][1])):
         separator, lines = separator or declared[1], lines[1:]
     if not lines:
-        raise InputError(f"{path} has no rows. Give a header such as path,text, and a row for each clip.")
+        raise InputError(
+            f"{table.path} has no rows. Give a header such as path,text, and a row for each clip."
+        )
     return _known_header(lines, separator, columns) or _unknown_header(lines, separator)
 
 
 def cells_of(
-    path: Path, encoding: str | None, layout: Layout, *, has_bare_quotes: bool = False
+    table: TableFile, layout: Layout, *, has_bare_quotes: bool = False
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not empty, with its line's number. `has_bare_quotes`: the writer did not quote."""
-    rest = itertools.islice(_lines(path, encoding), layout.header_line, None)
+    rest = itertools.islice(_lines(table), layout.header_line, None)
     ahead: deque[tuple[int, str]] = deque()
     num_used = 0
 

@@ -10,6 +10,8 @@ from nemo_like.data.codec_rows import has_tokens
 from nemo_like.data.rows import Row
 from nemo_like.data.sources.arrow_rows import ROWS_AT_ONCE, arrow_records, hub_package
 from nemo_like.data.sources.base import Source
+from nemo_like.data.sources.splits import purpose_of, row_split, split_column
+from nemo_like.data.sources.texts import notice_once
 from nemo_like.errors import InputError, first_line
 
 # A Path keeps only one of the two slashes.
@@ -63,10 +65,14 @@ class Hub(Source):
             builder.config.decode_num_threads = 0  # Or it would decode the audio, which is our job.
             parts = builder.as_streaming_dataset()
         self._splits = [str(split) for split in parts]
-        self._stream = parts[self.chosen_split(match["split"])]
-        # With its features, the client would put audio through torchcodec, which needs a system FFmpeg.
-        self._stream.info.features = None
-        self.num_shards = self._stream.num_shards
+        self._shards = []
+        for split in self.chosen_splits(match["split"]):
+            stream = parts[split]
+            # With its features, the client would put audio through torchcodec, which needs a system FFmpeg.
+            stream.info.features = None
+            self._shards += [(split, stream, index) for index in range(stream.num_shards)]
+        self.num_shards = len(self._shards)
+        self._is_chosen = (self.spec.split or match["split"]) is not None
 
     def splits(self) -> list[str]:
         return self._splits
@@ -78,14 +84,21 @@ class Hub(Source):
         return [*super().fingerprint(), self._id, self._commit]
 
     def _batches(self, shard: int) -> Iterator[Any]:
+        _, stream, index = self._shards[shard]
         with self._explained():
             # `iter`, unlike a plain loop, does not split the shard among loader workers again.
-            batches = self._stream.shard(self.num_shards, shard).iter(ROWS_AT_ONCE)
+            batches = stream.shard(stream.num_shards, index).iter(ROWS_AT_ONCE)
             yield from map(hub_package("pyarrow", self._name).table, batches)
 
     def records(self, shard: int) -> Iterator[Row]:
-        name = f"{self._name} {self.split}" + (f" shard {shard}" if self.num_shards > 1 else "")
-        return arrow_records(self, self._batches(shard), name)
+        name = f"{self._name} {self._shards[shard][0]}" + (f" shard {shard}" if self.num_shards > 1 else "")
+        for row in arrow_records(self, self._batches(shard), name):
+            # A set that was uploaded whole is all "train" to the Hub, and a column may say otherwise.
+            own = row_split(row.fields, split_column(row.fields))
+            if self.for_training and not self._is_chosen and purpose_of(own) not in (None, "training"):
+                notice_once(f"{self._name}: leaving out the rows whose own split is {own}.")
+            else:
+                yield row
 
     def locate(self, record: Row) -> Row:
         audio, path = record.payload, str(record.fields.get("audio_filepath"))

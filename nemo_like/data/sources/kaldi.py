@@ -1,6 +1,7 @@
 """A Kaldi data folder: wav.scp, with text, segments, utt2spk and utt2lang if it has them."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,7 +11,8 @@ from nemo_like.data.members import member_source
 from nemo_like.data.rows import Row
 from nemo_like.data.sources.base import Source
 from nemo_like.data.sources.commands import command_audio, decoded_file
-from nemo_like.data.sources.paths import exists, find_file, named, recipe_folders
+from nemo_like.data.sources.paths import audio_folders, exists, find_file, named, recipe_folders
+from nemo_like.data.sources.segments import NUM_ROWS_SAMPLED
 from nemo_like.data.sources.texts import keyed_lines
 from nemo_like.data.sources.utterances import on_channel
 from nemo_like.errors import InputError
@@ -51,6 +53,10 @@ class Kaldi(Source):
 
     def files(self) -> Iterable[Path]:
         return self._files.values()
+
+    def searched(self) -> Iterable[Path]:
+        entries = (entry for _, _, entry in itertools.islice(self._lines("wav.scp"), NUM_ROWS_SAMPLED))
+        return audio_folders((word.strip("\"'") for entry in entries for word in entry.split()), self.folders)
 
     def _lines(self, name: str) -> Iterator[tuple[int, str, str]]:
         return keyed_lines(self._files[name], self.spec.encoding)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,10 @@ def _audio_sources(value: Any) -> Iterator[dict[str, Any]]:
     elif isinstance(value, dict | list):
         for child in value.values() if isinstance(value, dict) else value:
             yield from _audio_sources(child)
+
+
+def written_paths(rows: Iterable[Row]) -> Iterator[object]:
+    return (source["source"] for row in rows for source in _audio_sources(row.fields))
 
 
 def _deserialize(raw: dict[str, Any]) -> tuple[Cut, str | None]:

@@ -1,5 +1,6 @@
 """Lhotse's recordings with their supervisions. Each supervision is a row."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,7 +11,8 @@ from nemo_like.data.sources import lhotse_cuts
 from nemo_like.data.sources.base import Source
 from nemo_like.data.sources.json_rows import first_fields, json_rows
 from nemo_like.data.sources.manifest import MANIFEST_SUFFIXES, Manifest
-from nemo_like.data.sources.paths import recipe_folders
+from nemo_like.data.sources.paths import audio_folders, recipe_folders
+from nemo_like.data.sources.segments import NUM_ROWS_SAMPLED
 from nemo_like.data.sources.utterances import span_of
 from nemo_like.errors import InputError
 
@@ -53,6 +55,18 @@ def _partner(path: Path, kind: str) -> Path | None:
     )
 
 
+def _pair(path: Path) -> tuple[Path, Path | None]:
+    """The recordings and the supervisions, from either."""
+    if _kind(path) != "supervisions":
+        return path, _partner(path, "supervisions")
+    if (recordings := _partner(path, "recordings")) is None:
+        raise InputError(
+            f"{path} holds Lhotse supervisions, and their recordings are not beside it. Name the two "
+            "alike, as in recordings_train.jsonl.gz and supervisions_train.jsonl.gz."
+        )
+    return recordings, path
+
+
 def _cut(recording: dict[str, Any], supervision: dict[str, Any] | None) -> dict[str, Any]:
     channels = [channel for source in recording["sources"] for channel in source["channels"]]
     cut = {"id": recording["id"], "start": 0, "duration": recording["duration"], "supervisions": []}
@@ -83,52 +97,51 @@ class LhotsePairs(Source):
         return Manifest.detects(path) and _kind(path) is not None
 
     def prepare(self) -> None:
-        path, self._by_split = self.path, {}
-        if path.is_dir():
-            found = _named_manifests(path, "recordings")
+        paths, self._by_split = [self.path], {}
+        if self.path.is_dir():
+            found = _named_manifests(self.path, "recordings")
             is_clear = len({_set_name(file) for file in found}) == len(found)
             self._by_split = {(is_clear and _set_name(file)) or file.name: file for file in found}
-            path = self._by_split[self.chosen_split()]
-        self._supervisions: Path | None
-        if _kind(path) != "supervisions":
-            self._recordings, self._supervisions = path, _partner(path, "supervisions")
-        elif (recordings := _partner(path, "recordings")) is not None:
-            self._recordings, self._supervisions = recordings, path
-        else:
-            raise InputError(
-                f"{path} holds Lhotse supervisions, and their recordings are not beside it. Name the two "
-                "alike, as in recordings_train.jsonl.gz and supervisions_train.jsonl.gz."
-            )
-        self.folders = recipe_folders(path.absolute().parent)
+            paths = [self._by_split[split] for split in self.chosen_splits()]
+        self._pairs = list(map(_pair, paths))
+        self.num_shards = len(paths)
+        self.folders = recipe_folders(paths[0].absolute().parent)
 
     def splits(self) -> list[str]:
         return list(self._by_split)
 
     def files(self) -> Iterable[Path]:
-        return filter(None, (self._recordings, self._supervisions))
+        return [path for pair in self._pairs for path in pair if path is not None]
+
+    def searched(self) -> Iterable[Path]:
+        rows = itertools.islice(json_rows(self._pairs[0][0], self.spec.encoding), NUM_ROWS_SAMPLED)
+        return audio_folders(lhotse_cuts.written_paths(rows), self.folders)
 
     def records(self, shard: int) -> Iterator[Row]:
-        """The payload is the recording."""
-        rows = json_rows(self._recordings, self.spec.encoding)
-        if self._supervisions is None:
-            yield from (Row(row.where, row.fields, problem=row.problem, payload=row.fields) for row in rows)
+        """The payload is the recording, and whether the row is a supervision of it."""
+        listing, supervisions = self._pairs[shard]
+        rows = json_rows(listing, self.spec.encoding)
+        if supervisions is None:
+            for row in rows:
+                yield Row(row.where, row.fields, problem=row.problem, payload=(row.fields, False))
             return
         recordings = {}
         for row in rows:
             if row.problem is not None:
                 yield row
             recordings[str(row.fields.get("id"))] = row.fields
-        for row in json_rows(self._supervisions, self.spec.encoding):
-            name, problem = str(row.fields.get("recording_id")), row.problem
-            kind = None
+        for row in json_rows(supervisions, self.spec.encoding):
+            name, problem, kind = str(row.fields.get("recording_id")), row.problem, None
             if problem is None and not recordings.get(name):
+                problem = f"{listing.name} has no recording {name}. Add it, or remove the row."
                 kind = "missing_audio"
-                problem = f"{self._recordings.name} has no recording {name}. Add it, or remove the row."
-            yield Row(row.where, row.fields, problem=problem, payload=recordings.get(name), problem_kind=kind)
+            payload = (recordings.get(name), True)
+            yield Row(row.where, row.fields, problem=problem, payload=payload, problem_kind=kind)
 
     def locate(self, record: Row) -> Row:
+        recording, is_supervision = record.payload
         try:
-            cut = _cut(record.payload, None if self._supervisions is None else record.fields)
+            cut = _cut(recording, record.fields if is_supervision else None)
         except InputError:
             raise
         except (LookupError, TypeError, ValueError) as error:

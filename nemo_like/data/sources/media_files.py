@@ -1,4 +1,4 @@
-"""Media files, alone or in a folder, with text beside them: .txt, .srt, .vtt or LibriSpeech's lists."""
+"""Media files, alone or in a folder, with text beside them: .txt, subtitles or LibriSpeech's lists."""
 
 import dataclasses
 import re
@@ -13,13 +13,13 @@ from lhotse import SupervisionSegment
 from nemo_like.data.cuts import text_of
 from nemo_like.data.rows import Row
 from nemo_like.data.sources.base import Source
-from nemo_like.data.sources.paths import exists, is_media, walk
-from nemo_like.data.sources.splits import is_split_name
+from nemo_like.data.sources.paths import composed, exists, is_media, walk
+from nemo_like.data.sources.splits import folder_split
 from nemo_like.data.sources.texts import keyed_lines, notice_once
 from nemo_like.data.sources.utterances import CLEARLY_LONGER_SECONDS, PAST_END
 from nemo_like.errors import InputError
 from nemo_like.files import read_text
-from nemo_like.text.cues import parse_cues
+from nemo_like.text.cues import Cue, parse_cues, parse_labels
 
 _SUBTITLES = (".srt", ".vtt")
 _LIST_SUFFIX = ".trans.txt"
@@ -28,8 +28,11 @@ _LONG_SECONDS = 30
 # The last caption of a video stays up for a few seconds, even if the video ends first.
 _LINGERING_SECONDS = 4
 _LANGUAGE_TAG = re.compile(r"\.[a-z]{2,3}(-\w+)?", re.IGNORECASE)
-_MANIFEST_SUFFIXES = (".jsonl", ".json", ".gz", ".csv", ".tsv", ".parquet")
-_UNREAD_SUFFIXES = (".xlsx", ".xls", ".ods", ".yaml", ".yml", ".zip", ".arrow")
+# Zoom saves a.transcript.vtt beside a.m4a, and names the video a_1920x1080.mp4.
+_TRANSCRIPT_TAG = ".transcript"
+_VIDEO_SIZE = re.compile(r"(_(avo|as|gallery|gvo))?_\d{3,4}x\d{3,4}$")
+_MANIFEST_SUFFIXES = (".jsonl", ".json", ".gz", ".csv", ".tsv", ".xlsx", ".parquet")
+_UNREAD_SUFFIXES = (".xls", ".ods", ".yaml", ".yml", ".zip", ".arrow")
 
 
 def _first_manifest(paths: Iterable[Path]) -> Path | None:
@@ -45,6 +48,10 @@ def find_media(folder: Path) -> list[Path]:
     return found
 
 
+def _stem(path: Path) -> str:
+    return composed(path.stem)
+
+
 class _Beside:
     """The text files of one folder, by the media that they belong to."""
 
@@ -53,21 +60,25 @@ class _Beside:
         with suppress(OSError):  # Reported when the audio is opened.
             names = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
         self.lists = [path for path in names if path.name.lower().endswith(_LIST_SUFFIX)]
-        self._stems = {path.stem for path in names if is_media(path)}
+        self._stems = {_stem(path) for path in names if is_media(path)}
         self._by_stem: dict[str, list[Path]] = defaultdict(list)
         for path in names:
-            stem, suffix = Path(path.stem), path.suffix.lower()
+            stem, suffix = Path(_stem(path)), path.suffix.lower()
             if suffix in (".txt", *_SUBTITLES):
                 # a.wav.txt and a.en.srt belong to a.wav too.
-                is_tagged = is_media(stem) or (suffix != ".txt" and _LANGUAGE_TAG.fullmatch(stem.suffix))
-                owner = stem.stem if is_tagged and path.stem not in self._stems else path.stem
+                is_tagged = is_media(stem) or stem.suffix.lower() == _TRANSCRIPT_TAG
+                is_tagged = is_tagged or (suffix != ".txt" and bool(_LANGUAGE_TAG.fullmatch(stem.suffix)))
+                owner = stem.stem if is_tagged and stem.name not in self._stems else stem.name
                 self._by_stem[owner.casefold()].append(path)
 
     def of(self, media: Path) -> list[Path]:
         """The closest in name first."""
-        found = self._by_stem.get(media.stem.casefold(), [])
-        own = (path for path in found if path.stem == media.stem or path.stem not in self._stems)
-        return sorted(own, key=lambda path: (path.stem != media.stem, path.suffix.lower()))
+        stem = _stem(media)
+        if stem.casefold() not in self._by_stem and (bare := _VIDEO_SIZE.sub("", stem)) not in self._stems:
+            stem = bare
+        found = self._by_stem.get(stem.casefold(), [])
+        own = (path for path in found if _stem(path) == stem or _stem(path) not in self._stems)
+        return sorted(own, key=lambda path: (_stem(path) != stem, path.suffix.lower()))
 
 
 class MediaFiles(Source):
@@ -82,18 +93,20 @@ class MediaFiles(Source):
                 f"{self.path}: {suffix} files are not read. {remedy or 'Save it as CSV or JSON Lines'}."
             )
         self.folders = [Path.cwd()]
-        if self.for_training and self.spec.split is None and len(splits := self.splits()) > 1:
-            notice_once(
-                f"{self.path} is read whole, with {', '.join(splits)}. To train on one, give its folder."
-            )
+        self.choose_parts(are_folders=True)
 
-    def splits(self) -> list[str]:
-        subfolders = self.path.glob("*/") if self.path.is_dir() else ()
-        return sorted(path.name for path in subfolders if is_split_name(path.name))
+    def _part_of(self, path: Path) -> str:
+        return folder_split(path.relative_to(self.path))
+
+    def part_names(self) -> Iterable[str]:
+        return map(self._part_of, filter(is_media, walk(self.path))) if self.path.is_dir() else []
 
     def _paths(self) -> list[Path]:
         if self.path.is_dir():
-            return find_media(self.path / (self.spec.split or ""))
+            found = find_media(self.path)
+            return (
+                found if self.parts is None else [path for path in found if self._part_of(path) in self.parts]
+            )
         if self.path.suffix.lower() in (".txt", *_SUBTITLES) and exists(self.path):
             beside = _Beside(self.path.parent)
             media = sorted(filter(is_media, self.path.parent.iterdir()))
@@ -155,30 +168,41 @@ class MediaFiles(Source):
         audio, texts = located.payload
         plain = [path for path in texts if path.suffix.lower() == ".txt"]
         subtitles = [path for path in texts if path not in plain]
-        fields = located.fields
-        if plain:
-            fields = fields | {"text": " ".join(self._read(plain[0]).split())}
+        text = self._read(plain[0]) if plain else ""
+        labels = parse_labels(text, str(plain[0])) if plain else None
+        words = text.strip().strip("\ufeff\x1a").split() if labels is None else [cue.text for cue in labels]
+        said = " ".join(words)
+        if plain and not said and not subtitles:
+            raise InputError(
+                f"{plain[0]} is empty, so it has no transcript. Write what is said in it, or list the "
+                'clip in a manifest with "text": "" if nothing is.',
+                kind="missing_text",
+            )
+        fields = located.fields | {"text": said} if said else located.fields
         row = super().make_cut(dataclasses.replace(located, fields=fields, payload=audio))
         assert row.cut is not None
-        if subtitles and (not plain or (self.for_training and row.cut.duration > _LONG_SECONDS)):
-            return self._with_cues(row, self._choose(subtitles, Path(audio)))
+        if labels:
+            return self._with_cues(row, labels, plain[0])
+        if subtitles and (not said or (self.for_training and row.cut.duration > _LONG_SECONDS)):
+            path = self._choose(subtitles, Path(audio))
+            return self._with_cues(row, parse_cues(self._read(path), str(path)), path)
         return row
 
     def _choose(self, subtitles: list[Path], media: Path) -> Path:
-        if subtitles[0].stem == media.stem or len({path.stem for path in subtitles}) == 1:
+        if _stem(subtitles[0]) == _stem(media) or len({path.stem for path in subtitles}) == 1:
             return subtitles[0]
-        for path in subtitles:
-            if Path(path.stem).suffix.lower() == f".{self.spec.language}".lower():
-                return path
+        for tag in (f".{self.spec.language}".lower(), _TRANSCRIPT_TAG):
+            for path in subtitles:
+                if Path(path.stem).suffix.lower() == tag:
+                    return path
         raise InputError(
             f"{' and '.join(path.name for path in subtitles)} could each be its text. "
             "Choose with language in the source's settings, or keep only one."
         )
 
-    def _with_cues(self, row: Row, path: Path) -> Row:
+    def _with_cues(self, row: Row, cues: list[Cue], path: Path) -> Row:
         cut = row.cut
         assert cut is not None
-        cues = parse_cues(self._read(path), str(path))
         may_linger = cut.duration > _LONG_SECONDS and all(cue.start < cut.duration for cue in cues)
         slack = _LINGERING_SECONDS if may_linger else CLEARLY_LONGER_SECONDS
         if (end := max((cue.end for cue in cues), default=0)) > cut.duration + slack:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from nemo_like.data.rows import Row
 from nemo_like.data.sources.arrow_rows import ROWS_AT_ONCE, arrow_records, hub_package
 from nemo_like.data.sources.base import Source
 from nemo_like.data.sources.paths import expand, is_media, natural_order, walk
-from nemo_like.data.sources.splits import is_split_name
+from nemo_like.data.sources.splits import folder_split, is_split_name, row_split, split_column
 from nemo_like.errors import InputError, first_line
 
 # Up to this size, training copies the audio into its cache, and can then shuffle it freely.
@@ -49,6 +50,7 @@ class Parquet(Source):
         hub_package("pyarrow.parquet", self.path)
         self._by_split: dict[str, list[Path]] = {}
         self._paths = self._chosen_files() if self.path.is_dir() else expand(self.path, must_exist=True)
+        self._choose_rows()
         self.num_shards = len(self._paths)
         self.is_sequential = sum(path.stat().st_size for path in self._paths) > MAX_INDEXED_BYTES
         self.folders = list(dict.fromkeys([self._paths[0].absolute().parent, *self.folders]))
@@ -65,30 +67,81 @@ class Parquet(Source):
                 "Choose one with --subset (subset in a source's settings)."
             )
         self._by_split = dict(subsets[subset])
-        return self._by_split[self.chosen_split() if self.splits() else "unnamed"]
+        if list(self._by_split) == ["unnamed"]:
+            return self._by_split.pop("unnamed")
+        if len(self._by_split) == 1 and self._has_own_splits(paths := next(iter(self._by_split.values()))):
+            self._by_split = {}
+            return paths
+        return [path for split in self.chosen_splits() for path in self._by_split[split]]
+
+    def _column(self, paths: list[Path]) -> Iterator[str]:
+        """Each row's split, if a column has it."""
+        for path in paths:
+            with self._opened(path) as file:
+                if (column := split_column(file.schema_arrow.names)) is None:
+                    return
+                for batch in file.iter_batches(columns=[column], use_threads=False):
+                    yield from (row_split(fields, column) for fields in batch.to_pylist())
+
+    def _has_own_splits(self, paths: list[Path]) -> bool:
+        """A set that was saved whole is all "train" by its file names, and a column may say otherwise."""
+        with suppress(InputError):  # Reported when the shard is read.
+            return len(set(filter(is_split_name, self._column(paths)))) > 1
+        return False
+
+    def _folder_split(self, path: Path) -> str:
+        return folder_split(path.relative_to(self.path)) if self.path.is_dir() else ""
+
+    def _choose_rows(self) -> None:
+        if self.has_splits_apart:
+            return
+        self._listed = self._paths
+        if any(map(self._folder_split, self._listed)):
+            self.choose_parts(are_folders=True)
+            self._paths = [
+                path for path in self._listed if self.reads_part(self._folder_split(path))
+            ] or self._listed
+            return
+        with suppress(InputError), self._opened(self._paths[0]) as file:  # Reported when it is read.
+            self.split_column = split_column(file.schema_arrow.names)
+        self.choose_parts(are_folders=False)
+
+    def part_names(self) -> Iterable[str]:
+        return self._column(self._listed) if self.split_column else map(self._folder_split, self._listed)
 
     def splits(self) -> list[str]:
-        return [] if list(self._by_split) == ["unnamed"] else list(self._by_split)
+        return list(self._by_split) or super().splits()
 
     def files(self) -> Iterable[Path]:
         return self._paths
 
-    def _batches(self, path: Path) -> Iterator[Any]:
+    def searched(self) -> Iterable[Path]:
+        return self.folders
+
+    @contextmanager
+    def _opened(self, path: Path) -> Iterator[Any]:
         parquet, arrow = hub_package("pyarrow.parquet", path), hub_package("pyarrow", path)
         try:
             # Buffered, since a row group of audio can be gigabytes.
             with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-                if not file.metadata.num_rows and self.num_shards == 1:
-                    raise InputError(f"{path} has no rows. Give a file that has some.")
-                yield from file.iter_batches(ROWS_AT_ONCE, use_threads=False)
+                yield file
         except (arrow.ArrowException, OSError) as error:
             raise InputError(
                 f"The shard {path} is damaged ({first_line(error)}). Copy or write it again.",
                 kind="unreadable_audio",
             ) from None
 
+    def _batches(self, path: Path) -> Iterator[Any]:
+        with self._opened(path) as file:
+            if not file.metadata.num_rows and self.num_shards == 1:
+                raise InputError(f"{path} has no rows. Give a file that has some.")
+            yield from file.iter_batches(ROWS_AT_ONCE, use_threads=False)
+
     def records(self, shard: int) -> Iterator[Row]:
-        return arrow_records(self, self._batches(self._paths[shard]), str(self._paths[shard]))
+        rows = arrow_records(self, self._batches(self._paths[shard]), str(self._paths[shard]))
+        if self.split_column is None:
+            return rows
+        return (row for row in rows if self.reads_part(row_split(row.fields, self.split_column)))
 
     def locate(self, record: Row) -> Row:
         return self.with_audio(record.where, record.fields, record.payload)

@@ -3,7 +3,9 @@
 import glob
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 from nemo_like.audio.media import MEDIA_SUFFIXES
@@ -11,6 +13,9 @@ from nemo_like.data.members import file_of
 from nemo_like.errors import InputError
 
 MAX_SHARDS = 1_000_000
+# Common Voice and LJSpeech name their files without these folders.
+AUDIO_FOLDERS = ("clips", "wavs", "audio", "audios")
+_MAX_PATH_CHARS = 1_000
 # NeMo takes _OP_ and _CL_, and any brackets, since shells and Hydra act on braces.
 _RANGE = re.compile(r"(?:\{|_OP_|[(\[<])(\d{1,12})\.\.(\d{1,12})(?:\}|_CL_|[)\]>])")
 
@@ -20,13 +25,51 @@ def exists(path: str | Path) -> bool:
     return os.path.exists(path)  # noqa: PTH110
 
 
+def composed(name: str) -> str:
+    """macOS often stores é as two characters, and a table has it as one."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _in_stored_form(path: Path) -> Path:
+    """With each name in the Unicode form that it has on disk."""
+    if str(path).isascii() or exists(path) or path.parent == path:
+        return path
+    parent = _in_stored_form(path.parent)
+    names = (path.name, *(unicodedata.normalize(form, path.name) for form in ("NFC", "NFD")))
+    return next((parent / name for name in names if exists(parent / name)), parent / path.name)
+
+
+def _num_missing(path: Path) -> int:
+    """How many of the folders above it do not exist."""
+    return next((count for count, folder in enumerate(path.parents) if exists(folder)), len(path.parts))
+
+
 def find_file(written: str, folders: Sequence[Path]) -> str:
-    """The first place that has the file, or else the first place, for the error to name."""
-    spellings = dict.fromkeys([written, written.strip().replace("\\", "/")])
-    if len(spellings) == len(folders) == 1:
+    """The first place that has the file, or else the likeliest, for the error to name."""
+    spellings = dict.fromkeys([written.strip().replace("\\", "/"), written])
+    if len(spellings) == len(folders) == 1 and written.isascii():
         return str(folders[0] / os.path.expanduser(written))  # noqa: PTH111
-    places = [str(folder / os.path.expanduser(name)) for folder in folders for name in spellings]  # noqa: PTH111
-    return next((path for path in places if exists(file_of(path))), places[len(spellings) - 1])
+    places = [folder / os.path.expanduser(name) for folder in folders for name in reversed(spellings)]  # noqa: PTH111
+    stored = map(_in_stored_form, places if len(written) < _MAX_PATH_CHARS else ())
+    found = next((path for path in chain(places, stored) if exists(file_of(str(path)))), None)
+    return str(found or min(places[len(spellings) - 1 :: len(spellings)], key=_num_missing))
+
+
+def audio_folders(written: Iterable[object], bases: Sequence[Path]) -> list[Path]:
+    """`bases`, and the first folder of each of these relative paths below each of them."""
+    paths = (Path(name.replace("\\", "/")) for name in written if isinstance(name, str))
+    tops = sorted({path.parts[0] for path in paths if len(path.parts) > 1 and not path.is_absolute()})
+    return [*bases, *(base / top for base in bases for top in tops)]
+
+
+def contents(folder: Path) -> list[str] | None:
+    """The names in a folder that could be a row's audio. Other files come and go beside a manifest."""
+    try:
+        names = os.listdir(folder)  # noqa: PTH208
+    except (OSError, ValueError):
+        return None
+    suffixes = ("",) if folder.name in AUDIO_FOLDERS else tuple(MEDIA_SUFFIXES)
+    return sorted(name for name in names if name.lower().endswith(suffixes))
 
 
 def recipe_folders(folder: Path) -> list[Path]:
@@ -46,6 +89,13 @@ def named(folder: Path, *names: str) -> Path | None:
 
 def is_media(path: Path) -> bool:
     return path.suffix.lower() in MEDIA_SUFFIXES
+
+
+def media_named_like(path: Path) -> Path | None:
+    """The recording beside a file that has the same name, such as talk.wav for talk.csv."""
+    stem = composed(path.stem).casefold()
+    found = (other for other in path.parent.iterdir() if composed(other.stem).casefold() == stem)
+    return min(filter(is_media, found), default=None)
 
 
 def walk(folder: Path) -> Iterator[Path]:

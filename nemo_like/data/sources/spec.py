@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,11 +34,13 @@ class SourceSpec:
     columns: dict[str, str | None] = field(default_factory=dict)
     encoding: str | None = None
     separator: str | None = None
-    # A Hugging Face data set's configuration, which is often a language.
+    # A Hugging Face data set's configuration, which is often a language, or a workbook's sheet.
     subset: str | None = None
     # The archives of a NeMo tarred set, as a shard pattern.
     tars: str | None = None
     allow_commands: bool = False
+    # Of times that are plain numbers: s, ms, or how many make a second. None goes by the columns' names.
+    time_unit: str | None = None
 
     @property
     def label(self) -> str:
@@ -50,7 +53,18 @@ class SourceSpec:
 Data: TypeAlias = PathLike | CutSet | Mapping[str, Any] | SourceSpec
 
 _KEYS = [entry.name for entry in dataclasses.fields(SourceSpec)]
-_TEXT_KEYS = ("name", "language", "codec", "split", "kind", "encoding", "separator", "subset", "tars")
+_TEXT_KEYS = (
+    "name",
+    "language",
+    "codec",
+    "split",
+    "kind",
+    "encoding",
+    "separator",
+    "subset",
+    "tars",
+    "time_unit",
+)
 _ROLE_SPELLINGS = {"audio_filepath": "audio", "lang": "language"}
 
 
@@ -98,6 +112,11 @@ def _check_reading(entry: dict[str, Any], what: str) -> None:
         entry["separator"] = {"tab": "\t", "\\t": "\t"}.get(entry["separator"].lower(), entry["separator"])
         if len(entry["separator"]) != 1 or entry["separator"] in '"\r\n':
             raise InputError(f"{what} has the separator {entry['separator']!r}. Give one character, or tab.")
+    if not re.fullmatch(r"s|ms|[1-9][0-9]*(\.[0-9]+)?", entry.get("time_unit", "s")):
+        raise InputError(
+            f"{what} has the time_unit {entry['time_unit']!r}. Give s, ms, or how many make a second, "
+            "such as 16000 for samples."
+        )
     if not isinstance(entry.get("allow_commands", False), bool):
         raise InputError(f"{what} has allow_commands {entry['allow_commands']!r}. Give true or false.")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nemo_like.errors import InputError
 from nemo_like.files import is_unicode, numbered_lines, open_text
-from nemo_like.progress import notice
+from nemo_like.progress import notice, warn
 
 BAD_BYTES = "it has bytes that are not text. Save the file as UTF-8, or name its encoding with --encoding."
 # Enough to tell a file's kind by its column names, with no need to search it for its true encoding.
@@ -16,6 +16,11 @@ SNIFFED = "utf-8"
 @lru_cache(maxsize=64)
 def notice_once(message: str) -> None:
     notice(message)
+
+
+@lru_cache(maxsize=64)
+def warn_once(message: str) -> None:
+    warn(message)
 
 
 def keyed_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str, str]]:

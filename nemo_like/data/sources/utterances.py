@@ -18,7 +18,8 @@ SHORTFALL_FIELD = "nemo_like_shortfall"
 CLEARLY_SHORTER_SECONDS = 0.2
 CLEARLY_LONGER_SECONDS = 1.0
 _NOT_CUSTOM = ("text", "duration", "offset", "ends_at", "audio_tokens")
-_CLOCK = re.compile(r"(\d{1,4}):([0-5]?\d):([0-5]?\d(?:[.,]\d+)?)|(\d{1,4}):([0-5]\d[.,]\d+)")
+_CLOCK = re.compile(r"(\d{1,4}):([0-5]?\d):([0-5]?\d(?:[.,]\d+)?)|(\d{1,4}):([0-5]\d(?:[.,]\d+)?)")
+_WITH_UNIT = re.compile(r"(\d+(?:\.\d+)?) ?(?:(ms|msec)|s|sec)", re.IGNORECASE)
 
 
 def seconds_in(fields: dict[str, Any], name: str) -> float | None:
@@ -31,6 +32,8 @@ def seconds_in(fields: dict[str, Any], name: str) -> float | None:
     if clock := _CLOCK.fullmatch(text):
         parts = [float(part.replace(",", ".")) for part in clock.groups() if part is not None]
         return round(sum(part * 60**power for power, part in enumerate(reversed(parts))), 6)
+    if with_unit := _WITH_UNIT.fullmatch(text):
+        return float(with_unit[1]) / (1000 if with_unit[2] else 1)
     # 1,5 can only be a decimal comma. 1,500 could be either, so it is refused.
     if re.fullmatch(r"\d+,(\d{1,2}|\d{4,})|0,\d+", text):
         text = text.replace(",", ".")
@@ -59,7 +62,7 @@ def _overrun(fields: dict[str, Any], audio: str, available: float) -> str | None
         return None
     return (
         f"it {PAST_END} {start + duration:g} s, but {audio} ends at {available:.2f} s. "
-        "Correct offset and duration, which are in seconds, or restore the file if it was cut off."
+        "Correct its times, pass --time-unit if they are not seconds, or restore the file if it was cut off."
     )
 
 
@@ -79,7 +82,9 @@ def span_of(
 def _text(fields: dict[str, Any]) -> str | None:
     text = fields.get("text")
     if isinstance(text, bool | list | dict):
-        raise InputError(f"its text is a {type(text).__name__}. Write the transcript as one string.")
+        raise InputError(
+            f"its text is a {type(text).__name__}. Write it as one string, with a row for each segment."
+        )
     return None if text is None else str(text)
 
 

@@ -1,0 +1,134 @@
+"""Rows that are parts of a recording: the units of their times, and segments that lie inside one row."""
+
+import ast
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from rapidfuzz import fuzz
+
+from nemo_like.data.rows import Row
+from nemo_like.data.sources.columns import (
+    KNOWN_FIELDS,
+    TIME_FIELDS,
+    Columns,
+    could_be,
+    standard_fields,
+    words_of,
+)
+from nemo_like.data.sources.utterances import seconds_in
+from nemo_like.errors import InputError
+
+# How many of a source's first rows are looked at to tell how it writes its times.
+NUM_ROWS_SAMPLED = 500
+_MAX_PARSED_CHARS = 1_000_000
+_LOOKS_LIKE_TIMES = re.compile(r"[\[(]?\s*(PT)?\d[\d\s:;.,'>–hmsecHMS-]*[\])]?")
+_START_WORDS = {"start", "starts", "begin", "onset", "from", "first"}
+_END_WORDS = {"end", "ends", "stop", "to", "last"}
+_TIME_WORDS = {"time", "times", "timestamp", "timecode", "span", "sec", "second", "seconds", "ms"}
+# Two people's transcripts of the same speech are at least this alike, out of 100.
+_SAME_SPEECH = 60
+_VARIANT_FIELDS = ("lang", "source_lang", "target_lang", "task", "taskname", "channel")
+
+
+def from_cell(cell: str) -> Any:
+    """The list or object that a cell holds, as JSON or as Python prints it. Else the cell itself."""
+    if re.match(r"""\[\s*["'{]|\{\s*["']""", cell) and len(cell) < _MAX_PARSED_CHARS:
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return json.loads(json.dumps(parse(cell)))
+    return cell
+
+
+def _spans(value: Any) -> list[dict[str, Any]]:
+    """The items of a list, with standard names, if each has a start and an end."""
+    if not (isinstance(value, list) and all(isinstance(item, dict) for item in value)):
+        return []
+    with suppress(InputError):
+        items = [standard_fields(item, {}, with_text=False) for item in value]
+        if all("offset" in item and item.keys() & {"ends_at", "duration"} for item in items):
+            return items
+    return []
+
+
+def inner_segments(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    """A row for each of the segments that this one lists, as Label Studio exports its regions. Or none."""
+    text = fields.get("text")
+    for name, value in fields.items():
+        if not (spans := _spans(value)):
+            continue
+        if isinstance(text, str) and len(spans) == 1 and "labels" in spans[0]:
+            texts = [text]
+        elif name == "text" or text is None:
+            texts = [span.get("text") for span in spans]
+        else:
+            texts = text if isinstance(text, list) else []
+        if len(texts) == len(spans) and any(texts):
+            shared = {key: item for key, item in fields.items() if key not in (name, *TIME_FIELDS)}
+            own = ({key: span[key] for key in (*TIME_FIELDS, "speaker") if key in span} for span in spans)
+            return [shared | times | {"text": said} for times, said in zip(own, texts, strict=True)]
+    return []
+
+
+def expanded(row: Row, segments: list[dict[str, Any]]) -> Iterator[Row]:
+    for number, fields in enumerate(segments, start=1):
+        yield Row(f"{row.where} segment {number}", fields, payload=row.payload)
+
+
+def _has_span(fields: Mapping[str, Any]) -> bool:
+    return "ends_at" in fields or (fields.get("offset") is not None and bool(fields.get("duration")))
+
+
+def _unread_times(rows: list[dict[str, Any]], *, needs_name: bool) -> list[str]:
+    """The columns that seem to tell where in their one file these rows are."""
+    values = {name: [str(row.get(name)) for row in rows] for name in rows[0] if name not in KNOWN_FIELDS}
+    varying = [
+        name
+        for name, cells in values.items()
+        if len(set(cells)) > 1 and all(map(_LOOKS_LIKE_TIMES.fullmatch, cells)) and "id" not in words_of(name)
+    ]
+    if bounds := [name for name in varying if {*words_of(name)} & (_START_WORDS | _END_WORDS)]:
+        return bounds
+    texts = [str(row.get("text", "")) for row in rows]
+    if any(texts) and all(fuzz.ratio(texts[0].lower(), text.lower()) >= _SAME_SPEECH for text in texts):
+        return []
+    if (named := [name for name in varying if {*words_of(name)} & _TIME_WORDS]) or needs_name:
+        return named
+    # One column of whole numbers only counts the rows.
+    return varying if len(varying) > 1 else [name for name in varying if not "".join(values[name]).isdigit()]
+
+
+def refuse_unread_times(
+    table: object, rows: Iterable[dict[str, Any]], columns: Columns, *, needs_name: bool = False
+) -> None:
+    """Or each segment would be the whole file. `needs_name`: only a column that is named as a time counts."""
+    if "offset" in columns:
+        return
+    by_file, num_rows = defaultdict(list), 0
+    for fields in rows:
+        num_rows += 1
+        if isinstance(audio := fields.get("audio_filepath"), str) and not _has_span(fields):
+            by_file[audio, *(str(fields.get(name)) for name in _VARIANT_FIELDS)].append(fields)
+    found = [
+        (group, names)
+        for group in by_file.values()
+        if len(group) > 1 and (names := _unread_times(group, needs_name=needs_name))
+    ]
+    # A row or two that were entered twice do not make a table of segments.
+    if not found or sum(len(group) for group, _ in found) < min(4, num_rows / 2):
+        return
+    group, names = found[0]
+    if "offset" in group[0]:
+        names = [*names, "offset"]
+    with suppress(InputError):
+        names = sorted(names, key=lambda name: seconds_in(group[0], name) or 0)
+    end = f",end={names[1]}" if names[1:] else "" if could_be("duration", group[0], {}) else ",end=NAME"
+    raise InputError(
+        f"{table} lists {group[0]['audio_filepath']} {len(group)} times, and its times ({', '.join(names)}) "
+        f"are not understood. Name a start and an end with --columns offset={names[0]}{end}, and add "
+        "--time-unit if they are not seconds (columns and time_unit in a source's settings). If each row "
+        "is its whole file, pass --columns offset=."
+    )
