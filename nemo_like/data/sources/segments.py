@@ -57,6 +57,7 @@ def _spans(value: Any) -> list[dict[str, Any]]:
 def inner_segments(fields: dict[str, Any]) -> list[dict[str, Any]]:
     """A row for each of the segments that this one lists, as Label Studio exports its regions. Or none."""
     text = fields.get("text")
+    texts: list[Any]
     for name, value in fields.items():
         if not (spans := _spans(value)):
             continue
