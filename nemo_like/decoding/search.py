@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nemo_like.decoding.filters import Bias, LogitFilter
 from nemo_like.decoding.fixed_slots import FixedSlots
+from nemo_like.decoding.hotwords import NUM_LIKELIEST, NUM_TRIALS, Hotwords, Path, survivors
 from nemo_like.nn.cache import CrossCache, SelfCache
 from nemo_like.nn.decoder import Decoder
 
@@ -66,19 +67,30 @@ class _LiveClips:
         self.pending = torch.tensor(padded, device=self.device)
         self.num_generated = 0
 
-    def next_logits(self, histories: Sequence[Sequence[int]]) -> Tensor:
-        """(rows, vocabulary), given the tokens that each row has generated."""
+    def next_logits(self, histories: Sequence[Sequence[int]], rows: list[int] | None = None) -> Tensor:
+        """(rows, vocabulary), given the tokens that each has generated. No `rows` is all of them."""
         queries: list[Tensor] = []
         watch = None if self.onlooker is None else lambda _, own: queries.append(own[:, :, -1])
-        logits = self.decoder.logits(self.decoder(self.pending, self.cross, self.cache, watch)[:, -1])
+        hidden = self.decoder(self.pending, self.cross, self.cache, watch)[:, -1]
+        logits = self.decoder.logits(hidden if rows is None else hidden[rows])
         if queries:
             self._asked.append((self.clips, torch.stack(queries, dim=1)))
         for apply in self.filters:
             apply(logits, self.num_generated)
-        for row, history in enumerate(histories if self.biases else ()):
-            self.biases[self.clips[row // self.width]](logits[row], history)
+        for index, history in enumerate(histories if self.biases else ()):
+            row = index if rows is None else rows[index]
+            self.biases[self.clips[row // self.width]](logits[index], history)
         self.num_generated += 1
         return logits
+
+    def widen(self, width: int) -> None:
+        """Gives each clip that many rows, each a copy of its first."""
+        old, first = self.cache, slice(None, None, self.width)
+        padding = old.padding[first].repeat_interleave(width).tolist()
+        self.cache, self.width = SelfCache(self.cross, padding, old.keys[0].shape[2]), width
+        for layer, pair in enumerate(zip(old.keys, old.values, strict=True)):
+            self.cache.write(layer, *(t[first, :, : old.length].repeat_interleave(width, 0) for t in pair))
+        self.cache.advance(old.length)
 
     def must_stop(self, clip: int, tokens: Sequence[int]) -> bool:
         is_stopped = self.should_stop is not None and self.should_stop(clip, tokens)
@@ -160,14 +172,14 @@ def _greedy_in_slots(
     return generated
 
 
+def _merit(hypothesis: Hypothesis, score: float) -> tuple[bool, bool, float]:
+    """The log-probability per token. A beam that ended beats a cut-off one, which is often a loop."""
+    return score > -torch.inf, not hypothesis.truncated, score / (len(hypothesis.tokens) + 1)
+
+
 def _best_per_token(beams: list[list[int]], scores: list[float], eos_id: int) -> Hypothesis:
-    """The best log-probability per token. A beam that ended beats a cut-off one, which is often a loop."""
-
-    def merit(candidate: tuple[Hypothesis, float]) -> tuple[bool, bool, float]:
-        hypothesis, score = candidate
-        return score > -torch.inf, not hypothesis.truncated, score / (len(hypothesis.tokens) + 1)
-
-    return max(zip((_hypothesis(beam, eos_id) for beam in beams), scores, strict=True), key=merit)[0]
+    candidates = zip((_hypothesis(beam, eos_id) for beam in beams), scores, strict=True)
+    return max(candidates, key=lambda candidate: _merit(*candidate))[0]
 
 
 def _beam(live: _LiveClips, eos_id: int, pad_id: int, per_token: bool) -> list[Hypothesis]:
@@ -205,6 +217,66 @@ def _beam(live: _LiveClips, eos_id: int, pad_id: int, per_token: bool) -> list[H
     return [results[clip] for clip in range(num_clips)]
 
 
+def _has_ended(path: Path, eos_id: int) -> bool:
+    return path.tokens[-1:] == (eos_id,)
+
+
+def _winner(live: _LiveClips, clip: int, paths: Sequence[Path], eos_id: int, per_token: bool) -> Path | None:
+    """The best of a clip's paths, once it is done, by the rules of `_beam`."""
+    beams = [path for path in paths if not path.is_trial][: None if per_token else 1]
+    going = [path for path in paths if not _has_ended(path, eos_id)]
+    is_settled = not any(path.is_trial or path in beams for path in going)
+    watched = next((path for path in going if not path.is_trial), beams[0])
+    if live.must_stop(clip, _hypothesis(list(watched.tokens), eos_id).tokens) or is_settled:
+        return max(beams, key=lambda path: _merit(_hypothesis(list(path.tokens), eos_id), path.score))
+    return None
+
+
+def _with_hotwords(
+    live: _LiveClips, hotwords: Sequence[Hotwords], eos_id: int, pad_id: int, per_token: bool
+) -> Iterator[list[list[Path]]]:
+    """Every clip's paths after each step: its beams, then its trials. A clip that is done has only the best.
+
+    Until a term is finished, the beams are those of `_beam`, or of `_greedy` if there is one.
+    """
+    beam, paths = live.width, [[Path()] for _ in live.clips]
+    while live.clips:
+        going = {
+            place * live.width + row: path
+            for place, clip in enumerate(live.clips)
+            for row, path in enumerate(paths[clip])
+            if not _has_ended(path, eos_id)
+        }
+        log_probs = live.next_logits([path.tokens for path in going.values()], list(going)).log_softmax(-1)
+        if pad_id != eos_id:
+            log_probs[:, eos_id] = log_probs[:, [eos_id, pad_id]].amax(dim=1)
+            log_probs[:, pad_id] = -torch.inf
+        likeliest = log_probs.topk(max(beam, NUM_LIKELIEST)).indices.tolist()
+        candidates = [[path for path in paths[clip] if _has_ended(path, eos_id)] for clip in live.clips]
+        for (index, path), own, best in zip(going.items(), log_probs.cpu(), likeliest, strict=True):
+            place, row = divmod(index, live.width)
+            candidates[place] += hotwords[live.clips[place]].extend(path, row, own, best, beam)
+        if live.width == beam:
+            # Only now, so that the prompt is read as it is without hotwords, and no more often.
+            live.widen(beam + NUM_TRIALS)
+        # A row that holds no path is its own parent, so its cache is not copied.
+        tokens, parents = (
+            [list(row) for _ in live.clips] for row in ([eos_id] * live.width, range(live.width))
+        )
+        done = []
+        for place, clip in enumerate(live.clips):
+            kept = survivors(candidates[place], beam)
+            for row, path in enumerate(kept):
+                tokens[place][row], parents[place][row] = path.tokens[-1], path.parent
+            winner = _winner(live, clip, kept, eos_id, per_token)
+            paths[clip] = kept if winner is None else [winner]
+            done.append(winner is not None)
+        live.advance(
+            torch.tensor(tokens, device=live.device), done, torch.tensor(parents, device=live.device)
+        )
+        yield paths
+
+
 @torch.no_grad()
 def search(
     decoder: Decoder,
@@ -218,6 +290,7 @@ def search(
     max_new_tokens: Sequence[int] | None = None,
     filters: Sequence[LogitFilter] = (),
     biases: Sequence[Bias] = (),
+    hotwords: Sequence[Hotwords] = (),
     should_stop: StopRule | None = None,
     slots: FixedSlots | None = None,
     onlooker: Onlooker | None = None,
@@ -225,10 +298,14 @@ def search(
     """One hypothesis for each clip. Prompts may differ in length. `cross` is used up.
 
     `pad_id` ends a text too. The beam that wins is the likeliest for each token, or else as a whole.
-    `biases` has one for each clip, or none. A greedy search without them runs in `slots`, if it is given.
-    Only a greedy search outside them shows its clips to `onlooker`.
+    `biases` and `hotwords` have one for each clip, or none. A greedy search without them runs in `slots`, if
+    it is given. Only a greedy search outside them, with no hotwords, shows its clips to `onlooker`.
     """
     pad_id = eos_id if pad_id is None else pad_id
+    if hotwords:
+        live = _LiveClips(decoder, cross, prompts, filters, beam, max_new_tokens, biases, should_stop)
+        *_, paths = _with_hotwords(live, hotwords, eos_id, pad_id, per_token)
+        return [_hypothesis(list(best.tokens), eos_id) for [best] in paths]
     if slots is not None and beam == 1 and not biases:
         limits = _limits(decoder, prompts, max_new_tokens)
         first = slots.begin(cross, prompts, max(limits))
@@ -252,13 +329,23 @@ def greedy_tokens(
     pad_id: int,
     max_new_tokens: Sequence[int],
     filters: Sequence[LogitFilter],
-    biases: Sequence[Bias],
     should_stop: StopRule,
+    biases: Sequence[Bias] = (),
+    hotwords: Sequence[Hotwords] = (),
 ) -> Iterator[int]:
     """What `search` generates for a single clip, a token at a time, with the end token if it comes."""
     live = _LiveClips(decoder, cross, prompts, filters, 1, max_new_tokens, biases, should_stop)
-    for [tokens] in _greedy(live, eos_id, pad_id):
-        yield tokens[-1]
+    if not hotwords:
+        yield from (tokens[-1] for [tokens] in _greedy(live, eos_id, pad_id))
+        return
+    num_given = 0
+    for [paths] in _with_hotwords(live, hotwords, eos_id, pad_id, per_token=False):
+        # A token is held back while a trial has another in its place.
+        for column in zip(*(path.tokens[num_given:] for path in paths), strict=False):
+            if len(set(column)) > 1:
+                break
+            num_given += 1
+            yield column[0]
 
 
 @torch.no_grad()

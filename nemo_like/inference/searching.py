@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from nemo_like.audio.activity import is_silent, quietest_point
 from nemo_like.audio.windows import Window
 from nemo_like.data.parallel import chunked
-from nemo_like.decoding.filters import Bias, favour, suppress
+from nemo_like.decoding.filters import suppress
+from nemo_like.decoding.hotwords import Hotwords, Term, unheard_surprisal
 from nemo_like.decoding.search import greedy_tokens, search
 from nemo_like.inference.coverage import Gaps, find_gaps, has_speech
 from nemo_like.inference.drafts import (
@@ -39,12 +41,36 @@ _MAX_DIVISIONS, _MAX_EARLY_ENDS, _MAX_SKIPS = 7, 60, 6
 _SKIPPED_WORDS = 4
 # A text that ended, but copies this many words, may have looped or may be true. Its halves tell which.
 _DOUBTFUL_WORDS = 10
-# Added to the logits of a hotword's first token, and of its later ones.
-_HOTWORD_START, _HOTWORD_CONTINUE = 3.0, 7.0
 
 
 def _is_short(draft: Draft) -> bool:
     return draft.window.seconds <= _MAX_RETRY_BEAM_SECONDS
+
+
+def _is_cased_or_digit(character: str) -> bool:
+    return character.islower() or character.isupper() or character.isdigit()
+
+
+def hotwords_for(model: Model, words: Sequence[str], language: str) -> Hotwords:
+    """A word that starts with a small letter may also start a sentence."""
+    tokenizer, terms = model.tokenizer, []
+    for word in words:
+        if tokenizer.unknown_characters(word, language):
+            warn(f"the hotword {word} has characters that this model cannot write, and is left out.")
+            continue
+        forms = dict.fromkeys((word, word[:1].upper() + word[1:]))
+        known = (form for form in forms if not tokenizer.unknown_characters(form, language))
+        spellings = tuple(tuple(tokenizer.encode(form, language)) for form in known)
+        terms.append(Term(spellings, needs_boundary=_is_cased_or_digit(word[-1:])))
+
+    def is_boundary(token: int) -> bool:
+        # A token may hold only a part of a character, which is then taken for a letter.
+        first = tokenizer.bytes_of(token).decode(errors="replace")[:1]
+        return not _is_cased_or_digit(first) and first != "\N{REPLACEMENT CHARACTER}"
+
+    prompt = model.prompt.encode(model.prompt.resolve({"source_lang": language, "target_lang": language}))
+    surprisal = partial(unheard_surprisal, model.network.decoder, prompt, tokenizer.eos_id)
+    return Hotwords(terms, surprisal, is_boundary)
 
 
 class Searcher:
@@ -52,22 +78,12 @@ class Searcher:
 
     def __init__(self, model: Model, options: DecodeOptions, statistics: Statistics) -> None:
         self.model, self.options, self.statistics = model, options, statistics
-        self._biases: dict[str, Bias] = {}
+        self._hotwords: dict[str, Hotwords] = {}
 
-    def _bias(self, language: str) -> Bias:
-        if language not in self._biases:
-            tokenizer, words = self.model.tokenizer, list(self.options.hotwords)
-            for word in [word for word in words if tokenizer.unknown_characters(word, language)]:
-                warn(f"the hotword {word} has characters that this model cannot write, and is left out.")
-                words.remove(word)
-            spellings = dict.fromkeys(s for word in words for s in (word, word[:1].upper() + word[1:]))
-            phrases = [
-                tokenizer.encode(s, language)
-                for s in spellings
-                if not tokenizer.unknown_characters(s, language)
-            ]
-            self._biases[language] = favour(phrases, to_start=_HOTWORD_START, to_continue=_HOTWORD_CONTINUE)
-        return self._biases[language]
+    def _hotwords_in(self, language: str) -> Hotwords:
+        if language not in self._hotwords:
+            self._hotwords[language] = hotwords_for(self.model, self.options.hotwords, language)
+        return self._hotwords[language]
 
     def _arguments(self, drafts: Sequence[Draft], beam: int) -> dict[str, Any]:
         model = self.model
@@ -85,7 +101,7 @@ class Searcher:
                 suppress(model.suppressed_tokens, model.device),
                 suppress(model.suppressed_first_tokens, model.device, only_first=True),
             ],
-            "biases": [self._bias(draft.slots["target_lang"]) for draft in drafts if self.options.hotwords],
+            "hotwords": [self._hotwords_in(d.slots["target_lang"]) for d in drafts if self.options.hotwords],
         }
 
     def _should_stop(self, draft: Draft, tokens: Sequence[int]) -> bool:

@@ -1,8 +1,6 @@
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_like.decoding.filters import favour
 from nemo_like.decoding.loops import closing_repeat, longest_repeat
 
 
@@ -20,10 +18,3 @@ def test_repeats_are_those_that_trying_every_stretch_finds(tokens):
     assert (closing and closing.num_copied) == max(
         (n for end, n in stretches if end == len(tokens)), default=None
     )
-
-
-def test_a_phrase_is_favoured_more_once_it_has_begun():
-    bias = favour([[1, 2, 3], [4, 1]], to_start=1, to_continue=5)
-    for tokens, expected in (([], [0, 1, 0, 0, 1]), ([0, 1, 2], [0, 1, 0, 5, 1]), ([4], [0, 5, 0, 0, 1])):
-        bias(logits := torch.zeros(5), tokens)
-        assert logits.tolist() == expected

@@ -7,7 +7,8 @@ import nemo_like
 from nemo_like.data.dataset import collate
 from nemo_like.decoding.filters import suppress
 from nemo_like.decoding.fixed_slots import FixedSlots
-from nemo_like.decoding.search import Hypothesis, search
+from nemo_like.decoding.hotwords import Hotwords, Term
+from nemo_like.decoding.search import Hypothesis, greedy_tokens, search
 from tests.helpers import make_whisper, sound
 
 EOS = 256
@@ -128,3 +129,88 @@ def test_fixed_slots_give_the_same_tokens_and_stop_at_the_same_ones(network, slo
         return found, sorted(seen)
 
     assert run(slots) == run(None)
+
+
+def hotwords(*spellings, surprisal=30.0, is_boundary=lambda token: True):
+    return Hotwords([Term((tuple(tokens),)) for tokens in spellings], lambda _: surprisal, is_boundary)
+
+
+PROMPTS = st.lists(st.lists(st.integers(0, 255), min_size=1, max_size=6), min_size=1, max_size=3)
+
+
+@pytest.mark.parametrize(("width", "per_token"), [(1, True), (3, True), (3, False)])
+@settings(max_examples=8)
+@given(PROMPTS, st.integers(0, 255))
+def test_terms_that_are_begun_and_never_finished_change_nothing(network, width, per_token, prompts, second):
+    def run(**more):
+        cross, filters = listen(network, range(len(prompts))), [favour_the_end, suppress([0], "cpu")]
+        options = {"eos_id": EOS, "beam": width, "per_token": per_token, "filters": filters}
+        return search(network.decoder, cross, prompts, **options, **more)
+
+    unfinishable = hotwords(*([first, second, 0] for first in range(256)))
+    assert run(hotwords=[unfinishable] * len(prompts)) == run()
+
+
+@settings(max_examples=12)
+@given(PROMPTS, st.integers(0, 9))
+def test_streamed_tokens_with_hotwords_are_those_of_a_batch(network, prompts, seed):
+    spellings = torch.randint(256, (3000, 2), generator=torch.Generator().manual_seed(seed)).tolist()
+    terms = hotwords(*spellings)
+    options = {"eos_id": EOS, "pad_id": EOS, "filters": [favour_the_end], "should_stop": lambda *_: False}
+    cross = listen(network, range(len(prompts)))
+    found = search(network.decoder, cross, prompts, hotwords=[terms] * len(prompts), **options)
+    for clip, (prompt, one) in enumerate(zip(prompts, found, strict=True)):
+        cross = listen(network, [clip])
+        tokens = greedy_tokens(
+            network.decoder, cross, [prompt], hotwords=[terms], max_new_tokens=[99], **options
+        )
+        assert list(tokens) == one.tokens + [EOS] * (not one.truncated)
+
+
+# The logits after each text. The model would write 1 2 9, and then end.
+SCRIPT = {
+    (): {1: 0, 5: -1},
+    (1,): {2: 0, 3: -2},
+    (1, 2): {9: 0},
+    (1, 3): {9: 0},
+    (5,): {6: 0, 8: -12},
+    (5, 6): {7: 0},
+    (5, 8): {9: 0},
+}
+
+
+@pytest.mark.parametrize("width", [1, 2])
+@pytest.mark.parametrize(
+    ("terms", "expected"),
+    [
+        (hotwords([1, 3]), [1, 3, 9]),
+        (hotwords([5, 6]), [5, 6, 7]),
+        (hotwords([5, 8]), [1, 2, 9]),  # Begun, and not what is spoken.
+        (hotwords([5, 6], is_boundary=lambda token: token != 7), [1, 2, 9]),  # Only the start of a word.
+        (hotwords([1, 3], surprisal=12), [1, 3, 9]),
+        (hotwords([1, 3], *([4, n] for n in range(999)), surprisal=12), [1, 2, 9]),  # A common word of many.
+        (hotwords([1, 3], *([4, n] for n in range(999))), [1, 3, 9]),
+        (hotwords(), [1, 2, 9]),
+    ],
+)
+def test_only_a_whole_term_is_favoured(network, width, terms, expected):
+    def scripted(logits, tokens):
+        logits.fill_(-torch.inf)
+        for token, logit in SCRIPT.get(tuple(tokens), {EOS: 0}).items():
+            logits[token] = logit
+
+    cross = listen(network, [0])
+    [found] = search(
+        network.decoder, cross, [[1]], eos_id=EOS, beam=width, biases=[scripted], hotwords=[terms]
+    )
+    assert found == Hypothesis(expected, truncated=False)
+
+
+def test_a_term_is_not_favoured_into_a_loop(network):
+    def end_or_repeat(logits, tokens):
+        logits.fill_(-torch.inf)
+        logits[5], logits[EOS] = -0.5, 0.0
+
+    cross, terms = listen(network, [0]), [hotwords([5])]
+    [found] = search(network.decoder, cross, [[1]], eos_id=EOS, biases=[end_or_repeat], hotwords=terms)
+    assert found == Hypothesis([5], truncated=False)
