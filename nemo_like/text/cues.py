@@ -1,9 +1,11 @@
 """Reads timed text: SubRip and WebVTT subtitles, and the labels that Audacity and ELAN export."""
 
+import csv
 import html
 import itertools
 import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from nemo_like.errors import InputError
@@ -27,8 +29,9 @@ _MIN_LINGERING_CUES = 5
 _SPEAKER_LABEL = re.compile(r"([^\s:][^:.!?]{0,59}(?:\.[^:.!?]{0,30}){0,2}): +(\S.*)")
 _MAX_NAME_WORDS = 6
 _LABEL_TIME = re.compile(r"(?:(?:(\d{1,4}):)?(\d{1,2}):)?(\d{1,9})(?:[.,](\d{1,9}))?")
-# Audacity's six decimals tell its labels from speech even when an editor has replaced the tabs.
-_UNTABBED = re.compile(r"(\d+[.,]\d{6})[ ,;]+(\d+[.,]\d{6})(?:[ ,;]+|$)")
+# Times so exact tell labels from speech even where a spreadsheet or an editor has replaced the tabs.
+_EXACT_SPAN = re.compile(r'\d[.:]\d+"?(,)"?\d+[.:]\d|\d[.,:]\d+"?(;)"?\d+[.,:]\d')
+_SPACED_SPAN = re.compile(r"^(\d+[.,]\d{6}) +(\d+[.,]\d{6})(?: +|$)", re.MULTILINE)
 _LABEL_HEADER = re.compile(
     r"(^|\t)(begin|start|onset|from)[^\t]*\t(.*\t)?(end|stop|offset|to)", re.IGNORECASE
 )
@@ -136,9 +139,20 @@ def parse_cues(text: str, name: str) -> list[Cue]:
     return _without_lingering(sorted(cues, key=lambda cue: cue.start))
 
 
-def _label(line: str, in_milliseconds: bool) -> tuple[float, float, list[str], list[str]] | None:
+def _cells(line: str, separator: str) -> list[str]:
+    cells = line.split(separator)
+    # A spreadsheet quotes cells, and Audacity leaves quotation marks as they are.
+    if separator != "\t" or line.startswith('"') or '""' in line:
+        with suppress(csv.Error):
+            cells = next(csv.reader([line], delimiter=separator, strict=True))
+    return [
+        f"{float(cell):.6f}" if re.fullmatch(r"\d(\.\d+)?[eE][-+]0\d", cell) else cell.strip()
+        for cell in cells
+    ]
+
+
+def _label(cells: list[str], in_milliseconds: bool) -> tuple[float, float, list[str], list[str]] | None:
     """A line's start and end, and the cells before and after its times."""
-    cells = [cell.strip() for cell in _UNTABBED.sub("\\1\t\\2\t", line, count=1).split("\t")]
     times = [_LABEL_TIME.fullmatch(cell) for cell in cells]
     first = next((index for index in range(len(cells) - 1) if times[index] and times[index + 1]), None)
     if first is None:
@@ -157,15 +171,25 @@ def _label(line: str, in_milliseconds: bool) -> tuple[float, float, list[str], l
 
 def parse_labels(text: str, name: str) -> list[Cue] | None:
     """Lines of start, end and text, with ELAN's tier and participant before them. None for plain text."""
-    if "\t" not in text and not _UNTABBED.match(text.lstrip()):
-        return None
+    separator = "\t"
+    if separator not in text:
+        text = _SPACED_SPAN.sub("\\1\t\\2\t", text)
+    if separator not in text:
+        if (span := _EXACT_SPAN.search(text)) is None:
+            return None
+        separator = span[1] or span[2]
     # Audacity puts a label's frequencies on a line after a backslash, and ELAN its sources after a #.
     numbered = enumerate((line.strip("\ufeff\x1a") for line in text.split("\n")), start=1)
     lines = [
-        (number, line) for number, line in numbered if line.strip() and not line.startswith(("\\", "#", '"#'))
+        (number, line)
+        for number, line in numbered
+        if line.strip() and not line.startswith(("\\", "#file", '"#file'))
     ]
-    header = lines.pop(0)[1] if lines and _LABEL_HEADER.search(lines[0][1]) else ""
-    labels = [_label(line, bool(re.search(r"(?<![a-z])ms(ec)?\b", header.lower()))) for _, line in lines]
+    header = (
+        lines.pop(0)[1] if lines and _LABEL_HEADER.search("\t".join(_cells(lines[0][1], separator))) else ""
+    )
+    in_milliseconds = bool(re.search(r"(?<![a-z])ms(ec)?\b", header.lower()))
+    labels = [_label(_cells(line, separator), in_milliseconds) for _, line in lines]
     if not labels or 2 * labels.count(None) > len(labels):
         return None
     cues: dict[tuple[float, float], Cue] = {}

@@ -63,6 +63,7 @@ def save_segments(folder, suffix, start, end, write, audio="path"):
         ("from", "to", float),
         ("In", "Out", clock),
         ("startMs", "endMs", ms),
+        ("start_ms", "end_ms", lambda seconds: f"{ms(seconds):E}"),
         ("tmin", "tmax", float),
         ("start", "stop", lambda seconds: f"{ms(seconds)} ms"),
         ("Begin Time - msec", "End Time - msec", ms),
@@ -140,6 +141,23 @@ ELAN_HEADER = [
 )
 def test_the_exports_of_audacity_and_elan(folder, name, lines):
     assert spans(save(folder, name, lines)) == SEGMENTS
+
+
+@pytest.mark.parametrize("separator", "\t,;")
+@pytest.mark.parametrize("quote", ["", '"'])
+def test_labels_that_a_spreadsheet_saved_again(folder, separator, quote):
+    lines = [[f"{quote}{cell}{quote}" for cell in ("words", float(a), float(b), t)] for a, b, t in SEGMENTS]
+    assert spans(save(folder, "talk.txt", lines, separator)) == SEGMENTS
+
+
+def test_a_segment_with_no_start(folder):
+    lines = [("path", "start", "end", "text"), ("talk.wav", "", 2, "x"), ("talk.wav", "n/a", 3, "y")]
+    assert all("has no start" in problem for problem in read(save(folder, "t.tsv", lines)))
+
+
+@pytest.mark.parametrize("text", ["1,2,3 go", "it was 1.5, 2.5, or 3", "at 10:30;11:45 or so"])
+def test_numbers_in_speech_are_not_labels(folder, text):
+    assert read(save(folder, "talk.txt", [(text,)])) == [(4, text)]
 
 
 def test_a_transcript_with_tabs_and_numbers_is_not_labels(folder):

@@ -143,7 +143,7 @@ def test_durations_are_cached_outside_the_corpus_until_a_file_changes(tmp_path, 
     assert [seconds for seconds, _ in read(path)] == [1, 2, 0.5] and probed == ["b.wav"]
 
 
-@pytest.mark.parametrize("name", ["cache", "cache/durations-1.sqlite"])
+@pytest.mark.parametrize("name", ["cache", "cache/durations-2.sqlite"])
 def test_a_cache_that_cannot_be_used_costs_only_a_notice(tmp_path, monkeypatch, capsys, name):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text("in the way" * 100)

@@ -99,7 +99,7 @@ def units_per_second(column: str, time_unit: str | None) -> float:
 
 def in_seconds(value: Any, per_second: float) -> Any:
     """What is no plain number, such as a clock time, is left for the row's reader."""
-    if per_second != 1 and re.fullmatch(r"[0-9]+(\.[0-9]*)?", str(value).strip()):
+    if per_second != 1 and re.fullmatch(r"[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?", str(value).strip()):
         return round(float(value) / per_second, 6)
     return value
 

@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +76,8 @@ def _time_reader(
     name: str, per_second: float, rows: list[dict[str, str]], comma_is_decimal: bool | None
 ) -> Callable[[str], Any]:
     """Turns the cells of one column into seconds."""
+    if per_second == 1:
+        return partial(_as_seconds, comma_is_decimal=comma_is_decimal)
     cells = [row[name] for row in rows if row.get(name)]
     # Nobody times speech to a thousandth of a millisecond, so 3,275 and 3.275 are both thousands.
     is_grouped = per_second >= 1000 and all(map(_GROUPED.fullmatch, cells))
@@ -241,6 +244,8 @@ class Table(Source):
                 yield Row(where, fields, problem=problem)
                 continue
             fields |= {name: read(fields[name]) for name, read in times.items() if name in fields}
+            if "offset" in times and "ends_at" in fields:
+                fields.setdefault("offset", None)  # An empty start is a mistake, and not 0.
             row = Row(
                 where, fields if own is None else {"audio_filepath": own.name} | fields, payload=folders
             )

@@ -49,6 +49,8 @@ def seconds_in(fields: dict[str, Any], name: str) -> float | None:
 def _times(fields: dict[str, Any]) -> tuple[float | None, float | None]:
     offset, duration = seconds_in(fields, "offset"), seconds_in(fields, "duration")
     if (end := seconds_in(fields, "ends_at")) is not None:
+        if offset is None and "offset" in fields:
+            raise InputError(f"it ends at {end:g} s and has no start. Give its start, even if that is 0.")
         offset = offset or 0.0
         if end <= offset:
             raise InputError(f"it starts at {offset:g} s and ends at {end:g} s. Correct its times.")
