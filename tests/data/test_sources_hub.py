@@ -61,6 +61,8 @@ ASKED = {
     "no subset": ("hf://us/languages", False),
     "loose": ("hf://us/loose", True),
     "tars": ({"path": "hf://us/tars", "columns": {"text": "txt"}}, True),
+    "only train": ("hf://us/loose", False),
+    "whole": ({"path": "hf://us/packed", "split": "all"}, True),
     "outside": ("hf://us/outside", True),
     "missing": ("hf://us/missing", True),
 }
@@ -124,3 +126,11 @@ def test_data_sets_are_streamed_from_the_hub(hub):
     assert "subsets: de, en" in results["no subset"] and "--subset" in results["no subset"]
     assert "is not in the data set" in results["outside"]["shards"][0][0]
     assert "hf://us/missing did not load" in results["missing"]
+
+
+def test_the_only_split_train_is_not_scored_and_all_is_every_split(hub):
+    results, _, _ = hub
+    assert "none is named for testing" in results["only train"]
+    assert sorted(results["whole"]["shards"]) == sorted(
+        results["train"]["shards"] + results["named"]["shards"]
+    )
