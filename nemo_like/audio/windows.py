@@ -1,13 +1,14 @@
 """Cuts a recording, as it is read, into the windows that a model hears."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.activity import FRAME, SpeechDetector, is_silent, runs_of
 from nemo_like.audio.chunking import OVERLAP, plan_chunks
+from nemo_like.audio.levelling import levelled, loud_level
 from nemo_like.audio.tape import Tape
 
 
@@ -21,7 +22,9 @@ _SHORT_PAUSE, _AMPLE_PAUSE = _frames(0.1), _frames(0.32)
 # Kept on each side of speech, whose soft edges the detector misses.
 _MARGIN = _frames(0.4)
 _MIN_SPEECH = _frames(0.1)
-_DETECTOR_BLOCK = _frames(2.0)
+_DETECTOR_BLOCK, _LEVELLING_CONTEXT = _frames(2.0), _frames(1.0)
+# What is left of a loud level a block later. It outlasts the peak by which the detector sets its own gain.
+_LOUDNESS_MEMORY = 0.9
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,12 @@ class Window:
             Window(self.start + point, self.samples[point:], overlaps_next=self.overlaps_next),
         )
 
+    def divided(self, points: Sequence[int]) -> list["Window"]:
+        parts = [self]
+        for point in sorted(points, reverse=True):
+            parts[:1] = parts[0].halves(point)
+        return parts
+
 
 class _Speech:
     """Which frames of a tape are speech, worked out only as far as is asked."""
@@ -53,11 +62,22 @@ class _Speech:
     def __init__(self, tape: Tape) -> None:
         self._tape, self._detector = tape, SpeechDetector()
         self._first, self._mask = 0, np.zeros(0, dtype=bool)
+        self._before, self._loud = np.zeros(0, dtype=np.float32), 0.0
+
+    def _next_block(self, start: int) -> np.ndarray:
+        """A quiet speaker is raised in it, which takes some of the audio on each side to tell."""
+        ahead = self._tape.read(start * FRAME, (start + _DETECTOR_BLOCK + _LEVELLING_CONTEXT) * FRAME)
+        if not len(block := ahead[: _DETECTOR_BLOCK * FRAME]):
+            return block
+        raised = levelled(np.concatenate([self._before, ahead]), self._loud)[len(self._before) :]
+        self._before = block[-_LEVELLING_CONTEXT * FRAME :]
+        self._loud = max(self._loud * _LOUDNESS_MEMORY, loud_level(block))
+        return raised[: len(block)]
 
     def between(self, start: int, end: int) -> np.ndarray:
         """Shorter than asked where the recording ends. Frames before `start` are forgotten."""
         while (known := self._first + len(self._mask)) < end:
-            block = self._tape.read(known * FRAME, (known + _DETECTOR_BLOCK) * FRAME)
+            block = self._next_block(known)
             if not len(block):
                 break
             self._mask = np.concatenate([self._mask, self._detector.speech(block)])
@@ -129,9 +149,11 @@ def cut_windows(
     """`seconds` is the length that the recording should have, if that is known."""
     tape, limit = Tape(blocks), chunk_seconds[1] * SAMPLE_RATE
     if len(whole := tape.read(0, limit + 1)) <= limit:
-        yield from [] if vad and is_silent(whole) else [Window(0, whole)]
+        windows: Iterable[Window] = [] if vad and is_silent(whole) else [Window(0, whole)]
     elif vad:
-        yield from _at_pauses(tape, chunk_seconds)
+        windows = _at_pauses(tape, chunk_seconds)
     else:
         expected = max(round(seconds * SAMPLE_RATE), limit + 1) if seconds else limit
-        yield from _chunks(tape, plan_chunks(expected, chunk_seconds)[0][1])
+        windows = _chunks(tape, plan_chunks(expected, chunk_seconds)[0][1])
+    for window in windows:
+        yield replace(window, samples=levelled(window.samples))

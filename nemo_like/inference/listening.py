@@ -13,7 +13,6 @@ from torch import Tensor
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.cores import in_rounds
 from nemo_like.data.dataset import collate
-from nemo_like.decoding.search import likeliest_next
 from nemo_like.inference.devices import choose_precision, computing_in
 from nemo_like.inference.preparing import Prepared, source_of
 from nemo_like.model import Model
@@ -25,6 +24,9 @@ from nemo_like.nn.whisper_encoder import SAMPLES_PER_POSITION, WhisperEncoder
 
 # One position in so many of a window's silence is computed. Halving it costs far less than int8's rounding.
 STRIDES = {"full": 2, SAMPLED: 4}
+
+# The probability of each language.
+Odds = dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -130,12 +132,21 @@ def cross_cache(model: Model, encoded: Sequence[Encoded]) -> CrossCache:
     return cross
 
 
-def languages_of(model: Model, encoded: Sequence[Encoded]) -> list[str]:
-    probe = model.prompt.language_probe
+def language_odds(model: Model, encoded: Sequence[Encoded]) -> list[Odds]:
+    probe, decoder = model.prompt.language_probe, model.network.decoder
     assert probe is not None, "a format that cannot detect a language resolves one or refuses the row"
-    codes, tokens = list(probe.tokens), list(probe.tokens.values())
-    choices = likeliest_next(model.network.decoder, cross_cache(model, encoded), probe.prefix, tokens)
-    return [codes[choice] for choice in choices]
+    prefix = torch.tensor(probe.prefix, device=model.device).expand(len(encoded), -1)
+    logits = decoder.logits(decoder(prefix, cross_cache(model, encoded))[:, -1])
+    rows = logits[:, list(probe.tokens.values())].float().softmax(dim=-1).tolist()
+    return [dict(zip(probe.tokens, row, strict=True)) for row in rows]
+
+
+def likeliest(odds: Odds) -> str:
+    return max(odds, key=odds.__getitem__)
+
+
+def languages_of(model: Model, encoded: Sequence[Encoded]) -> list[str]:
+    return [likeliest(odds) for odds in language_odds(model, encoded)]
 
 
 def detect_languages(model: Model, audio: Sequence[np.ndarray]) -> list[str]:

@@ -1,6 +1,7 @@
 """What is kept of a decoded window, and how a clip's windows join into its transcript."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -19,7 +20,7 @@ from nemo_like.text.timed import Segment, Word, cut_into_words, in_order, joined
 @dataclass(frozen=True)
 class Transcript:
     text: str
-    # The language spoken, as given or as detected.
+    # The language spoken, as given or as detected. Of several, it is the one that is spoken longest.
     language: str
     # Whether some window had speech left after its text, even when it was tried again.
     truncated: bool
@@ -108,7 +109,10 @@ def continued(
 
 
 def transcript_of(passages: Sequence[Passage], language: str, *, offset: float | None) -> Transcript:
-    """`offset` is added to all times. Without one, there are no segments."""
+    """`offset` is added to all times. Without one, there are no segments. `language` is for no passages."""
+    seconds: dict[str, float] = defaultdict(float)
+    for passage in passages:
+        seconds[passage.language] += passage.span[1] - passage.span[0]
     words: list[Word] = []
     held: list[Word] = []
     for previous, passage in zip([None, *passages], passages, strict=False):
@@ -123,7 +127,7 @@ def transcript_of(passages: Sequence[Passage], language: str, *, offset: float |
         segments = tuple(segments_of(in_order(moved)))
     return Transcript(
         "".join(passage.with_special_tokens or "" for passage in passages) or joined(words),
-        language,
+        max(seconds, key=seconds.__getitem__, default=language),
         any(passage.truncated for passage in passages),
         any(passage.looped for passage in passages),
         segments,

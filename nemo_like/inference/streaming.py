@@ -60,7 +60,7 @@ class TextStream(Iterator[str]):
 
     @property
     def language(self) -> str | None:
-        return self._reading.slots["source_lang"]
+        return self._reading.language_before()
 
     def __next__(self) -> str:
         piece = ""
@@ -91,12 +91,12 @@ class TextStream(Iterator[str]):
 
     def _window_pieces(self, window: Window) -> Iterator[str]:
         [encoded] = encode(self._model, [window.samples], self._options.window)
-        if self.language is None:
-            self._reading.set_language(languages_of(self._model, [encoded])[0])
+        guess = None if self.language else languages_of(self._model, [encoded])[0]
         pieces = self._special_pieces if self._options.keep_special_tokens else self._plain_pieces
-        draft: Draft | None = Draft(window, self._reading.slots, encoded, [])
-        while draft is not None:
-            draft = yield from pieces(draft)
+        draft: Draft | None
+        for draft in self._reading.drafts(self._searcher, window, encoded, guess):
+            while draft is not None:
+                draft = yield from pieces(draft)
 
     def _finished(self, draft: Draft, tokens: list[int]) -> tuple[Draft, Draft | None]:
         """The draft with its text, and the rest of its window if the text did not get that far."""

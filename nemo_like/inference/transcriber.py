@@ -16,7 +16,6 @@ from nemo_like.errors import InputError, Problem
 from nemo_like.inference.ahead import pays_to_read_ahead, read_ahead
 from nemo_like.inference.clips import Clip, Reading, language_of_silence
 from nemo_like.inference.devices import free_memory, is_out_of_memory
-from nemo_like.inference.drafts import Draft
 from nemo_like.inference.listening import decoding, detect_languages, encode, evaluating, languages_of
 from nemo_like.inference.options import DecodeOptions, context_slots, require_window
 from nemo_like.inference.passages import Passage, Transcript, passage_of, transcript_of
@@ -108,8 +107,7 @@ class _Batcher:
         reason = None
         try:
             job.reading = Reading(self.model, job.clip, self.options, self.context, self.turn)
-            for parts in list(job.passages.values())[:1]:
-                job.reading.set_language(parts[0].language)
+            job.reading.resume(job.passages)
             for window in job.reading.windows():
                 yield window
                 if job.has_failed:
@@ -144,7 +142,7 @@ class _Batcher:
     def _finish_if_done(self, job: _Job) -> None:
         if job.is_read and not job.num_waiting:
             passages = [passage for _, parts in sorted(job.passages.items()) for passage in parts]
-            language = job.reading.slots["source_lang"] or self.silent_language()
+            language = job.reading.language_before() or self.silent_language()
             offset = job.clip.offset if self.options.timestamps else None
             transcript = transcript_of(passages, language, offset=offset)
             self.step.finished[job.index] = dataclasses.replace(transcript, warning=job.reading.warning)
@@ -163,13 +161,22 @@ class _Batcher:
     def _decode(self, batch: Sequence[tuple[_Job, Window]]) -> list[list[Passage]]:
         with decoding(self.model, self.options.precision):
             encoded = encode(self.model, [window.samples for _, window in batch], self.options.window)
-            # A clip's windows come in order, so its first one decides for all, whatever the batch size.
-            pairs = reversed(list(zip(batch, encoded, strict=True)))
-            if unknown := {job: item for (job, _), item in pairs if job.reading.slots["source_lang"] is None}:
-                for job, language in zip(unknown, languages_of(self.model, [*unknown.values()]), strict=True):
-                    job.reading.set_language(language)
-            drafts = [Draft(w, job.reading.slots, e, []) for (job, w), e in zip(batch, encoded, strict=True)]
-            return [[passage_of(self.searcher, d) for d in parts] for parts in self.searcher.solve(drafts)]
+            unknown = {
+                i: encoded[i] for i, (job, w) in enumerate(batch) if not job.reading.language_before(w.start)
+            }
+            found = languages_of(self.model, [*unknown.values()]) if unknown else []
+            guesses = dict(zip(unknown, found, strict=True))
+            # A clip's windows come in order, so each follows the last, whatever the batch size.
+            drafts = [
+                (index, draft)
+                for index, (job, window) in enumerate(batch)
+                for draft in job.reading.drafts(self.searcher, window, encoded[index], guesses.get(index))
+            ]
+            passages: list[list[Passage]] = [[] for _ in batch]
+            solved = self.searcher.solve([draft for _, draft in drafts]) if drafts else []
+            for (index, _), parts in zip(drafts, solved, strict=True):
+                passages[index] += [passage_of(self.searcher, part) for part in parts]
+            return passages
 
     def _decode_what_fits(self) -> list[list[Passage]]:
         while self.waiting:

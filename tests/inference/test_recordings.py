@@ -1,0 +1,98 @@
+"""Recordings with music, a second language or a distant speaker, as whisper-tiny hears them."""
+
+import numpy as np
+import pytest
+
+from nemo_like.audio.levelling import levelled
+from nemo_like.inference.transcriber import Clip, DecodeOptions, transcribe_clips
+from nemo_like.text.scoring import Utterance, score
+from tests.audio.test_media import load
+from tests.helpers import RATE, read_jsonl
+
+
+@pytest.fixture
+def cases(test_data):
+    return test_data / "cases/media"
+
+
+@pytest.fixture
+def speech(test_data):
+    def clips(manifest, chosen):
+        path = test_data / "speech" / manifest
+        return [(load(path.parent / row["audio_filepath"]), row["text"]) for row in read_jsonl(path)[chosen]]
+
+    return clips
+
+
+def joined(clips):
+    return np.concatenate([audio for audio, _ in clips])
+
+
+def wer(truth, text):
+    return score([Utterance("", truth, text, "en")])["wer"]
+
+
+def test_music_and_applause_give_no_text(whisper_tiny, cases):
+    music, applause = cases / "music.opus", cases / "applause.opus"
+    results = whisper_tiny.transcribe([music, applause, (load(applause)[: 4 * RATE], RATE)])
+    assert [(result.text, result.truncated) for result in results] == [("", False)] * 3
+    assert "".join(whisper_tiny.stream(music)) == "" != whisper_tiny.transcribe(music, vad=False).text
+
+
+def test_speech_over_music_and_applause_is_kept(whisper_tiny, cases, speech):
+    [(audio, truth)] = speech("librispeech/dev.jsonl", slice(1))
+    for name in ("music.opus", "applause.opus"):
+        noise = np.resize(load(cases / name), len(audio))
+        mixed = audio + 0.5 * noise * audio.std() / noise.std()
+        assert wer(truth, whisper_tiny.transcribe((mixed, RATE)).text) < 50
+
+
+def test_each_part_is_in_its_own_language_also_when_resumed(whisper_tiny, cases):
+    audio, steps = load(cases / "english-then-german.opus"), []
+    clips, options = [Clip("a", len(audio) / RATE, lambda: audio, {})], DecodeOptions(batch_size=1)
+    [result] = transcribe_clips(whisper_tiny, clips, options, on_step=steps.append)
+    assert result.text.startswith("He hoped there would be") and result.language == "de"
+    assert "Dieses Fahrrad" in result.text and "Ein Werk von ihr" in result.text
+    earlier = {0: steps[0].passages[0] | steps[1].passages[0]}
+    assert transcribe_clips(whisper_tiny, clips, options, earlier=earlier) == [result]
+
+
+def test_a_change_within_a_window_and_back(whisper_tiny, cases):
+    audio = load(cases / "english-then-german.opus")
+    english, german = audio[: round(11.2 * RATE)], audio[round(14.3 * RATE) : round(21.9 * RATE)]
+    mixed = (np.concatenate([english, german, english[: 10 * RATE]]), RATE)
+    text = whisper_tiny.transcribe(mixed).text
+    assert text.count("He hoped there would be") == 2 and "Dieses Fahrrad" in text
+    assert whisper_tiny.transcribe(mixed, language="de").language == "de"
+
+
+def test_a_strong_accent_is_not_a_change_of_language(whisper_tiny, speech):
+    audio = joined(speech("accent/test.jsonl", slice(30, 52)))
+    assert whisper_tiny.transcribe((audio, RATE)) == whisper_tiny.transcribe((audio, RATE), language="en")
+
+
+@pytest.mark.parametrize("gains", [(1, 0.01), (0.01, 1), (1, 0.01, 0.01, 1, 0.01)])
+def test_a_speaker_who_is_40_db_quieter_is_heard(whisper_tiny, speech, gains):
+    clips = speech("librispeech/dev.jsonl", slice(0, 12 * len(gains), 12))
+    truth, scaled = " ".join(text for _, text in clips), [g * c[0] for g, c in zip(gains, clips, strict=True)]
+    assert wer(truth, whisper_tiny.transcribe((np.concatenate(scaled), RATE), language="en").text) < 15
+
+
+def test_noise_and_music_between_sentences_are_not_raised(cases, speech):
+    [(audio, _)] = speech("librispeech/dev.jsonl", slice(1))
+    hiss = np.random.default_rng(0).normal(0, 0.05, 5 * RATE).astype(np.float32)
+    for sound in (hiss, load(cases / "music.opus"), load(cases / "applause.opus")):
+        quiet = 0.01 * sound[: 5 * RATE]
+        between = levelled(np.concatenate([audio, quiet, audio]))[len(audio) :][: len(quiet)]
+        np.testing.assert_array_equal(between, quiet)
+
+
+@pytest.mark.parametrize("name", ["gap.mkv", "gap.mp4"])
+def test_speech_after_a_jump_in_packet_times_has_its_true_time(whisper_tiny, cases, name):
+    result = whisper_tiny.transcribe(cases / name, language="en", timestamps="segment")
+    assert result.segments[-1].start == pytest.approx(10.9, abs=0.3) and result.warning is None
+
+
+def test_chained_ogg_and_opposite_channels_are_heard(whisper_tiny, cases):
+    chained, opposite = whisper_tiny.transcribe([cases / "chained.ogg", cases / "opposite-channels.flac"])
+    assert "his belly" in chained.text.lower() and "husband" in chained.text and "husband" in opposite.text
