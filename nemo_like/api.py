@@ -10,11 +10,12 @@ from typing import Any, Self, overload
 
 import torch
 
-from nemo_like.data.sources import Data
-from nemo_like.errors import InputError, Problem, require_choice
-from nemo_like.files import PathLike, write_lines
+from nemo_like.data.input_files import source_files
+from nemo_like.data.sources import Data, open_source
+from nemo_like.errors import InputError, Problem, keeping, require_choice
+from nemo_like.files import PathLike, to_json
 from nemo_like.formats import native
-from nemo_like.formats.exports import require_exportable
+from nemo_like.formats.exports import claim_export
 from nemo_like.formats.hub_upload import require_repository_name
 from nemo_like.formats.models import load_model
 from nemo_like.formats.provenance import Provenance, trace
@@ -24,23 +25,24 @@ from nemo_like.inference.evaluation import evaluate_rows
 from nemo_like.inference.exporting import export_checked
 from nemo_like.inference.inputs import Audio, as_clip, input_rows
 from nemo_like.inference.journal import open_journal
-from nemo_like.inference.options import requested_slots, take_options
+from nemo_like.inference.options import named_files, requested_slots, take_options
 from nemo_like.inference.outputs import (
     SUBTITLES,
     Destination,
-    checked_folder,
-    checked_output,
     choose_format,
+    claim_text_file,
     files_read,
     format_lines,
+    write_results,
 )
 from nemo_like.inference.ranks import joined_ranks
 from nemo_like.inference.results import Result, transcribe_rows
-from nemo_like.inference.segment_sheets import save_sheets
+from nemo_like.inference.segment_sheets import claim_sheets, save_sheets
 from nemo_like.inference.statistics import Statistics
 from nemo_like.inference.streaming import TextStream
 from nemo_like.inference.transcriber import Transcript, transcribe_clips
 from nemo_like.model import Model
+from nemo_like.overwriting import Outputs
 from nemo_like.progress import notice, quietly, warn
 from nemo_like.text.normalizers import NORMALIZERS
 from nemo_like.text.terms import read_terms, score_terms
@@ -104,9 +106,11 @@ class SpeechModel(Model):
         asked = requested_slots(self, language, target_language, settings)
         return TextStream(self, as_clip(audio, sample_rate, options, asked, "audio"), options)
 
-    def save(self, folder: PathLike) -> None:
-        """`folder` must be new, empty, or hold an earlier saved model."""
-        native.save_folder(self, Path(folder).expanduser())
+    def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
+        """Without `overwrite`, `folder` must be new, empty, or as an earlier `save` left it."""
+        outputs = Outputs("save", overwrite=overwrite)
+        with outputs.folder(outputs.claim_folder(folder)) as staging:
+            native.write_folder(self, staging)
 
     def to(self, device: str | torch.device) -> Self:
         self.network.to(pick_device(device))
@@ -138,6 +142,8 @@ def transcribe(
     output: PathLike | None = None,
     timestamps: str | None = None,
     frames: PathLike | None = None,
+    stats: PathLike | None = None,
+    overwrite: bool = False,
     language: str | None = None,
     target_language: str | None = None,
     beam: int = 1,
@@ -156,11 +162,13 @@ def transcribe(
     """
     format, is_timed = choose_format(format, output), timestamps is not None
     timestamps = "word" if format in SUBTITLES else timestamps or ("segment" if frames else None)
+    named = named_files(settings)
     options = take_options(
         settings, beam=beam, batch_size=batch_size, precision=precision, timestamps=timestamps
     )
     sources = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
-    sheets = None if frames is None else checked_folder(frames)
+    if stats and output and Path(stats).expanduser().resolve() == Path(output).expanduser().resolve():
+        raise InputError(f"--stats and --output are both {stats}. Give each a file of its own.")
 
     def shaped(result: Result) -> dict[str, Any]:
         return result.to_dict(with_words=timestamps == "word")
@@ -170,7 +178,11 @@ def transcribe(
             on_batch({index: shaped(result) for index, result in done.items()})
 
     with quietly(quiet), joined_ranks(distributed) as ranks, input_rows(sources, with_text=False) as rows:
-        destination = Destination(output, format, files_read(sources, with_text=False), rows)
+        read = itertools.chain(named, files_read(model, sources, rows, with_text=False))
+        outputs = Outputs("transcribe", read, overwrite=overwrite or ranks.rank > 0)
+        destination = Destination(outputs, output, format, rows)
+        sheets = None if frames is None else claim_sheets(outputs, frames, rows)
+        stats_path = None if stats is None else claim_text_file(outputs, stats)
         loaded, statistics = ready_model(model, ranks.device(device)), Statistics()
         overrides = requested_slots(loaded, language, target_language, settings)
         destination.prepare()
@@ -188,9 +200,12 @@ def transcribe(
             results = Results(map(shaped, outcomes))
             if ranks.rank == 0:
                 if sheets is not None:
-                    save_sheets(sheets, rows, results)
+                    save_sheets(outputs, sheets, rows, results)
                 destination.write(results, is_timed=is_timed)
     results.statistics = statistics.to_dict()
+    if stats_path is not None and ranks.rank == 0:
+        with keeping(results):
+            outputs.write_lines(stats_path, [to_json(results.statistics, indent=2)])
     return results
 
 
@@ -199,6 +214,7 @@ def evaluate(
     data: Data,
     *,
     output: PathLike | None = None,
+    overwrite: bool = False,
     terms: PathLike | None = None,
     normalizer: str = "auto",
     language: str | None = None,
@@ -212,21 +228,27 @@ def evaluate(
     **settings: Any,
 ) -> dict[str, Any]:
     """The object that `nemo-like evaluate --json` prints. `output` receives each row's result."""
+    named = [*named_files(settings), *filter(None, [terms])]
     options = take_options(settings, beam=beam, batch_size=batch_size, precision=precision)
     require_choice("normalizer", normalizer, NORMALIZERS)
     term_list = None if terms is None else read_terms(Path(terms).expanduser())
     with quietly(quiet), joined_ranks(distributed) as ranks, input_rows([data], with_text=True) as rows:
-        path = checked_output(output, itertools.chain([terms], files_read([data], with_text=True)), rows)
+        read = itertools.chain(named, files_read(model, [data], rows, with_text=True))
+        outputs = Outputs("evaluate", read, overwrite=overwrite or ranks.rank > 0)
+        path = None if output is None else claim_text_file(outputs, output)
         loaded = ready_model(model, ranks.device(device))
         overrides = requested_slots(loaded, language, target_language, settings)
         evaluation = evaluate_rows(
             loaded, rows, options, normalizer=normalizer, overrides=overrides, ranks=ranks
         )
+    scores = evaluation.scores
+    if term_list is not None:
+        scores = scores | {"terms": score_terms(evaluation.utterances, term_list)}
     if path is not None and ranks.rank == 0:
-        write_lines(path, format_lines([result.to_dict() for result in evaluation.results], "jsonl"))
-    if term_list is None:
-        return evaluation.scores
-    return evaluation.scores | {"terms": score_terms(evaluation.utterances, term_list)}
+        results = [result.to_dict() for result in evaluation.results]
+        with keeping(scores):
+            write_results(outputs, path, results, format_lines(results, "jsonl"))
+    return scores
 
 
 def _provenance(model: Model) -> Provenance:
@@ -251,6 +273,7 @@ def export(
     out: PathLike,
     *,
     to: str,
+    overwrite: bool = False,
     check: Data | bool = True,
     language: str | None = None,
     device: str = "cpu",
@@ -259,13 +282,16 @@ def export(
     quiet: bool = False,
     on_report: Callable[[dict[str, Any]], None] = _notify,
 ) -> Path:
-    """Writes `model` for another runtime, and returns the folder or archive. `out` must be new or empty.
+    """Writes `model` for another runtime, and returns the folder or archive.
 
     It is then run there and compared with ours: on the data in `check`, or on a bundled clip if that is True.
     `on_report` is given what was found. `push` names a Hub repository to upload it to.
     """
-    folder, chosen = Path(out).expanduser(), pick_device(device)
-    require_exportable(folder, to)
+    chosen, checked = pick_device(device), [] if isinstance(check, bool) else [check]
+    data_files = (path for data in checked for path in source_files(open_source(data, with_text=True)))
+    read = itertools.chain(files_read(model, [], [], with_text=True), data_files)
+    outputs = Outputs(f"export --to {to}", read, overwrite=overwrite)
+    folder = claim_export(outputs, out, to)
     if push is not None:
         require_repository_name(push)
     elif public:
@@ -275,6 +301,7 @@ def export(
         return export_checked(
             loaded,
             _provenance(model) if isinstance(model, Model) else trace(model),
+            outputs,
             folder,
             to,
             check=check,

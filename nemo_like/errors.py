@@ -1,8 +1,10 @@
 """The error that a user can mend, and the record of a row that could not be used."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import Any
 
 
 class InputError(ValueError):
@@ -12,6 +14,18 @@ class InputError(ValueError):
         super().__init__(message)
         # For a fault of one row, what `check` calls it, such as "missing_audio".
         self.kind = kind
+        # What the call would have returned, if only saving it failed.
+        self.result: Any = None
+
+
+@contextmanager
+def keeping(result: object) -> Iterator[None]:
+    """For the saving of a `result` that took long to work out."""
+    try:
+        yield
+    except InputError as error:
+        error.result = result
+        raise
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import uuid
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -98,8 +99,43 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "nemo_like"
 
 
-def is_vacant(folder: Path) -> bool:
-    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+def stamp(path: PathLike) -> tuple[int, int, int] | None:
+    """It changes when the file does, even if a copy keeps the size and the date. None if it is not there."""
+    try:
+        status = os.stat(path)  # noqa: PTH116  # A Path would take several times as long to make.
+    except (OSError, ValueError):
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class WriteError(InputError, OSError):
+    """The disk did not take a file."""
+
+
+def _write_failure(error: BaseException | None) -> str | None:
+    """What the system said. torch and the libraries in Rust each wrap that in an error of their own."""
+    if error is None or isinstance(error, InputError | BrokenPipeError):
+        return None
+    if isinstance(error, OSError):
+        return error.strerror or first_line(error)
+    if number := re.search(r"\(os error (\d+)\)", str(error)):
+        return os.strerror(int(number[1]))
+    return _write_failure(error.__context__)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Names `path` in the error of a write that fails."""
+    try:
+        yield
+    except Exception as error:
+        # A file in a staged folder is told of under that folder's real name.
+        if (cause := _write_failure(error)) is None or any(map(is_staging, path.parents)):
+            raise
+        raise WriteError(
+            f"{path} could not be written ({cause}). Check that its disk has room and may be written to, "
+            "and repeat the command."
+        ) from error
 
 
 def _sync(path: Path) -> None:
@@ -107,45 +143,56 @@ def _sync(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def _staging_name() -> str:
-    return f".{uuid.uuid4().hex[:12]}.partial"
+def staging_prefix(path: Path) -> str:
+    return f".{zlib.crc32(os.fsencode(path.name)):08x}"
+
+
+def _staging_name(path: Path) -> str:
+    return f"{staging_prefix(path)}{uuid.uuid4().hex[:8]}.partial"
+
+
+def is_staging(path: Path) -> bool:
+    """Whether it is a file or folder of ours that is being written, or was when a kill came."""
+    return re.fullmatch(r"\.[0-9a-f]{12,16}\.partial", path.name) is not None
 
 
 @contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
     """Yields a path to write, which then replaces `path`. It lies beside it, so the rename is atomic."""
-    if path.exists() and not path.is_file():
-        yield path  # A device or a pipe, such as /dev/null, must not be replaced.
-        return
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    staging = path.with_name(_staging_name())
-    try:
-        yield staging
-        _sync(staging)
-        staging.replace(path)
-    finally:
-        staging.unlink(missing_ok=True)
+    with writing(path):
+        if path.exists() and not path.is_file():
+            yield path  # A device or a pipe, such as /dev/null, must not be replaced.
+            return
+        path = path.resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        staging = path.with_name(_staging_name(path))
+        try:
+            yield staging
+            _sync(staging)
+            staging.replace(path)
+        finally:
+            staging.unlink(missing_ok=True)
 
 
 @contextmanager
 def staged_folder(folder: Path) -> Iterator[Path]:
     """Yields a folder to fill. If `folder` exists, only the files of the same names are replaced."""
     existed = folder.is_dir()
-    staging = (folder if existed else folder.parent) / _staging_name()
-    staging.mkdir(parents=True)
+    staging = (folder if existed else folder.parent) / _staging_name(folder)
     try:
-        yield staging
-        files = sorted(staging.iterdir())
-        for file in files:
-            # safetensors writes files that only their owner can read, whatever the umask.
-            file.chmod(staging.stat().st_mode & 0o666)
-            _sync(file)
-        if existed:
+        with writing(folder):
+            staging.mkdir(parents=True)
+            yield staging
+            files = sorted(staging.iterdir())
             for file in files:
-                file.replace(folder / file.name)
-        else:
-            staging.rename(folder)
+                # safetensors writes files that only their owner can read, whatever the umask.
+                file.chmod(staging.stat().st_mode & 0o666)
+                _sync(file)
+            if existed:
+                for file in files:
+                    file.replace(folder / file.name)
+            else:
+                staging.rename(folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 

@@ -107,14 +107,19 @@ def read_metrics(folder):
         ]
 
 
-def make_rows(folder, count, texts=("yes", "no", "go on", "1/2")):
+def make_rows(folder, count, texts=("yes", "no", "go on", "1/2"), seconds=0.4):
     """Each text has a sound of its own, so a tiny model can learn them."""
     rows = []
     for index in range(count):
         kind = index % len(texts)
-        write_wav(folder / f"{index}.wav", sound(0.4 + 0.03 * (index % 7), seed=kind))
+        write_wav(folder / f"{index}.wav", sound(seconds + 0.03 * (index % 7), seed=kind))
         rows.append({"audio_filepath": f"{index}.wav", "text": texts[kind], "lang": "en"})
     return rows
+
+
+def held_out_manifest(folder, count=8):
+    """The sounds of `make_rows` at other lengths, so that it shares no audio with those."""
+    return write_rows(folder / "held/test.jsonl", make_rows(folder / "held", count, seconds=0.41))
 
 
 def plain_data(*arguments, **settings):

@@ -11,7 +11,7 @@ import pytest
 from nbclient import NotebookClient
 
 import nemo_like
-from tests.helpers import DEMO, ROOT, read_jsonl, write_rows
+from tests.helpers import DEMO, ROOT, held_out_manifest, read_jsonl, write_rows
 
 EXAMPLES = ROOT / "examples"
 
@@ -38,7 +38,7 @@ def test_the_hydra_script(tiny, manifest, tmp_path):
     settings = [
         f"train.model.pretrained={tiny}",
         f"train.data.train={manifest}",
-        f"train.data.test={manifest}",
+        f"train.data.test={held_out_manifest(tmp_path, 20)}",
     ]
     output = run(
         sys.executable, EXAMPLES / "hydra_script/finetune.py", *settings, "terms=terms.txt", cwd=tmp_path
@@ -55,7 +55,8 @@ def test_the_plain_lightning_script(tiny, manifest, tmp_path):
 def test_the_notebook_twice_in_one_kernel(tiny, manifest, tmp_path):
     notebook = nbformat.read(EXAMPLES / "notebook.ipynb", as_version=4)
     [parameters] = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
-    parameters.source += f"\nMODEL, OUT, EPOCHS = {str(tiny)!r}, 'run', 1\nTRAIN = TEST = {str(manifest)!r}"
+    parameters.source += f"\nMODEL, OUT, EPOCHS = {str(tiny)!r}, 'run', 1"
+    parameters.source += f"\nTRAIN, TEST = {str(manifest)!r}, {str(held_out_manifest(tmp_path))!r}"
     code = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
     another_run = [source.replace("'run'", "'other'") for source in code]
     notebook.cells = [nbformat.v4.new_code_cell(source) for source in code + code + another_run]

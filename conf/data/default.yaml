@@ -15,6 +15,7 @@ temperature: 1.0  # sources with no weights are drawn by rows ** (1 / temperatur
 tokens_per_epoch: null  # null is one pass
 shuffle_buffer: null  # rows that are shuffled together
 
+screen: true  # leaves out training rows that `check` calls errors, or whose audio is in test or general
 # Training rows outside these bounds are left out.
 min_duration: null
 max_duration: null

@@ -75,7 +75,7 @@ def remembered(question: Callable[[BinaryIO], _Answer], file: BinaryIO) -> _Answ
     ):
         status = os.fstat(file.fileno())
         if status.st_size > _SEARCH_BYTES and Path(path).is_file():
-            identity = (status.st_ino, status.st_size, status.st_mtime_ns)
+            identity = (status.st_ino, status.st_size, status.st_ctime_ns)
             return cast(_Answer, _answer_for(question, path, *identity))
     return question(file)
 

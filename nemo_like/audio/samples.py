@@ -96,7 +96,7 @@ def model_blocks(blocks: Iterable[np.ndarray], sample_rate: int) -> Iterator[np.
     for piece in filter(len, pieces if sample_rate == SAMPLE_RATE else _resampled(pieces, sample_rate)):
         # Written so that NaN fails it. A larger sample would overflow in the features, and become NaN there.
         if not np.abs(piece).max() < _MAX_SAMPLE:
-            raise InputError("the audio has NaN or infinite samples. Export it again.")
+            raise InputError("the audio has NaN or infinite samples. Export it again.", "bad_samples")
         is_empty = False
         yield piece
     if is_empty:

@@ -7,6 +7,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from nemo_like import __version__
 from nemo_like.cli import align, check, evaluate, export, shard, train, transcribe, view
@@ -15,6 +16,20 @@ from nemo_like.errors import InputError
 from nemo_like.progress import printable
 
 _COMMANDS = (train, transcribe, evaluate, export, check, align, shard, view)
+
+
+class _Once(argparse.Action):
+    """Stores a flag's value. argparse's own action would drop the first of two."""
+
+    is_given = False
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, flag: Any = None
+    ) -> None:
+        if flag and self.is_given and (earlier := getattr(namespace, self.dest)) != value:
+            parser.error(printable(f"{flag} is given twice, as {earlier} and {value}. Give it once."))
+        self.is_given = True
+        setattr(namespace, self.dest, value)
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -32,6 +47,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         subparser = subparsers.add_parser(
             name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
         )
+        subparser.register("action", None, _Once)
         subparser.set_defaults(run=command.run)
         command.add_arguments(subparser)
         if arguments[:1] == [name]:

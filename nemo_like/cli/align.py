@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-seconds", type=float, default=20.0, metavar="S", help="the longest window (default: 20)"
     )
     parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
+    options.add_overwrite(parser)
     options.add_decoding(parser, aligning=True)
     data_options.add_source(parser)
 
@@ -50,6 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         data_options.source_of(arguments, arguments.data),
         arguments.out,
         max_seconds=arguments.max_seconds,
+        overwrite=arguments.overwrite,
         distributed=True,
         **options.decoding_settings(arguments),
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import nemo_like
-from nemo_like.cli import data_options
+from nemo_like.cli import data_options, options
 from nemo_like.files import to_json
 from nemo_like.progress import clock, counted, printable
 
@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object, with every finding")
     parser.add_argument("--language", metavar="CODE", help="what is spoken (default: each row's own)")
     parser.add_argument("--device", default="auto", help="for the model: auto, cpu, cuda or cuda:N")
+    options.add_overwrite(parser)
     data_options.add_source(parser)
 
 
@@ -110,6 +111,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.model,
         against=_against(arguments),
         output=arguments.output,
+        overwrite=arguments.overwrite,
         language=arguments.language,
         device=arguments.device,
     )

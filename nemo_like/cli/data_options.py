@@ -1,9 +1,10 @@
 """The arguments that say how to read DATA."""
 
 import argparse
+import re
 from typing import Any
 
-from nemo_like.errors import InputError
+from nemo_like.cli.options import named_values
 
 DATA_HELP = "a manifest, a table, a corpus folder, a folder of audio, Parquet or an hf:// id"
 _PLAIN = ("split", "subset", "encoding", "separator", "tars", "kind", "codec", "time_unit")
@@ -34,23 +35,9 @@ def add_source(parser: argparse.ArgumentParser) -> None:
 
 
 def _columns(arguments: list[str]) -> dict[str, str]:
-    columns: dict[str, str] = {}
-    for argument in arguments:
-        role = None
-        for part in argument.split(","):
-            name, equals, column = part.partition("=")
-            if equals:
-                role = name.strip()
-                if columns.get(role, column) != column:
-                    raise InputError(
-                        f"--columns names both {columns[role]} and {column} as the {role}. Give one."
-                    )
-                columns[role] = column
-            elif role is not None:
-                columns[role] += f",{part}"  # A column's name can hold a comma.
-            else:
-                raise InputError(f"--columns {argument} names no role. Write ROLE=COLUMN, as in text=Words.")
-    return columns
+    # A column's name can hold a comma.
+    pairs = [pair for argument in arguments for pair in re.split(r",\s*(?=[^,=]*=)", argument)]
+    return {role.strip(): name for role, name in named_values("--columns", pairs, "text=Words").items()}
 
 
 def source_of(arguments: argparse.Namespace, path: str) -> str | dict[str, Any]:

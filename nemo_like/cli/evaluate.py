@@ -6,6 +6,7 @@ from typing import Any
 
 import nemo_like
 from nemo_like.cli import data_options, options
+from nemo_like.errors import InputError
 from nemo_like.files import to_json
 from nemo_like.progress import clock, counted, printable
 
@@ -26,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="english (Whisper's), basic (lower case, no punctuation), none, or auto: english for English "
         "and otherwise basic",
     )
+    options.add_overwrite(parser)
     options.add_decoding(parser)
     data_options.add_source(parser)
 
@@ -77,17 +79,27 @@ def _describe(scores: dict[str, Any]) -> Iterator[str]:
         yield f"    {utterance['diff']}"
 
 
+def _show(arguments: argparse.Namespace, scores: dict[str, Any]) -> None:
+    print(to_json(scores) if arguments.json else "\n".join(map(printable, _describe(scores))), flush=True)
+
+
 def run(arguments: argparse.Namespace) -> int:
-    scores = nemo_like.evaluate(
-        arguments.model,
-        data_options.source_of(arguments, arguments.data),
-        output=arguments.output,
-        terms=arguments.terms,
-        normalizer=arguments.normalizer,
-        distributed=True,
-        **options.decoding_settings(arguments),
-    )
+    try:
+        scores = nemo_like.evaluate(
+            arguments.model,
+            data_options.source_of(arguments, arguments.data),
+            output=arguments.output,
+            overwrite=arguments.overwrite,
+            terms=arguments.terms,
+            normalizer=arguments.normalizer,
+            distributed=True,
+            **options.decoding_settings(arguments),
+        )
+    except InputError as error:
+        if error.result is not None:
+            _show(arguments, error.result)
+        raise
     if not options.prints_results():
         return 0
-    print(to_json(scores) if arguments.json else "\n".join(map(printable, _describe(scores))), flush=True)
+    _show(arguments, scores)
     return 1 if scores["num_failed"] else 0

@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="cpu", help="for the check: cpu (the default), cuda or cuda:N")
     parser.add_argument("--push", metavar="REPO", help="upload to this Hugging Face repository, as private")
     parser.add_argument("--public", action="store_true", help="let --push make or use a public repository")
+    options.add_overwrite(parser)
     parser.add_argument("--quiet", action="store_true", help="show no progress")
 
 
@@ -40,6 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.model,
         arguments.out,
         check=not arguments.no_check if arguments.check is None else arguments.check,
+        overwrite=arguments.overwrite,
         on_report=show,
         **{
             name: getattr(arguments, name) for name in ("to", "language", "device", "push", "public", "quiet")

@@ -15,7 +15,7 @@ _DECODING = (
 _KEYWORDS = (
     *_DECODING,
     *("model", "inputs", "data", "out", "output", "format", "terms", "normalizer", "timestamps", "frames"),
-    *("hotwords", "keep_special_tokens", "max_seconds", "on_batch", "distributed"),
+    *("hotwords", "keep_special_tokens", "max_seconds", "on_batch", "distributed", "overwrite", "stats"),
 )
 
 
@@ -27,6 +27,26 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_overwrite(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="replace files that are not this command's own earlier output, though never an input",
+    )
+
+
+def named_values(flag: str, items: list[str], example: str) -> dict[str, str]:
+    """Of a flag that is repeated, with NAME=VALUE each time."""
+    values: dict[str, str] = {}
+    for item in items:
+        name, equals, value = item.partition("=")
+        if not equals:
+            raise InputError(f"{flag} {item} has no value. Write NAME=VALUE, such as {example}.")
+        if values.setdefault(name, value) != value:
+            raise InputError(f"{flag} sets {name} twice, to {values[name]} and {value}. Give one.")
+    return values
+
+
 def add_decoding(parser: argparse.ArgumentParser, *, aligning: bool = False) -> None:
     group = parser.add_argument_group("decoding")
     group.add_argument("--language", metavar="CODE", help="what is spoken (default: the row's, or detected)")
@@ -36,7 +56,9 @@ def add_decoding(parser: argparse.ArgumentParser, *, aligning: bool = False) -> 
         )
         group.add_argument("--audio-track", type=int, default=0, metavar="N", help="of a video, from 0")
         group.add_argument("--channel", type=int, metavar="N", help="from 0 (default: the average of all)")
-    group.add_argument("--prompt", metavar="TEXT", help="context, read as if it came before the audio")
+    group.add_argument(
+        "--prompt", metavar="TEXT", help="context, or a file of it, read as if it came before the audio"
+    )
     group.add_argument(
         "--hotwords",
         action="append",
@@ -70,20 +92,20 @@ def add_decoding(parser: argparse.ArgumentParser, *, aligning: bool = False) -> 
     )
 
 
-def _names_file(text: str) -> bool:
-    # os.path.isfile, unlike Path's, does not raise on a list that is too long to be a name.
-    return os.path.isfile(text) or ("," not in text and text.lower().endswith((".txt", ".csv")))  # noqa: PTH113
+def _text_or_file(text: str) -> str | Path:
+    """A name that looks like a file's counts as one even if it is missing, so that the mistake is told."""
+    is_name = "," not in text and text.lower().endswith((".txt", ".csv", ".tsv"))
+    # os.path.isfile, unlike Path's, does not raise on a text that is too long to be a name.
+    return Path(text) if is_name or os.path.isfile(text) else text  # noqa: PTH113
 
 
 def decoding_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    slots: dict[str, Any] = {}
-    for slot in arguments.slot:
-        name, equals, value = slot.partition("=")
-        if not equals or name in _KEYWORDS:
-            raise InputError(f"--slot {slot} names no prompt slot. Write NAME=VALUE, such as pnc=no.")
-        slots[name] = value
-    slots["hotwords"] = [Path(item) if _names_file(item) else item for item in arguments.hotwords]
-    return slots | {name: getattr(arguments, name) for name in _DECODING if name in arguments}
+    slots: dict[str, Any] = named_values("--slot", arguments.slot, "pnc=no")
+    if taken := slots.keys() & _KEYWORDS:
+        raise InputError(f"--slot {min(taken)} names no prompt slot. Write NAME=VALUE, such as pnc=no.")
+    settings = {name: getattr(arguments, name) for name in _DECODING if name in arguments}
+    prompt = arguments.prompt and _text_or_file(arguments.prompt)
+    return slots | settings | {"hotwords": [*map(_text_or_file, arguments.hotwords)], "prompt": prompt}
 
 
 def prints_results() -> bool:

@@ -3,7 +3,7 @@
 import argparse
 
 import nemo_like
-from nemo_like.cli import data_options
+from nemo_like.cli import data_options, options
 from nemo_like.progress import clock, counted, printable
 
 
@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--format", default="flac", help="flac (default), wav, or opus, which is lossy and small"
     )
     parser.add_argument("--language", metavar="CODE", help="what is spoken (default: each row's own)")
+    options.add_overwrite(parser)
     data_options.add_source(parser)
 
 
@@ -26,6 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.out,
         shard_size=arguments.shard_size,
         format=arguments.format,
+        overwrite=arguments.overwrite,
         language=arguments.language,
     )
     summary = (

@@ -34,10 +34,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = _SETTINGS
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
     parser.add_argument(
-        "--config", metavar="FILE", help="a YAML file of settings, which the overrides outrank"
+        "--config",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a YAML file of settings, which later files and the overrides outrank; repeatable",
+    )
+    parser.add_argument(
+        "--overwrite", action="store_true", help="start afresh if `out` holds another run, or other files"
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    nemo_like.train(arguments.settings, config=arguments.config)
+    nemo_like.train(arguments.settings, config=arguments.config, overwrite=arguments.overwrite)
     return 0

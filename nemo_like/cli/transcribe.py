@@ -1,13 +1,11 @@
 """Transcribe files, folders or manifests."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 import nemo_like
 from nemo_like.cli import data_options, options
 from nemo_like.errors import InputError
-from nemo_like.files import write_json
 from nemo_like.progress import counted, notice, printable, quietly, warn
 
 
@@ -34,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keep-special-tokens", action="store_true", help="show each window's prompt and special tokens"
     )
+    options.add_overwrite(parser)
     options.add_decoding(parser)
     data_options.add_source(parser)
 
@@ -61,35 +60,30 @@ def _stream(arguments: argparse.Namespace, inputs: list[Any], settings: dict[str
 
 
 def _transcribe(arguments: argparse.Namespace, inputs: list[Any], settings: dict[str, Any]) -> int:
-    from nemo_like.inference.outputs import checked_output, files_read, format_lines
+    from nemo_like.inference.outputs import format_lines
     from nemo_like.inference.statistics import describe
 
-    stats = checked_output(arguments.stats, files_read(inputs, with_text=False), [])
-    if stats and arguments.output and stats.resolve() == Path(arguments.output).expanduser().resolve():
-        raise InputError(f"--stats and --output are both {stats}. Give each a file of its own.")
     # Only JSON Lines can name the sheets.
     format = arguments.format or ("jsonl" if arguments.frames and not arguments.output else None)
-    results = nemo_like.transcribe(
-        arguments.model,
-        inputs,
-        format=format,
-        output=arguments.output,
-        timestamps=arguments.timestamps,
-        frames=arguments.frames,
-        distributed=True,
-        **settings,
-    )
+
+    def show(results: list[dict[str, Any]]) -> None:
+        is_timed = arguments.timestamps is not None
+        for line in [] if arguments.output else format_lines(results, format or "txt", is_timed=is_timed):
+            print(line, flush=True)
+
+    flags = ("output", "timestamps", "frames", "stats", "overwrite")
+    settings = settings | {name: getattr(arguments, name) for name in flags}
+    try:
+        results = nemo_like.transcribe(arguments.model, inputs, format=format, distributed=True, **settings)
+    except InputError as error:
+        show(error.result or [])
+        raise
     num_failed = results.statistics["num_failed"]
     if not options.prints_results():
         return 0
-    if arguments.output is None:
-        is_timed = arguments.timestamps is not None
-        for line in format_lines(results, format or "txt", is_timed=is_timed):
-            print(line, flush=True)
-    elif num_failed < len(results):
+    show(results)
+    if arguments.output and num_failed < len(results):
         notice(f"Wrote {counted(len(results) - num_failed, 'transcript')} to {arguments.output}.")
-    if stats is not None:
-        write_json(stats, results.statistics)
     for line in describe(results.statistics):
         notice(line)
     if num_failed:

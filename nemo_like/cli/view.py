@@ -7,8 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import nemo_like
-from nemo_like.cli import data_options
-from nemo_like.errors import InputError
+from nemo_like.cli import data_options, options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,8 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if bare := [setting for setting in arguments.augment if "=" not in setting]:
-        raise InputError(f"--augment {bare[0]} has no value. Write NAME=VALUE, such as speed_change=0.1.")
+    augment = options.named_values("--augment", arguments.augment, "speed_change=0.1")
     settings = ("port", "host", "password", "edits", "output", "language", "normalizer", "beam", "device")
     # `kill` and a closed terminal then remove the temporary files, as Ctrl-C does.
     endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -59,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
             nemo_like.view(
                 [data_options.source_of(arguments, path) for path in arguments.data],
                 model=arguments.compared,
-                augment=dict(setting.split("=", 1) for setting in arguments.augment),
+                augment=augment,
                 **{name: getattr(arguments, name) for name in settings},
             )
     finally:

@@ -19,7 +19,7 @@ from nemo_like.files import cache_folder, staged_folder
 from nemo_like.progress import warn
 
 # Raise it when the layout changes, or how a row is read, screened or tokenised.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _DAYS_KEPT = 30
 
 

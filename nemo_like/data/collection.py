@@ -131,7 +131,13 @@ class Collection:
 
     @classmethod
     def open(
-        cls, setting: str, sources: "Sources | Collection", codec: str | None, *, needs_text: bool = True
+        cls,
+        setting: str,
+        sources: "Sources | Collection",
+        codec: str | None,
+        *,
+        needs_text: bool = True,
+        is_unsifted: bool = False,
     ) -> "Collection":
         """Only training streams a sequential source. Anything else reads it whole, once, into the cache."""
         if isinstance(sources, Collection):
@@ -140,7 +146,9 @@ class Collection:
         if not listed:
             raise InputError(f"{setting} has no rows. Give a manifest or a folder of audio.")
         specs = [parse_source(source, setting) for source in listed]
-        specs = [dataclasses.replace(spec, codec=spec.codec or codec) for spec in specs]
+        specs = [
+            dataclasses.replace(spec, codec=spec.codec or codec, is_unsifted=is_unsifted) for spec in specs
+        ]
         purpose = {
             "for_training": setting in ("data.train", "data.replay"),
             "for_validation": setting == "data.val",
@@ -164,6 +172,9 @@ class Collection:
 
     def __len__(self) -> int:
         return self.starts[-1]
+
+    def __iter__(self) -> Iterator[Row]:
+        return (row for span in self.spans() for row in self.rows(*span))
 
     def part_of(self, number: int) -> int:
         return bisect.bisect_right(self.starts, number) - 1

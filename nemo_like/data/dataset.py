@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from lhotse import CutSet
 from lhotse.cut import Cut
@@ -76,10 +77,16 @@ class PromptedAudioToTextLhotseDataset(Dataset):
         self._warned: set[Problem] = set()
 
     def __getitem__(self, cuts: Iterable[Cut]) -> PromptedAudioToTextMiniBatch:
-        kept, audio, tokens, skipped = [], [], [], []
         cuts = list(cuts)
         with timed("decode"):
             loaded = load_each(cuts)
+        return self.batch_of(cuts, loaded)
+
+    def batch_of(
+        self, cuts: Sequence[Cut], loaded: Sequence[np.ndarray | InputError]
+    ) -> PromptedAudioToTextMiniBatch:
+        """`loaded` is each cut's samples, or why it is left out."""
+        kept, audio, tokens, skipped = [], [], [], []
         for cut, samples in zip(cuts, loaded, strict=True):
             if isinstance(samples, InputError):
                 skipped.append(Problem(cut_tools.where_is(cut), str(samples)))

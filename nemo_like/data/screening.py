@@ -19,7 +19,8 @@ def require_reference(cut: Cut) -> str:
     text = text_of(cut)
     if text is None:
         raise InputError(
-            'it has no transcript. Give the row a "text" field, or put a .txt file beside a file in a folder.'
+            'it has no transcript. Give the row a "text" field, or put a .txt file beside its audio file.',
+            "missing_text",
         )
     if not is_unicode(text):
         raise InputError(NOT_UNICODE)
@@ -27,7 +28,8 @@ def require_reference(cut: Cut) -> str:
         if max(-supervision.start, supervision.end - cut.duration) > _OVERHANG_SECONDS and supervision.text:
             raise InputError(
                 f"supervision {supervision.id} runs past the cut's edge, so some of its words are not in "
-                "the audio. Cut at the supervisions' boundaries."
+                "the audio. Cut at the supervisions' boundaries.",
+                "past_end",
             )
     return text
 
@@ -61,12 +63,12 @@ def screen(cut: Cut, model: Model, *, for_training: bool) -> Tokens:
     require_audio(cut)
     text = "" if is_tokenized(cut) else require_reference(cut)
     if for_training and (reason := why_too_long(model, cut.duration, len(text) // _MAX_CHARS_PER_TOKEN)):
-        raise InputError(reason)
+        raise InputError(reason, "too_long")
     require_decodable(model, slots_of(cut))  # Any training row may be held out for validation.
     tokens = tokenize(cut, model.tokenizer, model.prompt)
     sequence = tokens.prompted_transcript
     if for_training and (reason := why_too_long(model, cut.duration, len(sequence))):
-        raise InputError(reason)
+        raise InputError(reason, "too_long")
     vocab_size = model.network.decoder.config.vocab_size
     if len(sequence) <= max(len(tokens.prompt), 1) or not all(0 <= token < vocab_size for token in sequence):
         raise InputError("its token ids do not fit this model. Tokenise it with the model's own tokenizer.")

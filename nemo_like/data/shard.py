@@ -16,13 +16,16 @@ from lhotse.serialization import deserialize_custom_field
 from lhotse.shar.writers import JsonlShardWriter, TarWriter
 
 from nemo_like.audio import SAMPLE_RATE
+from nemo_like.data.checks import require_usable
 from nemo_like.data.cuts import WHERE_FIELD, custom_fields, leaves, slots_of
+from nemo_like.data.input_files import source_files
 from nemo_like.data.loading import load_audio
 from nemo_like.data.rows import Row
 from nemo_like.data.sources import Data, open_source, parse_source
 from nemo_like.data.sources.reading import with_progress
 from nemo_like.errors import InputError, Problem, require_at_least, require_choice
-from nemo_like.files import PathLike, is_unicode, is_vacant, require_writable, staged_folder
+from nemo_like.files import PathLike, is_unicode
+from nemo_like.overwriting import Outputs
 from nemo_like.progress import warn
 
 _FORMATS = {"flac": ("FLAC", "PCM_16"), "wav": ("WAV", "PCM_16"), "opus": ("OGG", "OPUS")}
@@ -30,6 +33,8 @@ _FORMATS = {"flac": ("FLAC", "PCM_16"), "wav": ("WAV", "PCM_16"), "opus": ("OGG"
 _SAFE_ID = re.compile(r"\w[\w.-]{0,79}")
 # Lhotse sets these as it reads Shar.
 _DROPPED_FIELDS = (WHERE_FIELD, "shard_origin", "shar_epoch", "shard_id")
+# A shard keeps neither a row's stated times nor its file's header, which are what show these.
+_HIDDEN_BY_SHARDING = ("cut_off_audio", "cut_off_speech", "past_end")
 
 
 def _encoded(row: Row, format: str) -> tuple[Row, bytes, int] | Problem:
@@ -37,6 +42,7 @@ def _encoded(row: Row, format: str) -> tuple[Row, bytes, int] | Problem:
         if row.cut is None:
             raise InputError(row.problem)
         samples = load_audio(row.cut)
+        require_usable(row, samples, _HIDDEN_BY_SHARDING)
     except InputError as error:
         return Problem(row.where, str(error))
     file, (container, subtype) = io.BytesIO(), _FORMATS[format]
@@ -95,21 +101,34 @@ def _stored_cut(row: Row, number: int, num_samples: int, taken: set[str]) -> Mon
     )
 
 
+def _require_no_other_shards(outputs: Outputs, folder: Path, staging: Path) -> None:
+    for path in sorted([*folder.glob("*.[0-9]*.jsonl*"), *folder.glob("recording.*")]):
+        if not (staging / path.name).exists() and not outputs.is_own(path):
+            raise InputError(
+                f"{path} is a shard of another set, and would be read as a part of this one. "
+                "Remove that set's shards, or give a new folder."
+            )
+
+
 def shard(
-    data: Data, out: PathLike, *, shard_size: int = 1000, format: str = "flac", language: str | None = None
+    data: Data,
+    out: PathLike,
+    *,
+    shard_size: int = 1000,
+    format: str = "flac",
+    language: str | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """The audio is stored as the models hear it: mono, at 16 kHz. Rows that do not load are `skipped`."""
     require_at_least("The shard size", shard_size, 1)
     require_choice("format", format, _FORMATS)
-    folder = Path(out).expanduser()
-    if not is_vacant(folder):
-        raise InputError(f"{folder} is not empty. Give a new folder.")
-    require_writable(folder)
     spec = parse_source(data)
     spec = spec if language is None else dataclasses.replace(spec, language=language)
     source = open_source(spec, with_text=True, for_training=True)
+    outputs = Outputs("shard", source_files(source), overwrite=overwrite)
+    folder = outputs.claim_folder(out)
     num_rows, num_samples, skipped, names = 0, 0, [], set[str]()
-    with staged_folder(folder) as staging:
+    with outputs.folder(folder) as staging:
         place = str(staging.absolute()).replace("%", "%%")
         with (
             JsonlShardWriter(f"{place}/cuts.%06d.jsonl.gz", shard_size) as cuts,
@@ -131,6 +150,7 @@ def shard(
         if not num_rows:
             first = f" The first is {skipped[0]}" if skipped else ""
             raise InputError(f"{spec.label} has no row that can be read, so nothing was written.{first}")
+        _require_no_other_shards(outputs, folder, staging)
     return {
         "num_rows": num_rows,
         "num_shards": -(-num_rows // shard_size),

@@ -1,9 +1,9 @@
 """A source's rows by number: in memory if they are few, and otherwise in an index in the cache."""
 
 import dataclasses
+import hashlib
 import json
 import os
-import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property, lru_cache
@@ -17,17 +17,17 @@ from lhotse.cut.set import deserialize_cut
 from nemo_like.data.caching import cached_folder, digest_of
 from nemo_like.data.cuts import audio_sources, slots_of
 from nemo_like.data.identity import Identity, identity_of
-from nemo_like.data.members import member_source, split_source
+from nemo_like.data.input_files import audio_files
+from nemo_like.data.members import member_source
+from nemo_like.data.parallel import map_in_order
 from nemo_like.data.rows import Row
-from nemo_like.files import read_json, to_json, write_json
+from nemo_like.files import read_json, stamp, to_json, write_json
 from nemo_like.progress import Progress
 
 # What is known of every row without reading it. A broken row has zeros.
 _COLUMNS = {"duration": "f8", "is_divisible": "?", "lacks_language": "?"} | dict.fromkeys(
     Identity._fields, "u8"
 )
-# An index is trusted while these many of its audio files are unchanged. Checking millions would take minutes.
-_NUM_WATCHED = 10_000
 
 
 def _describe(rows: Sequence[Row]) -> dict[str, np.ndarray]:
@@ -45,18 +45,8 @@ def _describe(rows: Sequence[Row]) -> dict[str, np.ndarray]:
     return {name: np.ascontiguousarray(described[name]) for name in _COLUMNS}
 
 
-def _files_of(row: Row) -> list[str]:
-    if row.cut is None:
-        return [row.audio_path] if row.audio_path else []
-    return [str(split_source(s.source)[0]) for s in audio_sources(row.cut) if s.type == "file"]
-
-
-def _stamp(path: str) -> list[int] | None:
-    try:
-        status = Path(path).stat()
-    except (OSError, ValueError):
-        return None
-    return [status.st_size, status.st_mtime_ns]
+def _stamps(paths: Iterable[str]) -> bytes:
+    return ascii([*map(stamp, paths)]).encode()
 
 
 def has_audio_in_memory(row: Row) -> bool:
@@ -89,8 +79,8 @@ class Table:
 class MemoryTable(Table):
     def __init__(self, rows: list[Row], origin: object | None) -> None:
         self._rows = rows
-        stamps = [_stamp(path) for row in rows for path in _files_of(row)] if origin is not None else []
-        self.key = None if origin is None else digest_of([origin, stamps])
+        files = (path for row in rows for path in audio_files(row))
+        self.key = None if origin is None else digest_of([origin, _stamps(files)])
 
     @cached_property
     def _columns(self) -> dict[str, np.ndarray]:
@@ -162,17 +152,15 @@ class Chunk:
     # A row with audio in memory is left as it is, since only the writer knows where that will lie.
     entries: list[bytes | Row]
     columns: dict[str, np.ndarray]
-    files_of_broken: list[str]
+    # Those that hold the rows' audio, or should.
     files: list[str]
+    stamps: bytes
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> "Chunk":
-        return cls(
-            [row if has_audio_in_memory(row) else _encode(row) for row in rows],
-            _describe(rows),
-            [path for row in rows if row.cut is None for path in _files_of(row)],
-            list(dict.fromkeys(path for row in rows if row.cut is not None for path in _files_of(row))),
-        )
+        entries = [row if has_audio_in_memory(row) else _encode(row) for row in rows]
+        files = list(dict.fromkeys(path for row in rows for path in audio_files(row)))
+        return cls(entries, _describe(rows), files, _stamps(files))
 
 
 def _plain(value: Any) -> Any:
@@ -193,12 +181,10 @@ def _encode(row: Row, store: Callable[[bytes], str] | None = None) -> bytes:
 
 
 def _write(chunks: Iterable[Chunk], folder: Path, label: str) -> None:
-    watched: list[str] = []
-    broken: list[str] = []
-    num_files, generator = 0, random.Random(0)
+    stamps = hashlib.sha256()
     with ExitStack() as stack:
         progress = stack.enter_context(Progress(f"Indexing {label}", None))
-        names = [*_COLUMNS, "offset", "rows", "audio"]
+        names = [*_COLUMNS, "offset", "rows", "audio", "files"]
         files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
 
         @lru_cache(1)  # Neighbouring rows can be segments of one recording.
@@ -214,22 +200,22 @@ def _write(chunks: Iterable[Chunk], folder: Path, label: str) -> None:
             files["rows"].writelines(entries)
             for name, values in (chunk.columns | {"offset": ends}).items():
                 files[name].write(values.tobytes())
-            broken += chunk.files_of_broken[: _NUM_WATCHED - len(broken)]
-            for path in chunk.files:  # A reservoir, so that the sample is even over the whole source.
-                num_files += 1
-                place = len(watched) if num_files <= _NUM_WATCHED else generator.randrange(num_files)
-                watched[place : place + 1] = [path] if place < _NUM_WATCHED else []
+            files["files"].write(f"{json.dumps(chunk.files)}\n".encode())
+            stamps.update(chunk.stamps)
             progress.advance(len(entries))
     sizes = {name: (folder / name).stat().st_size for name in names}
-    write_json(
-        folder / "watched.json", {"sizes": sizes, "files": {p: _stamp(p) for p in {*watched, *broken}}}
-    )
+    write_json(folder / "state.json", {"sizes": sizes, "stamps": stamps.hexdigest()})
 
 
 def _is_current(folder: Path) -> bool:
-    watched = read_json(folder / "watched.json")
-    is_whole = all((folder / name).stat().st_size == size for name, size in watched["sizes"].items())
-    return is_whole and all(_stamp(path) == stamp for path, stamp in watched["files"].items())
+    """Whether the index is whole, and none of its audio files has changed, come or gone."""
+    state, stamps = read_json(folder / "state.json"), hashlib.sha256()
+    if any((folder / name).stat().st_size != size for name, size in state["sizes"].items()):
+        return False
+    with (folder / "files").open("rb") as lines:
+        for some in map_in_order(lambda line: _stamps(json.loads(line)), lines):
+            stamps.update(some)
+    return stamps.hexdigest() == state["stamps"]
 
 
 def stored_table(origin: object | None, chunks: Callable[[], Iterator[Chunk]], label: str) -> StoredTable:

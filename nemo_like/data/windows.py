@@ -68,9 +68,8 @@ def _divide(row: Row, max_seconds: float) -> Iterator[Row]:
     for index, (group, (start, end)) in enumerate(zip(groups, spans, strict=True)):
         where = f"{row.where} at {start:.2f} s"
         if start >= cut.duration or end <= max(start, 0):
-            yield Row(
-                where, problem=f"its cue lies outside the {cut.duration:.2f} s of audio. Correct its times."
-            )
+            problem = f"its cue lies outside the {cut.duration:.2f} s of audio. Correct its times."
+            yield Row(where, problem=problem, problem_kind="past_end")
             continue
         margin = min(_MARGIN_SECONDS, max(0.0, max_seconds - (end - start) - 0.01) / 2)
         before = (spans[index - 1][1] + start) / 2 if index else 0.0

@@ -3,23 +3,26 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from nemo_like.errors import InputError, require_choice
-from nemo_like.files import is_vacant, require_writable, staged_file, staged_folder
+from nemo_like.errors import require_choice
+from nemo_like.files import PathLike
 from nemo_like.formats import canary_export, ctranslate2_export, nemo_export, whisper_export
 from nemo_like.model import Model
 from nemo_like.nn.whisper_encoder import WhisperEncoder
+from nemo_like.overwriting import Outputs
 
 TARGETS = ("transformers", "nemo", "ctranslate2")
 
 
-def require_exportable(out: Path, to: str) -> None:
-    """What can be refused before the model is read."""
+def _is_archive(out: Path, to: str) -> bool:
+    return to == "nemo" and out.suffix == ".nemo" and not out.is_dir()
+
+
+def claim_export(outputs: Outputs, out: PathLike, to: str) -> Path:
+    """Refuses what can be refused before the model is read."""
     require_choice("The export target", to, TARGETS)
     if to == "ctranslate2":
         ctranslate2_export.require_installed()
-    require_writable(out)
-    if not is_vacant(out):
-        raise InputError(f"{out} already holds something. Export to a new or empty one.")
+    return outputs.claim_file(out) if _is_archive(Path(out).expanduser(), to) else outputs.claim_folder(out)
 
 
 def _is_whisper(model: Model) -> bool:
@@ -37,14 +40,13 @@ def require_representable(model: Model, to: str) -> None:
         canary_export.require_representable(model)
 
 
-def write_export(model: Model, out: Path, to: str, texts: Mapping[str, str]) -> Path:
+def write_export(model: Model, outputs: Outputs, out: Path, to: str, texts: Mapping[str, str]) -> Path:
     """Returns what it wrote. An archive goes inside `out`, with `texts`, unless that ends in .nemo."""
-    require_exportable(out, to)
-    if to == "nemo" and out.suffix == ".nemo" and not out.is_dir():
-        with staged_file(out) as staging:
+    if _is_archive(out, to):
+        with outputs.file(out) as staging:
             nemo_export.write_archive(model, staging)
         return out
-    with staged_folder(out) as staging:
+    with outputs.folder(out) as staging:
         if to == "nemo":
             nemo_export.write_archive(model, staging / "model.nemo")
         elif to == "ctranslate2":

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nemo_like import parts
 from nemo_like.errors import InputError, require_choice
-from nemo_like.files import is_vacant, read_json, require_version, require_writable, staged_folder, write_json
+from nemo_like.files import read_json, require_version, write_json
 from nemo_like.formats.adapters import Adapter
 from nemo_like.formats.attachments import copy_attachment
 from nemo_like.formats.weights import build_network, read_tensors, reading, write_tensors
@@ -84,18 +84,14 @@ def build(
     return model
 
 
-def save_folder(model: Model, folder: Path) -> None:
-    require_writable(folder)
-    if not is_vacant(folder) and not (folder / DESCRIPTION_FILE).is_file():
-        raise InputError(f"{folder} holds something other than a saved model. Choose a new or empty folder.")
-    with staged_folder(folder) as staging:
-        write_tensors(staging / WEIGHTS_FILE, model.network.state_dict())
-        for name, content in model.tokenizer.files().items():
-            (staging / name).write_bytes(content)
-        description = describe(model)
-        for file, name in description["attachments"].items():
-            copy_attachment(model.attachments[name], staging / file)
-        write_json(staging / DESCRIPTION_FILE, description)
+def write_folder(model: Model, folder: Path) -> None:
+    write_tensors(folder / WEIGHTS_FILE, model.network.state_dict())
+    for name, content in model.tokenizer.files().items():
+        (folder / name).write_bytes(content)
+    description = describe(model)
+    for file, name in description["attachments"].items():
+        copy_attachment(model.attachments[name], folder / file)
+    write_json(folder / DESCRIPTION_FILE, description)
 
 
 def load_folder(folder: Path) -> Model:

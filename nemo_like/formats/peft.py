@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from nemo_like.errors import InputError
-from nemo_like.files import read_json, require_version, staged_folder, write_json
+from nemo_like.files import read_json, require_version, write_json
 from nemo_like.formats import native, whisper_import, whisper_names
 from nemo_like.formats.adapters import Adapter
 from nemo_like.formats.hub import is_hub_id, split_revision
@@ -32,7 +32,7 @@ def _is_whisper(model: Model) -> bool:
     return isinstance(model.network.encoder, WhisperEncoder)
 
 
-def save_folder(adapter: Adapter, model: Model, folder: Path) -> None:
+def write_folder(adapter: Adapter, model: Model, folder: Path) -> None:
     """`model` gives the tokenizer and the way to decode, which training can change."""
     tensors, layers = {}, set()
     for name, tensor in adapter.layers.items():
@@ -45,14 +45,13 @@ def save_folder(adapter: Adapter, model: Model, folder: Path) -> None:
     config = {"peft_type": "LORA", "base_model_name_or_path": base, "revision": revision, "r": rank}
     config |= {"lora_alpha": adapter.scale * rank, "target_modules": sorted(layers), "inference_mode": True}
     own = {name: value for name, value in adapter.plain_values().items() if name not in ("base", "scale")}
-    with staged_folder(folder) as staging:
-        write_tensors(staging / WEIGHTS_FILE, tensors)
-        write_tensors(staging / _TABLES_FILE, adapter.tables)
-        for name, content in model.tokenizer.files().items():
-            (staging / name).write_bytes(content)
-        description: dict[str, Any] = native.describe(model) | {"attachments": {}}
-        write_json(staging / _OWN_FILE, {"format_version": FORMAT_VERSION, **own, "model": description})
-        write_json(staging / CONFIG_FILE, config)
+    write_tensors(folder / WEIGHTS_FILE, tensors)
+    write_tensors(folder / _TABLES_FILE, adapter.tables)
+    for name, content in model.tokenizer.files().items():
+        (folder / name).write_bytes(content)
+    description: dict[str, Any] = native.describe(model) | {"attachments": {}}
+    write_json(folder / _OWN_FILE, {"format_version": FORMAT_VERSION, **own, "model": description})
+    write_json(folder / CONFIG_FILE, config)
 
 
 def _require_plain_lora(config: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """Turns long recordings with untimed transcripts into training rows."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,19 +10,20 @@ from typing import Any
 from nemo_like.data.cuts import slots_of
 from nemo_like.data.rows import Row
 from nemo_like.data.screening import require_reference
-from nemo_like.data.sources import Data
+from nemo_like.data.sources import Data, parse_source
 from nemo_like.errors import InputError
-from nemo_like.files import PathLike, to_json, write_lines
+from nemo_like.files import PathLike, to_json
 from nemo_like.inference.devices import ready_model
 from nemo_like.inference.excerpts import MARGIN_SECONDS, Excerpt, cut_excerpts
 from nemo_like.inference.inputs import input_rows, is_lasting_file, plain_source
 from nemo_like.inference.journal import open_journal
-from nemo_like.inference.options import DecodeOptions, requested_slots, take_options
-from nemo_like.inference.outputs import checked_output, files_read
+from nemo_like.inference.options import DecodeOptions, named_files, requested_slots, take_options
+from nemo_like.inference.outputs import claim_text_file, files_read
 from nemo_like.inference.ranks import joined_ranks
 from nemo_like.inference.results import Result, transcribe_rows
 from nemo_like.inference.transcriber import Transcript
 from nemo_like.model import Model
+from nemo_like.overwriting import Outputs
 from nemo_like.progress import quietly, warn
 from nemo_like.text.matching import match_words
 from nemo_like.text.timed import Word, joined, spaced_words
@@ -121,20 +123,24 @@ def align(
     *,
     language: str | None = None,
     max_seconds: float = 20.0,
+    overwrite: bool = False,
     device: str | None = None,
     quiet: bool = False,
     distributed: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
     """Writes `out` as a manifest of windows of the original audio, and returns what was kept and dropped."""
+    named = named_files(settings)
     options: DecodeOptions = take_options(settings, timestamps="word")
     if options.audio_track or options.channel is not None:
         raise InputError("A manifest cannot name a track or channel. Save that one as a file of its own.")
     if not max_seconds >= _MIN_MAX_SECONDS:
         raise InputError(f"max_seconds cannot be {max_seconds}. Give {_MIN_MAX_SECONDS:g} or more.")
+    data = dataclasses.replace(parse_source(data), makes_training_data=True)
     with quietly(quiet), joined_ranks(distributed) as ranks, input_rows([data], with_text=True) as rows:
-        path = checked_output(out, files_read([data], with_text=True), rows)
-        assert path is not None
+        read = itertools.chain(named, files_read(model, [data], rows, with_text=True))
+        outputs = Outputs("align", read, overwrite=overwrite or ranks.rank > 0)
+        path = claim_text_file(outputs, out)
         loaded = ready_model(model, ranks.device(device))
         overrides = dict(requested_slots(loaded, language, None, settings))
         rows = [_screened(loaded, row, overrides) for row in rows]
@@ -144,5 +150,5 @@ def align(
             )
             windows, report = _gather(loaded, results, min(max_seconds, loaded.max_seconds))
             if ranks.rank == 0 and windows:
-                write_lines(path, map(to_json, windows))
+                outputs.write_lines(path, map(to_json, windows))
     return report

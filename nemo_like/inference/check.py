@@ -1,6 +1,7 @@
 """Decodes every row of a source, and says what is wrong with it."""
 
 import dataclasses
+import itertools
 import re
 from array import array
 from collections.abc import Iterator
@@ -12,8 +13,9 @@ import numpy as np
 
 from nemo_like.data.checks import Examined, Survey, examine
 from nemo_like.data.checks.findings import finding
-from nemo_like.data.checks.good_rows import good_rows_file
+from nemo_like.data.checks.good_rows import claim_manifest, rows_file
 from nemo_like.data.checks.lengths import histogram, padding_percent
+from nemo_like.data.input_files import source_files
 from nemo_like.data.sources import Data, Source, open_source, parse_source
 from nemo_like.data.sources.reading import with_progress
 from nemo_like.data.windows import into_windows
@@ -21,7 +23,10 @@ from nemo_like.errors import InputError
 from nemo_like.files import PathLike
 from nemo_like.inference.devices import ready_model
 from nemo_like.inference.fit import NUM_RANKED, Ranking, model_faults
+from nemo_like.inference.outputs import files_read
 from nemo_like.model import Model
+from nemo_like.overwriting import Outputs
+from nemo_like.progress import warn
 
 FORMAT_VERSION = 1
 # Whisper's, for when no model is given.
@@ -54,6 +59,7 @@ def check(
     *,
     against: Data | None = None,
     output: PathLike | None = None,
+    overwrite: bool = False,
     language: str | None = None,
     device: str | None = None,
 ) -> dict[str, Any]:
@@ -63,10 +69,12 @@ def check(
     source = open_source(spec, with_text=True, for_training=True)
     others = [] if against is None else [open_source(parse_source(against, "against"), with_text=True)]
     seconds, window_seconds, num_rows, num_good = array("d"), array("d"), 0, 0
+    read = itertools.chain(files_read(model, [], [], with_text=True), *map(source_files, [source, *others]))
+    outputs = Outputs("check", read, overwrite=overwrite)
+    if output is not None:
+        claim_manifest(outputs, output)
     with ExitStack() as stack:
         write = None
-        if output is not None:
-            write = stack.enter_context(good_rows_file(Path(output).expanduser(), [source, *others]))
         loaded = None if model is None else ready_model(model, device)
         ranking = None if loaded is None else Ranking(loaded)
         max_seconds = _WINDOW_SECONDS if loaded is None else loaded.max_seconds
@@ -81,8 +89,10 @@ def check(
             index = survey.add(examined)
             if ranking is not None and is_ranked:
                 ranking.add(index, row)
-            if write is not None:
-                write(row, examined.is_good)
+            if output is not None and examined.is_good:
+                # Begun only now, so that earlier rows are not replaced by none.
+                write = write or stack.enter_context(rows_file(outputs, Path(output).expanduser()))
+                write(row)
             num_rows, num_good = num_rows + 1, num_good + examined.is_good
             seconds.extend([] if row.cut is None else [row.cut.duration])
             window_seconds.extend(
@@ -90,6 +100,8 @@ def check(
             )
         if not num_rows:
             raise InputError(f"{spec.label} has no rows. Give a source that has some.")
+    if output is not None and not num_good:
+        warn(f"no row is good, so {output} was not written.")
     ranked = [] if ranking is None else ranking.finish()
     for index, entry, stands_out in ranked:
         if stands_out:

@@ -7,7 +7,6 @@ from typing import Any
 
 from nemo_like.data.sources import Data
 from nemo_like.errors import InputError
-from nemo_like.files import write_lines
 from nemo_like.formats import exports, hub_upload
 from nemo_like.formats.ctranslate2_export import language_codes
 from nemo_like.formats.model_card import CARD_FILE, model_card
@@ -19,6 +18,7 @@ from nemo_like.inference.inputs import input_rows
 from nemo_like.inference.options import requested_slots
 from nemo_like.inference.runtimes import runtime_of
 from nemo_like.model import Model
+from nemo_like.overwriting import Outputs
 from nemo_like.progress import warn
 from nemo_like.text.protocols import Slots
 from nemo_like.text.whisper_prompt import WhisperPrompt
@@ -49,6 +49,7 @@ def _warn_of_window(model: Model, out: Path, to: str) -> None:
 def export_checked(
     model: Model,
     provenance: Provenance,
+    outputs: Outputs,
     out: Path,
     to: str,
     *,
@@ -86,14 +87,14 @@ def export_checked(
             overrides, lost = requested_slots(model, language, None, {}), {*model.prompt.languages} - {*codes}
             audio = choose_audio(model, rows, overrides, runtime.long_seconds, lost)
         repo = None if push is None else hub_upload.open_repository(push, public=public)
-        written = exports.write_export(model, out, to, {CARD_FILE: card()})
+        written = exports.write_export(model, outputs, out, to, {CARD_FILE: card()})
         if audio is None:
             report["skipped"] = "the check was turned off."
         else:
             report |= compare(model, runtime, str(written), audio)
     slots = report.pop("slots", slots)
     if out.is_dir():
-        write_lines(out / CARD_FILE, card().splitlines())
+        outputs.write_lines(out / CARD_FILE, card().splitlines())
     on_report(report | {"path": str(written), "example": runtime.example(str(written), slots)})
     if report.get("clips", {}).get("our_wer") is None:
         _warn_of_window(model, out, to)
@@ -104,6 +105,7 @@ def export_checked(
             raise InputError(f"{out} was not uploaded, since it did not run. --no-check uploads it untried.")
         if provenance.has_base and provenance.licence is None:
             warn("the base model's licence is not known, so the card names none. Add it before you share.")
-        files = {file.name: file for file in sorted(out.iterdir())} if out.is_dir() else {"model.nemo": out}
+        # The folder may hold other files, which are not for sharing.
+        files = {file.name: file for file in outputs.written} if out.is_dir() else {"model.nemo": out}
         hub_upload.upload(repo, {**files, CARD_FILE: card().encode()}, out)
     return written

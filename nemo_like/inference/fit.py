@@ -35,10 +35,7 @@ def model_faults(model: Model, cut: Cut, windows: list[Cut]) -> Iterator[tuple[s
     try:
         slots = model.prompt.resolve(given)
     except InputError as error:
-        yield (
-            "unknown_language" if "lang" in str(error) or "translate into" in str(error) else "bad_row",
-            str(error),
-        )
+        yield error.kind or "bad_row", str(error)
         return
     if slots["source_lang"] is None and model.prompt.language_probe is None:
         yield "no_language", "it has no language, and this model cannot detect one. Set --language."
@@ -48,8 +45,7 @@ def model_faults(model: Model, cut: Cut, windows: list[Cut]) -> Iterator[tuple[s
         try:
             screen(with_fields(window, source_lang=language), model, for_training=True)
         except InputError as error:
-            is_long = window.duration > model.max_seconds or "too long" in str(error)
-            yield "too_long" if is_long else "bad_row", str(error)
+            yield error.kind or "bad_row", str(error)
             return
     text = model.prompt.plain_text(text_of(cut) or "", slots)
     if unknown := sorted(set(model.tokenizer.unknown_characters(text, slots["target_lang"] or language))):

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
 
 from nemo_like.data.rows import Row
 from nemo_like.errors import InputError
-from nemo_like.files import read_json, require_version, write_json
+from nemo_like.files import read_json, require_version, write_json, writing
 from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.passages import Passage, Transcript
 from nemo_like.inference.ranks import Ranks
@@ -54,8 +54,8 @@ def row_key(row: Row, slots: Slots) -> str:
 class Journal:
     """A line for each batch, so a batch is saved whole or not at all. Failed rows are tried again."""
 
-    def __init__(self, folder: Path, file: TextIO) -> None:
-        self.folder, self._file = folder, file
+    def __init__(self, folder: Path, rank: int) -> None:
+        self.folder, self._path = folder, folder / f"rank{rank}.jsonl"
         self.finished: dict[str, Transcript] = {}
         self.passages: dict[str, dict[int, list[Passage]]] = {}
         for path in sorted(folder.glob("rank*.jsonl")):
@@ -80,9 +80,11 @@ class Journal:
         passages = {keys[index]: windows for index, windows in step.passages.items()}
         if finished or passages:
             # The line break comes first, to end a line that a kill tore.
-            self._file.write("\n" + json.dumps({"finished": finished, "passages": passages}, default=asdict))
-            self._file.flush()
-            os.fsync(self._file.fileno())
+            line = "\n" + json.dumps({"finished": finished, "passages": passages}, default=asdict)
+            with writing(self._path), self._path.open("a", encoding="ascii") as file:
+                file.write(line)
+                file.flush()
+                os.fsync(file.fileno())
 
 
 def _has_work(folder: Path) -> bool:
@@ -127,7 +129,8 @@ def open_journal(
     job = json.loads(
         _plain({"format_version": FORMAT_VERSION, "model": _model_key(model), **settings, **overrides})
     )
-    folder.mkdir(parents=True, exist_ok=True)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / f"rank{ranks.rank}.lock").acquire(timeout=0)
     except Timeout:
@@ -140,8 +143,7 @@ def open_journal(
             else:
                 write_json(folder / _JOB_FILE, job)
             ranks.gather(None)
-            with (folder / f"rank{ranks.rank}.jsonl").open("a", encoding="ascii") as file:
-                yield Journal(folder, file)
+            yield Journal(folder, ranks.rank)
             ranks.gather(None)
             is_done = True
     finally:

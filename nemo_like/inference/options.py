@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_like.errors import InputError, require_at_least, require_choice
-from nemo_like.files import is_unicode
+from nemo_like.files import PathLike, is_unicode, read_text
 from nemo_like.inference.devices import PRECISIONS
 from nemo_like.model import Model
 from nemo_like.nn.sampled_window import windows_of
@@ -67,11 +67,20 @@ def _listed(hotwords: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(terms))
 
 
+def named_files(settings: dict[str, Any]) -> list[PathLike]:
+    """Those that `take_options` will read."""
+    hotwords = settings.get("hotwords")
+    items = [settings.get("prompt"), *(hotwords if isinstance(hotwords, list | tuple | set) else [hotwords])]
+    return [item for item in items if isinstance(item, os.PathLike)]
+
+
 def take_options(settings: dict[str, Any], **known: Any) -> DecodeOptions:
     """Takes the decoding options out of a caller's keywords, which leaves the prompt slots."""
     names = [item.name for item in fields(DecodeOptions)]
     given = {name: settings.pop(name) for name in names if name in settings}
     given["hotwords"] = _listed(given.get("hotwords"))
+    if isinstance(prompt := given.get("prompt"), os.PathLike):
+        given["prompt"] = " ".join(read_text(Path(prompt).expanduser()).split())
     return DecodeOptions(**given | known)
 
 

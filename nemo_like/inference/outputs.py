@@ -4,16 +4,21 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from nemo_like.data.input_files import audio_files, source_files
 from nemo_like.data.rows import Row
 from nemo_like.data.sources import Data, open_source
+from nemo_like.data.sources.paths import is_media
 from nemo_like.errors import InputError, require_choice
-from nemo_like.files import PathLike, require_writable, to_json, write_lines
+from nemo_like.files import PathLike, require_writable, to_json
+from nemo_like.formats.models import model_files
 from nemo_like.inference.inputs import is_standard_input
-from nemo_like.progress import printable
+from nemo_like.model import Model
+from nemo_like.overwriting import Outputs
+from nemo_like.progress import printable, warn
 from nemo_like.text.subtitles import subtitle_lines, timecode
 from nemo_like.text.timed import Segment
 
@@ -87,37 +92,31 @@ def distinct_names(rows: Sequence[Row]) -> list[str]:
     return names
 
 
-def files_read(inputs: Sequence[Data], *, with_text: bool) -> Iterator[object]:
-    """The inputs, and the manifests, shards and text files behind them. They are listed only if asked."""
+def files_read(
+    model: Model | PathLike | None, inputs: Sequence[Data], rows: Sequence[Row], *, with_text: bool
+) -> Iterator[PathLike]:
+    """Those of the model, the inputs and their rows. Nothing is listed until it is asked for."""
+    if name := model.origin if isinstance(model, Model) else model:
+        yield from model_files(name)
     for data in inputs:
         if not is_standard_input(data):
-            source = open_source(data, with_text=with_text)
-            yield source.spec.path
-            yield from source.files()
+            yield from source_files(open_source(data, with_text=with_text), ())
+    yield from (path for row in rows for path in audio_files(row))
 
 
-def _require_no_input(outputs: Sequence[Path], inputs: Iterable[object], rows: Sequence[Row]) -> None:
-    if not (existing := {path.resolve(): path for path in outputs if path.exists()}):
-        return
-    for source in {
-        *(s for s in inputs if isinstance(s, str | os.PathLike)),
-        *(row.audio_path for row in rows),
-    }:
-        if source is not None and (path := existing.get(Path(source).expanduser().resolve())):
-            raise InputError(f"The output {path} is also an input, and would be lost. Choose another name.")
+def claim_text_file(outputs: Outputs, output: PathLike) -> Path:
+    outputs.require_no_input(Path(output).expanduser())
+    if is_media(Path(output)):  # As the shell makes of `--output *.wav`.
+        raise InputError(f"The output {output} is named like a recording. Give a name such as results.jsonl.")
+    return outputs.claim_file(output)
 
 
-def checked_output(output: PathLike | None, inputs: Iterable[object], rows: Sequence[Row]) -> Path | None:
-    if output is None:
-        return None
-    path = Path(output).expanduser()
-    if path.is_dir():
-        raise InputError(
-            f"The output {path} is a folder. Give a file name, such as {path / 'results.jsonl'}."
-        )
-    require_writable(path)
-    _require_no_input([path], inputs, rows)
-    return path
+def write_results(outputs: Outputs, path: Path, results: Sequence[dict[str, Any]], lines: list[str]) -> None:
+    """Earlier results are worth more than a list of failures."""
+    if path.is_file() and all("error" in result for result in results):
+        warn(f"every row failed, so {path} is left as it was.")
+    else:
+        outputs.write_lines(path, lines)
 
 
 def checked_folder(folder: PathLike) -> Path:
@@ -129,23 +128,20 @@ def checked_folder(folder: PathLike) -> Path:
 class Destination:
     """One file, or for the subtitles of several inputs a folder with a file for each."""
 
-    def __init__(
-        self, output: PathLike | None, format: str, inputs: Iterable[object], rows: Sequence[Row]
-    ) -> None:
-        self._format, self._files = format, []
+    def __init__(self, outputs: Outputs, output: PathLike | None, format: str, rows: Sequence[Row]) -> None:
+        self._outputs, self._format, self._files = outputs, format, []
         path = None if output is None else Path(output).expanduser()
         is_subtitle_file = path is not None and path.suffix.lower()[1:] in SUBTITLES and not path.is_dir()
         names_folder = path is not None and (path.is_dir() or os.fspath(output or "").endswith(("/", os.sep)))
         if format not in SUBTITLES or not (names_folder or len(rows) > 1):
-            self.path = checked_output(output, inputs, rows)
+            self.path = None if path is None else claim_text_file(outputs, path)
             return
         if path is None or is_subtitle_file:
             raise InputError(
                 f"{len(rows)} inputs need a subtitle file each. Give --output a folder for them."
             )
         self.path = checked_folder(path)
-        self._files = [path / f"{name}.{format}" for name in distinct_names(rows)]
-        _require_no_input(self._files, inputs, rows)
+        self._files = [outputs.claim_file(path / f"{name}.{format}") for name in distinct_names(rows)]
 
     def prepare(self) -> None:
         if self.path is not None and self._files:
@@ -154,9 +150,9 @@ class Destination:
     def write(self, results: Sequence[dict[str, Any]], *, is_timed: bool) -> None:
         for file, result in zip(self._files, results, strict=False):
             if "error" not in result:
-                write_lines(file, format_lines([result], self._format))
+                self._outputs.write_lines(file, format_lines([result], self._format))
                 result["subtitle_filepath"] = str(file)
-        # Earlier subtitles are not replaced by those of an input that failed.
-        has_failed = self._format in SUBTITLES and any("error" in result for result in results)
-        if self.path is not None and not self._files and not has_failed:
-            write_lines(self.path, format_lines(results, self._format, is_timed=is_timed))
+        has_no_subtitles = self._format in SUBTITLES and any("error" in result for result in results)
+        if self.path is not None and not self._files and not has_no_subtitles:
+            lines = format_lines(results, self._format, is_timed=is_timed)
+            write_results(self._outputs, self.path, results, lines)

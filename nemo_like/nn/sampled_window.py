@@ -25,6 +25,11 @@ def can_sample(encoder: Encoder) -> bool:
     return type(encoder) is WhisperEncoder
 
 
+def cheapest_like(encoder: Encoder, window: str) -> str:
+    """The window that stands in for this one at the least cost."""
+    return SAMPLED if window == "full" and can_sample(encoder) else window
+
+
 def windows_of(encoder: Encoder) -> tuple[str, ...]:
     return (*encoder.windows, SAMPLED) if can_sample(encoder) else encoder.windows
 

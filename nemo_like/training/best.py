@@ -9,6 +9,7 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 
 from nemo_like.errors import InputError
+from nemo_like.files import staged_folder
 from nemo_like.formats import native, peft
 from nemo_like.formats.adapters import Adapter
 from nemo_like.formats.models import load_model
@@ -37,14 +38,8 @@ def _describe(scores: dict[str, Any], is_taught: bool) -> str:
 
 def save(model: Model, folder: Path, adapter: Adapter | None = None) -> None:
     """The whole model, or only the `adapter` that made it."""
-    try:
-        native.save_folder(model, folder) if adapter is None else peft.save_folder(adapter, model, folder)
-    except InputError:
-        raise
-    except Exception as error:  # safetensors has an error of its own for a full disk.
-        raise InputError(
-            f"{folder} could not be written ({error}). Free some space, and repeat the command."
-        ) from None
+    with staged_folder(folder) as staging:
+        native.write_folder(model, staging) if adapter is None else peft.write_folder(adapter, model, staging)
 
 
 class KeepBest(Callback):

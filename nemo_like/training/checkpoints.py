@@ -92,18 +92,11 @@ class Checkpoints(TorchCheckpointIO):
                 f"The weights are not finite at step {checkpoint['global_step']}, so they were not saved. "
                 "Start again with a lower optim.lr."
             )
-        try:
-            with staged_file(self.last) as staging:
-                with staging.open("wb") as file:
-                    torch.save(checkpoint, file)
-                    file.flush()
-                    os.fsync(file.fileno())
-                if self.last.exists() and not self._is_last_damaged:
-                    self._keep_last_as_previous()
-        except (OSError, RuntimeError) as error:  # torch turns a failed write into the second.
-            cause = error.__context__ if isinstance(error.__context__, OSError) else error
-            raise InputError(
-                f"{self.last} could not be written ({first_line(cause)}). Any earlier checkpoint is whole. "
-                "Free some space, and repeat the command."
-            ) from None
+        with staged_file(self.last) as staging:
+            with staging.open("wb") as file:
+                torch.save(checkpoint, file)
+                file.flush()
+                os.fsync(file.fileno())
+            if self.last.exists() and not self._is_last_damaged:
+                self._keep_last_as_previous()
         self._is_last_damaged = False

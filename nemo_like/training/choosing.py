@@ -147,6 +147,7 @@ class Choice:
             model = self.model(step, share)
             found = self._examiner.validate(model, "Validating a blend")
             own = {"step": step, "window": model.window, "loss": self._note(step, share)["loss"]}
+            own["wer_by_window"] = {model.window: found.scores["wer"]}
             candidate = Candidate(step, share, self._best.validation | found.scores | own, found.utterances)
         self._note(step, share, wer=candidate.validation["wer"])
         return candidate
@@ -157,7 +158,7 @@ class Choice:
             kept = self._keeping.measure(self.model(step, share) if step else None, candidate.utterances)
         general = kept.entries.get("held_out_replay") or kept.entries.get("synthetic")
         self._note(step, share, general=general and general["after"]["wer"], worse_at=list(kept.losses))
-        if step and self._run.settings.validation.guard:
+        if step and self._run.settings.validation.guard and candidate.utterances:
             worse = f"worse at {listed_losses(kept.losses)}" if kept.losses else "nothing lost"
             notice(f"Step {step} at {share:.0%}: validation WER {candidate.validation['wer']:.2f}%, {worse}.")
         return kept

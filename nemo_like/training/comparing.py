@@ -14,7 +14,7 @@ from nemo_like.inference.inputs import clip_of
 from nemo_like.inference.statistics import Statistics
 from nemo_like.inference.transcriber import Clip, DecodeOptions, Transcript, transcribe_clips
 from nemo_like.model import Model
-from nemo_like.nn.sampled_window import SAMPLED, can_sample
+from nemo_like.nn.sampled_window import cheapest_like
 from nemo_like.text.scoring import Utterance, count_errors, percent, score, words_of
 from nemo_like.text.style import is_bare
 
@@ -102,8 +102,8 @@ class Comparison:
         if self._is_timed:  # The first clip pays for getting the model ready, which is no part of its speed.
             transcribe_clips(model, [min(self._clips, key=lambda clip: clip.duration)], self._options)
         figures, options = Statistics(), self._options
-        if self._may_sample and model.window == "full" and can_sample(model.network.encoder):
-            options = dataclasses.replace(options, window=SAMPLED)
+        if self._may_sample:
+            options = dataclasses.replace(options, window=cheapest_like(model.network.encoder, model.window))
         return transcribe_clips(model, self._clips, options, stage=self._stage, statistics=figures), figures
 
     def _score(self, model: Model, outcomes: list[Transcript | Problem], figures: Statistics) -> Outcome:

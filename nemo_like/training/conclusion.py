@@ -59,6 +59,6 @@ def conclude(
             {key: scores[key] for key in reporting.HISTORY_KEYS if key in scores} for scores in history
         ],
         "examples": found.get("examples", []),
-        "filtered": dict(data.train_corpus.survey.facts.filtered),
+        "filtered": data.train_corpus.filtered,
         "skipped": {setting: [*map(dataclasses.asdict, problems)] for setting, problems in skipped.items()},
     }

@@ -17,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from nemo_like.errors import InputError, first_line, require_choice, suggest
 from nemo_like.files import read_text
+from nemo_like.progress import warn
 from nemo_like.training.settings import TRAINER_KEYS, Settings, check
 
 Overrides = str | Sequence[str] | Mapping[str, Any]
@@ -34,6 +35,7 @@ PATH_KEYS = (
     "data.codec",
 )
 _LIST_KEYS = ("model.add_languages", "model.freeze", "model.lora.layers")
+_TAKE_LISTS = (*_LIST_KEYS, "recipe", "data.train", "data.val", "data.test", "data.replay", "data.general")
 # Their keys are the arguments of whichever part is chosen.
 _OPEN_SECTIONS = ("model.encoder.", "model.decoder.")
 
@@ -104,6 +106,15 @@ def _prepare(override: str, known: set[str]) -> str:
     return f"++{key}={value}"
 
 
+def _warn_of_repeats(overrides: list[str]) -> None:
+    """As in Hydra, the last one holds. For a setting that takes a list, both may have been meant."""
+    values: dict[str, str] = {}
+    for key, _, value in (override.lstrip("+").partition("=") for override in overrides):
+        if key in _TAKE_LISTS and values.get(key, value) != value:
+            warn(f"{key} is set twice, and {value} holds. For both, write '{key}=[{values[key]},{value}]'.")
+        values[key] = value
+
+
 def _compose(overrides: list[str]) -> DictConfig:
     # A caller inside @hydra.main has initialised Hydra already, and must get its own back.
     callers = GlobalHydra.instance().hydra
@@ -154,6 +165,8 @@ class Command:
         self.out = self._values.get("out")
 
     def _prepared(self, layers: Sequence[Overrides]) -> list[str]:
+        for layer in map(_as_strings, layers):
+            _warn_of_repeats(layer)
         return [_prepare(override, self._known) for layer in layers for override in _as_strings(layer)]
 
     def sets(self, key: str) -> bool:

@@ -3,17 +3,19 @@
 import hashlib
 import random
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from nemo_like.data.caching import cached_folder
+from nemo_like.data.checks import require_usable
 from nemo_like.data.collection import Collection
 from nemo_like.data.cuts import is_tokenized, slots_of
 from nemo_like.data.dataset import Tokens
 from nemo_like.data.loading import load_audio
+from nemo_like.data.overlap import AudioIndex
 from nemo_like.data.parallel import map_in_order
 from nemo_like.data.rows import Row
 from nemo_like.data.screening import screen
@@ -32,6 +34,8 @@ _NUM_WARNINGS = 10
 _NUM_CLIPS_DETECTED = 12
 _NUM_CLIPS_TRIED = 200
 _MIN_AGREEMENT = 2 / 3
+# A larger corpus is screened as its batches are loaded, since its run may read only a part of it.
+_MAX_SECONDS_DECODED_AHEAD = 20 * 3_600
 
 
 def _require_time_tokens(model: Model, seconds: float) -> None:
@@ -61,7 +65,11 @@ class RowReader:
 
 
 class Corpus(RowReader):
-    """`usable` is the numbers of the rows that passed. With no `filters`, the rows are only scored."""
+    """`usable` is the numbers of the rows that passed. With no `filters`, the rows are only scored.
+
+    `is_screened` leaves out the rows that `check` calls errors. So are those with audio that is in `scored`,
+    which is by setting.
+    """
 
     def __init__(
         self,
@@ -69,8 +77,16 @@ class Corpus(RowReader):
         model: Model,
         language: str | None,
         filters: Filters | None = None,
+        *,
+        is_screened: bool = False,
+        scored: Mapping[str, AudioIndex] | None = None,
     ) -> None:
         self.setting, self._model, self._filters = collection.setting, model, filters
+        self._scored = scored or {}
+        is_small = collection.column("duration").sum() <= _MAX_SECONDS_DECODED_AHEAD
+        is_streamed = any(part.is_streamed for part in collection.parts)
+        self._screens_ahead = is_screened and is_small and not is_streamed
+        self.screens_on_loading = is_screened and not self._screens_ahead
         # Before the pipelines.
         self.original = collection
         collection = collection if filters is None else collection.windowed(self.window_seconds)
@@ -84,6 +100,7 @@ class Corpus(RowReader):
         self.skipped: dict[str, Problem] = {}
         # Streamed rows that another rank or an earlier start skipped. They count there, not here.
         self.skipped_elsewhere: dict[str, Problem] = {}
+        self._streamed_and_filtered: dict[str, str] = {}
         self._report_left_out()
 
     @property
@@ -123,14 +140,18 @@ class Corpus(RowReader):
         return language
 
     def screen(self, row: Row) -> Tokens | str:
-        """The row's tokens, or the setting that filters it out. Raises InputError if it is unusable."""
+        """The row's tokens, or the setting that leaves it out. Raises InputError if it is unusable."""
         if row.cut is None:
             raise InputError(row.problem)
         filters = self._filters or Filters()
         if setting := filters.excluding("duration", row.cut.duration):
             return setting
         tokens = screen(row.cut, self._model, for_training=self._filters is not None)
-        return filters.excluding("tokens_per_second", len(tokens.transcript) / row.cut.duration) or tokens
+        if setting := filters.excluding("tokens_per_second", len(tokens.transcript) / row.cut.duration):
+            return setting
+        if self._screens_ahead:
+            require_usable(row)
+        return next((setting for setting, index in self._scored.items() if index.find(row.cut)), tokens)
 
     def _survey(self) -> Survey:
         collection, model = self.collection, self._model
@@ -139,7 +160,7 @@ class Corpus(RowReader):
             return survey_rows(model, map(self.in_language, collection.rows(*span)), self.screen)
 
         def take() -> Survey:
-            with Progress(f"Tokenising {self.setting}", len(collection)) as progress:
+            with Progress(f"Screening {self.setting}", len(collection)) as progress:
                 return join_pieces(map_in_order(piece, collection.spans()), len(collection), progress.advance)
 
         def is_whole(folder: Path) -> bool:
@@ -150,7 +171,8 @@ class Corpus(RowReader):
         tokenizer = hashlib.sha256(b"".join(model.tokenizer.files().values())).hexdigest()
         limits = [model.max_seconds, model.max_tokens, model.network.decoder.config.vocab_size]
         prompt = [type(model.prompt).__name__, model.prompt.settings()]
-        key = ["survey", collection.key, tokenizer, limits, prompt, self.language, self._filters]
+        rules = [self._filters, self._screens_ahead, {name: one.key for name, one in self._scored.items()}]
+        key = ["survey", collection.key, tokenizer, limits, prompt, self.language, rules]
         return Survey.load(cached_folder(key, lambda folder: take().save(folder), is_whole))
 
     def _report_left_out(self) -> None:
@@ -162,9 +184,17 @@ class Corpus(RowReader):
         if len(problems) > _NUM_WARNINGS:
             notice(f"{self.setting}: {counted(len(problems) - _NUM_WARNINGS, 'more row')} skipped.")
         for setting, count in facts.filtered.items():
-            notice(f"{self.setting}: {setting} leaves out {counted(count, 'row')}.")
+            why = " whose audio it has too" * (setting in self._scored)
+            notice(f"{self.setting}: {setting} leaves out {counted(count, 'row')}{why}.")
         self.count_skipped(problems)
+        shared = " and ".join(setting for setting in self._scored if setting in facts.filtered)
         for part, count in zip(self.collection.parts, self.counts(self.usable), strict=True):
+            if not count and shared:
+                raise InputError(
+                    f"{self.setting}: the source {part.name} has no row left without the audio that is also "
+                    f"in {shared}. A score on training speech says nothing, so give {shared} other "
+                    "recordings, or leave it out."
+                )
             if not count:
                 raise InputError(
                     f"{self.setting}: the source {part.name} has no usable row. "
@@ -184,6 +214,15 @@ class Corpus(RowReader):
                 f"used, which is over {_MAX_UNUSABLE_SHARE:.0%}. Mend or remove them. "
                 f"The first is {next(iter(self.skipped.values()))}"
             )
+
+    def count_filtered(self, row: Row, setting: str) -> None:
+        """Of a stream, which the survey saw only the start of."""
+        self._streamed_and_filtered[row.where] = setting
+
+    @property
+    def filtered(self) -> dict[str, int]:
+        """How many rows each setting has left out."""
+        return dict(self.survey.facts.filtered | Counter(self._streamed_and_filtered.values()))
 
     def manifest_lines(self, numbers: np.ndarray) -> Iterator[str]:
         """Of these sorted rows. Each names its language, or `evaluate` would detect one."""

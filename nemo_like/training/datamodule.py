@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from nemo_like.data.augmentation import Augmentation
 from nemo_like.data.collection import Collection, Sources
+from nemo_like.data.overlap import AudioIndex
+from nemo_like.data.rows import Row
 from nemo_like.data.split import hold_out
 from nemo_like.errors import InputError, Problem, require_at_least, require_choice
 from nemo_like.files import PathLike
@@ -25,7 +27,7 @@ from nemo_like.training.batching import Batching, BatchingOptions
 from nemo_like.training.corpus import Corpus
 from nemo_like.training.feed import Feed, IndexedFeed, Layout, Mark, Order, empty_step
 from nemo_like.training.loader import Batches, Dealer, FedBatch, start_worker
-from nemo_like.training.overlap import warn_of_overlap
+from nemo_like.training.overlap import warn_of_overlap, warn_of_validating_on
 from nemo_like.training.survey import Filters
 from nemo_like.training.teaching.batches import TaughtBatches
 from nemo_like.training.teaching.lessons import Lessons
@@ -39,19 +41,22 @@ class SpeechDataModule(LightningDataModule):
     """`train` and `val` are each a source or a list of them. The keywords are the `data.*` settings.
 
     The sources are read here, so that a fault shows before anything is trained. The model labels the replay
-    and restyles the text here too, while it is still the starting model.
+    and restyles the text here too, while it is still the starting model. `scored` is the rows, by setting,
+    that a run tests on, and whose audio is therefore kept out of training.
     """
 
     def __init__(
         self,
         model: Model,
         train: Sources | Collection,
-        val: Sources | None = None,
+        val: Sources | Collection | None = None,
         *,
         replay: Sources | None = SHIPPED,
         replay_ratio: float | None = None,
         style: str = "auto",
         join_share: float = defaults.JOIN_SHARE,
+        screen: bool = True,
+        scored: Mapping[str, Iterable[Row]] | None = None,
         language: str | None = None,
         codec: str | None = None,
         batch_duration: float | str | None = None,
@@ -104,7 +109,10 @@ class SpeechDataModule(LightningDataModule):
         self.noise_cuts = self.augmentation.noise_cuts
 
         train = Collection.open("data.train", train, codec)
-        self.train_corpus = self.val_corpus = Corpus(train, model, language, filters)
+        tested = {setting: AudioIndex(rows) for setting, rows in (scored or {}).items()}
+        self.train_corpus = self.val_corpus = Corpus(
+            train, model, language, filters, is_screened=screen, scored=tested if screen else None
+        )
         self.language, self.train_rows = self.train_corpus.language, self.train_corpus.usable
         self.held_out_by: str | None = None
         if val is None:
@@ -113,6 +121,7 @@ class SpeechDataModule(LightningDataModule):
             rows = Collection.open("data.val", val, codec)
             self.val_corpus = Corpus(rows, model, self.language)
             self.val_rows = self.val_corpus.usable
+            warn_of_validating_on(tested, self.val_corpus)
         self.batching = Batching(self.train_corpus, self.train_rows, model.network.encoder, options)
         warn_of_overlap(self.train_corpus, self.train_rows, self.val_corpus, self.val_rows)
         if self.batching.is_sequential:
@@ -248,6 +257,7 @@ class SpeechDataModule(LightningDataModule):
             self.augmentation,
             self._splitter,
             join_share=self.join_share,
+            is_screened=self.train_corpus.screens_on_loading,
             profile=self.profile,
         )
         if self.distilled is not None or self.replay is not None:

@@ -60,6 +60,8 @@ def finish(run: Prepared, keeper: KeepBest, folder: RunFolder, device: torch.dev
     if settings.model.blend != 1 and chosen.step:
         found["blend"] = {"share": chosen.share, "tried": list(choice.tried.values())}
     found |= _general(examiner, model, kept, settings.validation.normalizer)
+    if settings.model.pretrained is None:  # It had nothing to lose.
+        found["worse_at"] = []
     if "rtfx" in (found["general"] or {}).get("after", {}):
         rates = {moment: found["general"][moment]["rtfx"] for moment in ("before", "after")}
         found["speed"] = {"ratio": round(rates["after"] / rates["before"], 2), **rates}

@@ -1,6 +1,8 @@
 """A run's folder, and what lies in it."""
 
 import shutil
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,9 +11,18 @@ import numpy as np
 from omegaconf import OmegaConf
 
 from nemo_like.errors import InputError
-from nemo_like.files import read_json, require_version, require_writable, write_json, write_lines
+from nemo_like.files import (
+    PathLike,
+    is_staging,
+    read_json,
+    require_version,
+    require_writable,
+    write_json,
+    write_lines,
+)
 from nemo_like.formats.native import RUN_MODEL_FOLDER
 from nemo_like.formats.weights import reading
+from nemo_like.overwriting import Outputs
 from nemo_like.training.checkpoints import Checkpoints
 from nemo_like.training.corpus import Corpus
 from nemo_like.training.lock import LOCK_FILE
@@ -32,25 +43,87 @@ class RunFolder:
         self.report = path / "report.json"
         self.val_split = path / "split" / "val.jsonl"
         self.metrics = MetricsFile(path / "metrics.csv")
-        self._record = path / "run.json"
-        if path.exists() and not self._is_ours():
-            raise InputError(f"{path} holds something other than a training run. Set out to a new folder.")
+        self._record, self._config = path / "run.json", path / "config.yaml"
+        self._train_split = path / "split" / "train.jsonl"
+        self._is_run = self._holds_run()
 
-    def _is_ours(self) -> bool:
-        if not self.path.is_dir():
-            return False
+    def _holds_run(self) -> bool:
+        """Other programs write a run.json too."""
+        with suppress(InputError):
+            return self._record.is_file() and read_json(self._record).keys() >= {"format_version", "contents"}
+        return self.checkpoints.exist()  # Damage to the record is told when it is read.
+
+    def require_ours(self) -> None:
+        names = (child for child in self.path.glob("*") if child.name != LOCK_FILE and not is_staging(child))
         # The record is the first thing written, and is looked for last: another rank may be writing it now.
-        names = [child.name for child in self.path.iterdir()]
-        return all(name == LOCK_FILE or name.endswith(".partial") for name in names) or self._record.is_file()
+        if self.path.is_file() or (any(names) and not self._holds_run()):
+            raise InputError(
+                f"{self.path} holds something other than a training run. Set out to a new folder, or write "
+                "among its files with --overwrite."
+            )
+
+    def has_state(self) -> bool:
+        return self.checkpoints.exist() or self.report.exists()
 
     def read_record(self) -> dict[str, Any] | None:
         """None if nothing has been trained here yet, so a failed start can be retried another way."""
-        if not self.checkpoints.exist() and not self.report.exists():
+        has_state = self.has_state()
+        if not self._holds_run() or not (has_state or any(map(Path.exists, self._models))):
             return None
         record = read_json(self._record)
         require_version(record, FORMAT_VERSION, self._record)
         with reading(self._record):
-            return migrated(record, self.path / "config.yaml")
+            record = migrated(record, self._config)
+        # The starting model is saved before the first checkpoint.
+        return record if has_state or record["has_trained"] else None
+
+    @property
+    def _models(self) -> tuple[Path, ...]:
+        return self.model, self.adapter, self.average
+
+    def _own_files(self) -> list[Path]:
+        """All that a run writes and that is there now."""
+        files = [self.report, self.checkpoints.last, self.checkpoints.previous, self.metrics.path]
+        files += [self._train_split, self.val_split, self.path / "wandb.json", self._config, self._record]
+        patterns = (
+            "nemo_like*.json",
+            "adapter_config.json",
+            "*.safetensors",
+            "*tokenizer*",
+            "attachment.*.bin",
+        )
+        folders = (*self._models, *self.runners_up.glob("step-*"))
+        files += [path for folder in folders for pattern in patterns for path in folder.glob(pattern)]
+        files += [
+            path
+            for name in ("lessons.json", "styles.json", "targets.safetensors")
+            for path in self.labels.glob(f"*/{name}")
+        ]
+        return [path for path in files if path.is_file()]
+
+    def require_no_input(self, inputs: Iterable[PathLike]) -> None:
+        """Before a run starts afresh. An earlier run's config.yaml may be read, and is then written again."""
+        outputs = Outputs("train", inputs, overwrite=True)
+        for path in self._own_files():
+            if not self._is_run:
+                outputs.claim_file(path)
+            elif path != self._config:
+                outputs.require_no_input(path)
+                outputs.require_no_input(path.parent)
+
+    def clear(self) -> None:
+        """Removes what an earlier run left, and no other file."""
+        for path in self._own_files():
+            if path != self._record:  # It is replaced, so that the folder stays a run's.
+                path.unlink()
+        for folder in (*self._models, *self.runners_up.glob("step-*"), *self.labels.glob("*")):
+            with suppress(OSError):
+                folder.rmdir()
+
+    def note_trained(self) -> None:
+        """From its first checkpoint on, a run holds a model that another must not take the place of."""
+        if not (record := read_json(self._record))["has_trained"]:
+            write_json(self._record, record | {"has_trained": True})
 
     def require_writable(self) -> None:
         require_writable(self.path)
@@ -70,8 +143,8 @@ class RunFolder:
         # First, so that an extended run which is killed now does not pass for finished.
         self.report.unlink(missing_ok=True)
         write_json(self._record, {"format_version": FORMAT_VERSION, **record})
-        write_lines(self.path / "config.yaml", OmegaConf.to_yaml(asdict(settings)).splitlines())
+        write_lines(self._config, OmegaConf.to_yaml(asdict(settings)).splitlines())
 
     def save_split(self, corpus: Corpus, train: np.ndarray, val: np.ndarray) -> None:
-        for path, rows in ((self.val_split.with_name("train.jsonl"), train), (self.val_split, val)):
+        for path, rows in ((self._train_split, train), (self.val_split, val)):
             write_lines(path, corpus.manifest_lines(rows))

@@ -109,8 +109,16 @@ def differences(stored: Mapping[str, Any], this: Mapping[str, Any]) -> list[str]
         how = _how_data_differs(stored["summaries"].get(name), this["summaries"].get(name))
         if how or stored["contents"].get(name) != digest:
             found.append(f"{name} has other content" + (f" ({', '.join(how)})" if how else ""))
+    for name, digest in stored["teacher_prompts"].items():
+        if not found and this["teacher_prompts"].get(name) != digest:
+            found.append(f"{name} has other prompts")
     before, now = stored["settings"], this["settings"]
     for key in sorted((before.keys() | now.keys()) - set(LENGTH_SETTINGS)):
         if before.get(key) != now.get(key):
             found.append(f"{key} was {to_json(before.get(key))} and is now {to_json(now.get(key))}")
     return found
+
+
+def is_same_run(stored: Mapping[str, Any], this: Mapping[str, Any]) -> bool:
+    lengths = ([identity["settings"].get(key) for key in LENGTH_SETTINGS] for identity in (stored, this))
+    return next(lengths) == next(lengths) and not differences(stored, this)

@@ -15,9 +15,13 @@ from torch.utils.data import Dataset, DistributedSampler
 from nemo_like import stopwatch
 from nemo_like.data.augmentation import Augmentation
 from nemo_like.data.batch import PromptedAudioToTextMiniBatch
+from nemo_like.data.checks import require_usable
 from nemo_like.data.cuts import slots_of, with_styled_texts
 from nemo_like.data.dataset import PromptedAudioToTextLhotseDataset, collate
 from nemo_like.data.joining import join_rows
+from nemo_like.data.loading import load_each
+from nemo_like.data.rows import Row
+from nemo_like.errors import InputError
 from nemo_like.model import Model
 from nemo_like.text.splitting import TokenSplitter
 from nemo_like.training.corpus import RowReader
@@ -44,6 +48,15 @@ class FedBatch(PromptedAudioToTextMiniBatch):
         )
 
 
+def _screened(row: Row, samples: np.ndarray | InputError) -> np.ndarray | InputError:
+    try:
+        if isinstance(samples, np.ndarray):
+            require_usable(row, samples)
+    except InputError as error:
+        return error
+    return samples
+
+
 class Batches(Dataset):
     def __init__(
         self,
@@ -53,12 +66,13 @@ class Batches(Dataset):
         splitter: TokenSplitter | None = None,
         *,
         join_share: float = 0.0,
+        is_screened: bool = False,
         profile: bool = False,
     ) -> None:
         self._dataset = PromptedAudioToTextLhotseDataset(model.tokenizer, model.prompt)
         self._max_samples, self._max_tokens = model.network.encoder.max_samples, model.max_tokens
         self._reader, self._augmentation, self._splitter = reader, augmentation, splitter
-        self._join_share, self._profile = join_share, profile
+        self._join_share, self._is_screened, self._profile = join_share, is_screened, profile
 
     def _augment(self, batch: FedBatch, augmentation: Augmentation) -> None:
         generator, clips = np.random.default_rng(batch.seed), []
@@ -88,9 +102,12 @@ class Batches(Dataset):
                 (reader.collection.part_of(r), reader[r]) if isinstance(r, int) else r for r in order.rows
             ]
         cuts = [row.cut for _, row in rows]
-        batch = FedBatch(
-            **vars(self._dataset[map(with_styled_texts, cuts, order.texts) if order.texts else cuts])
-        )
+        with stopwatch.timed("decode"):
+            loaded = load_each(cuts)
+            if self._is_screened:
+                loaded = [_screened(row, samples) for (_, row), samples in zip(rows, loaded, strict=True)]
+        cuts = list(map(with_styled_texts, cuts, order.texts)) if order.texts else cuts
+        batch = FedBatch(**vars(self._dataset.batch_of(cuts, loaded)))
         batch.seed = order.seed
         failed = {problem.where for problem in batch.skipped}
         batch.mark, batch.sources = order.mark, [source for source, row in rows if row.where not in failed]

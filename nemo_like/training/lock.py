@@ -13,6 +13,7 @@ from typing import Any, Self
 import psutil
 
 from nemo_like.errors import InputError
+from nemo_like.files import writing
 from nemo_like.progress import notice
 
 LOCK_FILE = ".lock"
@@ -87,7 +88,7 @@ class RunLock:
                 break
         return False
 
-    def __enter__(self) -> Self:
+    def _take(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         try:
             self._write("x")
@@ -100,6 +101,10 @@ class RunLock:
             self._write("w")
             time.sleep(0.2)  # Of two that found it dead together, the later writer wins.
             self.require_held()
+
+    def __enter__(self) -> Self:
+        with writing(self._folder):
+            self._take()
         self._beating.start()
         return self
 

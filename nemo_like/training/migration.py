@@ -10,13 +10,15 @@ _OLDEST_VERSION = 3
 
 
 def _from_format_3(record: dict[str, Any], config: Path) -> dict[str, Any]:
-    """Such a run has its text as written, joins nothing, and replays only the speech that it names."""
+    """Such a run has its text as written, screens and joins nothing, and replays only what it names."""
     stored = dict(flatten(read_config_file(config))) if config.exists() else {}
     paths = {key: stored[key] for key in PATH_KEYS if key in stored and key != "out"}
     if record["contents"]["data.replay"] is None:
         paths["data.replay"] = "none"
     began_with = {"data.style": "as_written", "data.join_share": 0.0, "validation.guard": False}
-    return record | {"format_version": 4, "settings": record["settings"] | began_with, "paths": paths}
+    began_with["data.screen"] = False
+    added = {"paths": paths, "teacher_prompts": {}, "has_trained": True, "is_unsifted": True}
+    return record | added | {"format_version": 4, "settings": record["settings"] | began_with}
 
 
 def migrated(record: dict[str, Any], config: Path) -> dict[str, Any]:

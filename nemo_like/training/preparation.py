@@ -1,6 +1,7 @@
 """From a run's settings to its model, data and module. Only the cache is written."""
 
 import dataclasses
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,10 @@ from typing import Any
 import torch
 
 from nemo_like.data.collection import Collection
-from nemo_like.formats.models import load_model
+from nemo_like.data.input_files import source_files
+from nemo_like.data.rows import Row
+from nemo_like.files import PathLike
+from nemo_like.formats.models import load_model, model_files
 from nemo_like.model import Model
 from nemo_like.progress import warn
 from nemo_like.training import defaults
@@ -18,7 +22,7 @@ from nemo_like.training.datamodule import SpeechDataModule
 from nemo_like.training.identity import identify
 from nemo_like.training.module import SpeechModule
 from nemo_like.training.new_languages import add_languages, only_code
-from nemo_like.training.overlap import warn_of_trained_on
+from nemo_like.training.overlap import warn_of_overlap
 from nemo_like.training.scratch import new_model
 from nemo_like.training.settings import Settings
 from nemo_like.training.teaching.course import Course
@@ -68,11 +72,17 @@ def _build_module(model: Model, settings: Settings) -> SpeechModule:
 
 
 def _build_data(
-    model: Model, settings: Settings, rows: Collection | None, course: Course
+    model: Model,
+    settings: Settings,
+    rows: Collection | None,
+    val: Collection | None,
+    tested: Collection | None,
+    course: Course,
 ) -> SpeechDataModule:
     options: dict[str, Any] = dataclasses.asdict(settings.data)
     # The run does its labelling last, once all else has been checked.
-    options |= {"train": rows, "language": _default_language(settings), "replay": None, "style": "as_written"}
+    options |= {"replay": None, "style": "as_written"}
+    options |= {"train": rows, "val": val, "language": _default_language(settings)}
     for name in ("test", "probe_memory", "general"):
         del options[name]
     if settings.model.pretrained is None and options["speed_change"] is None:
@@ -80,7 +90,11 @@ def _build_data(
     distilled = None
     if rows is None:
         options["train"], options["val"], distilled = course.distilled()
-    data = SpeechDataModule(model, **options, seed=settings.seed)
+    scored: dict[str, Iterable[Row]] = {} if tested is None else {"data.test": tested}
+    # A student's general speech may be its own validation clips.
+    if (rows is not None or settings.data.general) and (general := course.general_rows()):
+        scored[course.general_setting] = general
+    data = SpeechDataModule(model, **options, scored=scored, seed=settings.seed)
     data.distilled = distilled
     return data
 
@@ -99,28 +113,51 @@ class Prepared:
         """A fresh copy, which is the same each time."""
         return _starting_model(self.settings, self.rows)
 
+    def files(self) -> Iterator[PathLike]:
+        """All that the run reads."""
+        model, data = self.settings.model, self.data
+        yield from (
+            path for name in (model.pretrained, model.tokenizer) if name for path in model_files(name)
+        )
+        yield from filter(None, [self.settings.data.noise])
+        corpora = filter(None, (data.train_corpus, data.val_corpus, self.test))
+        for collection in {*(corpus.original for corpus in corpora), *self.course.collections()}:
+            yield from (path for part in collection.parts for path in source_files(part.source, ()))
 
-def prepare(settings: Settings, device: torch.device, labels: Path) -> Prepared:
-    """A teacher works on `device`, unless its `labels` are in that folder or in the cache."""
+
+def prepare(settings: Settings, device: torch.device, labels: Path | None, *, is_unsifted: bool) -> Prepared:
+    """A teacher works on `device`, unless its labels are in the cache, or a resumed run's `labels`."""
     is_new, sources = settings.model.pretrained is None, settings.data
     if not is_new and (settings.model.encoder or settings.model.decoder):
         warn("model.pretrained has its own sizes, so model.encoder and model.decoder are not used.")
-    is_distilled = settings.teacher.labels_train
-    rows = None if is_distilled else Collection.open("data.train", sources.train, sources.codec)
-    tested = None if sources.test is None else Collection.open("data.test", sources.test, sources.codec)
+
+    def open_sources(name: str, needs_text: bool = True) -> Collection | None:
+        if (given := getattr(sources, name)) is None:
+            return None
+        return Collection.open(
+            f"data.{name}", given, sources.codec, needs_text=needs_text, is_unsifted=is_unsifted
+        )
+
+    rows, val = (None if settings.teacher.labels_train else open_sources(name) for name in ("train", "val"))
+    tested = open_sources("test")
     model = _starting_model(settings, rows)
     module = _build_module(model, settings)
-    course = Course(settings, model, device, labels)
+    course = Course(settings, model, device, labels, open_sources)
     if tested is not None:
-        course.refuse_overlap((row for span in tested.spans() for row in tested.rows(*span)), "data.test")
-    data = _build_data(model, settings, rows, course)
+        course.refuse_overlap(tested, "data.test")
+    data = _build_data(model, settings, rows, val, tested, course)
     test = None if tested is None else Corpus(tested, model, data.language)
+    if test is not None:
+        warn_of_overlap(data.train_corpus, data.train_rows, test, test.usable)
     held_out = "the rows held out of data.train (or set data.val)" if data.held_out_by else "data.val"
     course.refuse_overlap((data.val_corpus[row] for row in data.val_rows.tolist()), held_out)
-    warn_of_trained_on(course.general_rows(), data.train_corpus, data.train_rows)
     data.restyle(sources.style, course.store)
     warn_of_text_faults(
         data.train_corpus.survey.facts, is_new_model=is_new, is_restyled=bool(data.train_style)
     )
     data.replay = course.replay(data.batching.seconds)
-    return Prepared(settings, rows, module, data, test, course, identify(settings, model, data, test))
+    identity = identify(settings, model, data, test) | {
+        "teacher_prompts": course.prompts(),
+        "is_unsifted": is_unsifted,
+    }
+    return Prepared(settings, rows, module, data, test, course, identity)

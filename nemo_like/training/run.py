@@ -1,8 +1,10 @@
 """`train`: from settings to a better model, with the figures that show it."""
 
 import dataclasses
+import itertools
+import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,7 @@ from nemo_like.training.conclusion import conclude
 from nemo_like.training.config import Command, Overrides, read_config_file
 from nemo_like.training.feed import Feed
 from nemo_like.training.folder import RunFolder
-from nemo_like.training.identity import LENGTH_SETTINGS, differences, inherited_settings
+from nemo_like.training.identity import LENGTH_SETTINGS, differences, inherited_settings, is_same_run
 from nemo_like.training.lock import RunLock
 from nemo_like.training.memory import MemoryProbe
 from nemo_like.training.meters import Meters
@@ -32,24 +34,41 @@ from nemo_like.training.tracking import Tracker, require_logger
 from nemo_like.training.trainer import build_trainer, fill_defaults, lightning_session
 
 
-def train(*overrides: Overrides, config: PathLike | None = None, **settings: Any) -> dict[str, Any]:
+def train(
+    *overrides: Overrides,
+    config: PathLike | Sequence[PathLike] | None = None,
+    overwrite: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
     """Runs `nemo-like train`, and returns what it writes to report.json.
 
     Settings are `"key=value"` strings, mappings with dotted or nested keys, or keywords. They outrank those
-    in the YAML file `config`. The same call again continues the run, or returns its report if it finished.
-    A run that continues keeps the settings that it learns with, where the call leaves them out.
+    in the YAML file or files `config`. The same call again continues the run, or returns its report if it
+    finished. A run that continues keeps the settings that it learns with, where the call leaves them out.
+    With `overwrite`, a run that differs from the one in `out` starts afresh in its place.
     """
-    layers = [{} if config is None else read_config_file(Path(config).expanduser()), *overrides, settings]
+    named = [config] if isinstance(config, str | os.PathLike) else config or []
+    files = [Path(path).expanduser() for path in named]
     with lightning_session():
-        command = Command(*layers)
+        command = Command(*map(read_config_file, files), *overrides, settings)
         folder = RunFolder(Path(str(command.out or command.settings().out)).expanduser())
+        if not overwrite:
+            folder.require_ours()
         record = folder.read_record()
-        composed, options, trial = _settle(command, record)
+        # A run that may be replaced passes nothing on.
+        earlier = None if overwrite else record
+        composed, options, trial = _settle(command, earlier)
         require_logger(composed.logger.name)
         if record is None:
             folder.require_writable()
-        prepared = prepare(composed, trial.strategy.root_device, folder.labels)
-        report = _Run(prepared, folder, record, options, trial).carry_out()
+        labels, is_unsifted = (folder.labels, earlier["is_unsifted"]) if earlier else (None, False)
+        prepared = prepare(composed, trial.strategy.root_device, labels, is_unsifted=is_unsifted)
+        is_resumed = record is not None
+        if overwrite and record is not None:
+            is_resumed = folder.has_state() and is_same_run(record, prepared.identity)
+        if not is_resumed:
+            folder.require_no_input(itertools.chain(files, prepared.files()))
+        report = _Run(prepared, folder, record, options, trial, is_resumed=is_resumed).carry_out()
     if is_first_process():
         print("\n".join(map(printable, reporting.describe(report, folder.path))), flush=True)
     return report
@@ -72,15 +91,19 @@ class _Run:
         self,
         prepared: Prepared,
         folder: RunFolder,
-        record: dict[str, Any] | None,
+        found: dict[str, Any] | None,
         options: dict[str, Any],
         trial: Trainer,
+        *,
+        is_resumed: bool,
     ) -> None:
-        self.prepared, self.folder, self.record = prepared, folder, record
+        """`found` is the record of the run in `folder`, which is either resumed or replaced."""
+        self.prepared, self.folder, self.found = prepared, folder, found
+        self.record = record = found if is_resumed else None
         self.settings, self.module, self.data = prepared.settings, prepared.module, prepared.data
         self.options, self.trial = options, trial
-        if record is not None and (found := differences(record, prepared.identity)):
-            raise self._another_run(found)
+        if record is not None and (changes := differences(record, prepared.identity)):
+            raise self._another_run(changes)
         self.pace = self._first_pace()
         self.lock = RunLock(folder.path)
         checkpoint = self.settings.checkpoint
@@ -100,7 +123,7 @@ class _Run:
     def _another_run(self, found: list[str]) -> InputError:
         return InputError(
             f"{self.folder.path} holds another run: {'; '.join(found)}. "
-            "Set out to a new folder, or repeat that run's command to continue it."
+            "Set out to a new folder, repeat that run's command to continue it, or add --overwrite."
         )
 
     def _first_pace(self) -> dict[str, Any]:
@@ -206,9 +229,12 @@ class _Run:
                 optim=dataclasses.replace(settings.optim, lr=self.module.lr),
                 trainer=self.options | {"max_epochs": self.max_epochs},
             )
-            kept = {"pace": self.pace, "max_time": self.options.get("max_time")}
+            kept: dict[str, Any] = {"pace": self.pace, "max_time": self.options.get("max_time")}
+            kept["has_trained"] = self.record is not None
+            if self.record is None:
+                self.folder.clear()
             self.folder.start(self.prepared.identity | kept, resolved)
-            self.prepared.course.store.keep()
+            self.prepared.course.store.keep(self.folder.labels)
             self.tracker.start(resolved, is_resumed=self.resumed_step >= 0)
             self.folder.metrics.rewind(self.resumed_step, history[-1]["step"] if history else -1)
             if data.held_out_by:
@@ -223,6 +249,7 @@ class _Run:
             self.folder.metrics.sync()
         trainer.save_checkpoint(self.folder.checkpoints.last, weights_only=False)
         if trainer.is_global_zero:
+            self.folder.note_trained()
             self.keeper.prune()
         self.meters.resume_clock()
 
@@ -237,7 +264,7 @@ class _Run:
             return -1
         if (checkpoint := self.folder.checkpoints.read_newest()) is None:
             raise InputError(
-                f"The run in {self.folder.path} has no checkpoint left, so it cannot be extended. "
+                f"The run in {self.folder.path} has no checkpoint left, so it cannot continue. "
                 f"Start a new one from its model: set model.pretrained={self.folder.path}, and another out."
             )
         self.keeper.load_state_dict(checkpoint["callbacks"][self.keeper.state_key])
@@ -262,7 +289,7 @@ class _Run:
             if self.trial.is_global_zero:
                 stack.enter_context(self.lock)
                 stack.enter_context(self.tracker)
-                if folder.read_record() != self.record:
+                if folder.read_record() != self.found:
                     raise InputError(f"Another run wrote to {folder.path} while this one started. Try again.")
             self.resumed_step = self._resume()
             is_fresh = self.resumed_step < 0

@@ -78,7 +78,9 @@ class _Reader:
                 except InputError as error:
                     self._problems.append(Problem(row.where, str(error)))
                     continue
-                if not isinstance(tokens, str):
+                if isinstance(tokens, str):
+                    self._corpus.count_filtered(row, tokens)
+                else:
                     num_barren, length = 0, len(tokens.prompted_transcript)
                     yield row, length, length - len(tokens.prompt)
             if num_barren > 2 * part.source.num_shards:

@@ -56,6 +56,7 @@ class DataSettings:
     replay_ratio: float | None
     style: str
     join_share: float
+    screen: bool
     general: Any
     language: str | None
     codec: str | None

@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
 from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from pathlib import Path
@@ -15,7 +14,7 @@ from lhotse.cut import Cut
 
 from nemo_like.data.cuts import audio_sources, is_tokenized, slots_of, text_of, where_is
 from nemo_like.data.dataset import Tokens
-from nemo_like.data.members import split_source
+from nemo_like.data.overlap import sample_file
 from nemo_like.errors import InputError, require_at_least
 from nemo_like.files import to_json, write_json
 from nemo_like.model import Model
@@ -23,7 +22,6 @@ from nemo_like.text.normalizers import has_case_or_punctuation
 
 # `num_tokens` is 0 for a row that is not used. `sound` is a hash of a row's audio.
 COLUMNS = np.dtype([("num_tokens", "i4"), ("num_targets", "i4"), ("sound", "u8")])
-_SAMPLED_BYTES = 2_048
 
 
 @dataclass(frozen=True)
@@ -53,6 +51,7 @@ class Facts:
 
     # Each unusable row's place, and the reason.
     problems: dict[str, str] = field(default_factory=dict)
+    # By the filter, or the scored set, that leaves them out.
     filtered: Counter[str] = field(default_factory=Counter)
     answer_tokens: Counter[str] = field(default_factory=Counter)
     first_tokens: Counter[str] = field(default_factory=Counter)
@@ -114,23 +113,7 @@ class Survey:
         return cls(np.load(folder / "columns.npy", mmap_mode="r"), facts, stored["digests"])
 
 
-def _sample_file(source: str) -> tuple[int, bytes] | None:
-    """Its size, and a few stretches of it. They tell edited copies apart without reading whole files."""
-    path, member = split_source(source)
-    with ExitStack() as stack:
-        try:
-            file = stack.enter_context(path.open("rb", buffering=0))
-        except OSError:
-            return None
-        offset, size = member or (0, file.seek(0, 2))
-        content = b""
-        for start in (size // 4, size // 2, 3 * size // 4):
-            file.seek(offset + start)
-            content += file.read(min(_SAMPLED_BYTES, size - start))
-    return size, hashlib.sha256(content).digest()
-
-
-def _sampled_files(cut: Cut, sample: Callable[[str], Any] = _sample_file) -> list[tuple[int, bytes]]:
+def _sampled_files(cut: Cut, sample: Callable[[str], Any]) -> list[tuple[int, bytes]]:
     return list(filter(None, (sample(s.source) for s in audio_sources(cut) if s.type == "file")))
 
 
@@ -141,11 +124,6 @@ def _sound(cut: Cut, files: list[tuple[int, bytes]]) -> bytes:
     return sound.digest()
 
 
-def sound_of(cut: Cut) -> int:
-    """As in the `sound` column."""
-    return int.from_bytes(_sound(cut, _sampled_files(cut))[:8])
-
-
 def content_of(cut: Cut) -> str:
     """Stands for the cut's recording, under any name."""
     digest = hashlib.sha256()
@@ -153,7 +131,7 @@ def content_of(cut: Cut) -> str:
         digest.update(
             source.source
             if source.type == "memory"
-            else repr(_sample_file(source.source) or source.source).encode()
+            else repr(sample_file(source.source) or source.source).encode()
         )
     return digest.hexdigest()
 
@@ -166,7 +144,7 @@ def survey_rows(model: Model, rows: Iterable[Any], screen: Callable[[Any], Token
     """`screen` gives a row's tokens or the filter that leaves it out, or raises InputError."""
     columns, facts = [], Facts()
     digested = {name: bytearray() for name in ("all", "text", "audio")}
-    sample_file = lru_cache(64)(_sample_file)
+    sample = lru_cache(64)(sample_file)
     for row in rows:
         columns.append((0, 0, 0))
         try:
@@ -179,7 +157,7 @@ def survey_rows(model: Model, rows: Iterable[Any], screen: Callable[[Any], Token
             continue
         cut, sequence = row.cut, tokens.prompted_transcript
         facts.note(model, cut, tokens)
-        files = _sampled_files(cut, sample_file)
+        files = _sampled_files(cut, sample)
         sound = _sound(cut, files)
         columns[-1] = (len(sequence), len(sequence) - len(tokens.prompt), int.from_bytes(sound[:8]))
         digested["all"] += repr((round(cut.duration, 2), [size for size, _ in files], sequence)).encode()

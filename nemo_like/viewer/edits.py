@@ -136,8 +136,7 @@ class Edits:
                 write_lines(self.path, (to_json({"format_version": FORMAT_VERSION} | vars(e)) for e in kept))
             except OSError as error:
                 raise InputError(
-                    f"The edit was not saved: {self.path} cannot be written ({error.strerror}). "
-                    "Mend that, or give another file with --edits."
+                    f"The edit was not saved: {error} Or give another file with --edits."
                 ) from None
             self._adopt(kept)
             self._stamp = self._stamp_now()

@@ -36,7 +36,8 @@ def open_corpora(sources: Sequence[Data], language: str | None, edits: PathLike 
     for spec in map(parse_source, sources):
         splits = [name.strip() for name in spec.split.split(",")] if spec.split else [None]
         specs += [
-            dataclasses.replace(spec, split=split, language=language or spec.language) for split in splits
+            dataclasses.replace(spec, split=split, language=language or spec.language, is_unsifted=True)
+            for split in splits
         ]
     if not specs:
         raise InputError("There is nothing to view. Give a manifest, a folder or another source.")

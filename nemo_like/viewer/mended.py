@@ -12,11 +12,13 @@ from typing import Any
 from lhotse import SupervisionSegment
 from lhotse.cut import Cut
 
-from nemo_like.data.checks.good_rows import good_rows_file
+from nemo_like.data.checks.good_rows import rows_file
 from nemo_like.data.cuts import TOKEN_FIELDS, WHERE_FIELD, leaves
 from nemo_like.data.rows import Row
 from nemo_like.data.sources.lhotse_cuts import is_cut
 from nemo_like.errors import InputError
+from nemo_like.files import WriteError
+from nemo_like.overwriting import Outputs
 from nemo_like.viewer.corpus import Corpus
 from nemo_like.viewer.entries import stored_cues
 
@@ -111,7 +113,7 @@ def write_mended(corpus: Corpus, path: Path) -> Generator[Written, None, None]:
     """Yields the counts as it goes. The file appears only when it is whole."""
     corpus.edits.anchor()
     written, reported = Written(path, num_unused_edits=len(corpus.edits)), time.monotonic()
-    with good_rows_file(path, [corpus.source]) as write:
+    with rows_file(Outputs("view"), path) as write:
         for number, record in corpus.records():
             if time.monotonic() > reported + _SECONDS_BETWEEN_REPORTS:
                 yield written
@@ -123,7 +125,9 @@ def write_mended(corpus: Corpus, path: Path) -> Generator[Written, None, None]:
                 continue
             row, text = corpus.source.resolve(record), edit.text if edit else None
             try:
-                write(_mended(row, text), True)
+                write(_mended(row, text))
+            except WriteError:
+                raise
             except InputError as error:
                 written.num_lost += 1
                 written.first_loss = written.first_loss or f"{row.where}: {error}"

@@ -82,7 +82,7 @@ def test_requests_that_cannot_be_carried_out_exit_2_in_one_line(cli, tiny, manif
         (["transcribe", tiny, manifest, "--output", manifest / "a.txt"], "cannot be written"),
         (["evaluate", tiny, manifest, "--output", manifest], "is also an input"),
         (["evaluate", tiny, manifest, "--terms", tmp_path / "gone.txt"], "does not exist"),
-        (["export", tiny, tmp_path, "--to", "transformers"], "already holds"),
+        (["export", tiny, tmp_path, "--to", "transformers"], "is not empty"),
         (["train", "out=x"], "model.pretrained and data.train must be set"),
     ):
         code, out, err = cli(*arguments)

@@ -183,6 +183,7 @@ def test_a_corpus_of_tokens_is_transcribed_like_its_sound_and_trained_on(tiny_mi
     assert (code, [json.loads(line)["pred_text"] for line in out.splitlines()]) == (0, expected)
 
     settings = {"model.pretrained": tiny, "data.train": manifest, "data.val": manifest, "data.codec": folder}
-    report = nemo_like.train(settings, {"data.test": manifest}, "trainer.max_steps=2", out=tmp_path / "run")
-    assert report["test"]["after"]["num_utterances"] == len(rows)
+    test = write_rows(tmp_path / "test.jsonl", rows[:1])
+    report = nemo_like.train(settings, {"data.test": test}, "trainer.max_steps=2", out=tmp_path / "run")
+    assert report["test"]["after"]["num_utterances"] == 1 and report["filtered"] == {"data.test": 1}
     assert (tmp_path / "run" / "model" / "model.safetensors").exists()

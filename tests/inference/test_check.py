@@ -50,7 +50,7 @@ def test_each_planted_fault_is_named_and_nothing_else(tmp_path, cli):
         ("unreadable_audio", {"audio_filepath": "page.wav"}),
         ("unreadable_audio", {"audio_filepath": "nan.wav"}),
         ("silent_audio", {"audio_filepath": "silent.wav"}),
-        ("silent_audio", {"audio_filepath": "opposed.wav"}),
+        (None, {"audio_filepath": "opposed.wav"}),
         ("past_end", {"duration": 3}),
         ("past_end", {"duration": 1.9}),
         ("past_end", {"offset": 2}),
@@ -85,7 +85,7 @@ def test_each_planted_fault_is_named_and_nothing_else(tmp_path, cli):
     assert code == 1 and kinds_by_row(report) == expected | {1: {"no_style"}}
     assert [found["audio_filepath"] for found in report["findings"][:2]] == ["one.wav", "gone.wav"]
     again = nemo_like.check(good)
-    assert again["num_errors"] == 0 and again["num_rows"] == report["num_good_rows"] == len(rows) - 15
+    assert again["num_errors"] == 0 and again["num_rows"] == report["num_good_rows"] == len(rows) - 14
 
 
 def encode(path, codec, seconds):

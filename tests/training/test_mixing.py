@@ -68,7 +68,8 @@ def test_sources_are_drawn_by_weight_or_by_size(model, sources, weights, tempera
 
 def test_each_source_is_reported_and_overlap_is_named(train, sources, tiny, tmp_path, capsys, caplog):
     listed = [{"path": sources[0], "name": "calls", "weight": 1}, {"path": sources[1], "weight": 1}]
-    report = train({"data.train": listed, "data.val": listed, "data.test": listed}, "trainer.max_epochs=1")
+    scored = {"data.val": listed, "data.test": listed, "data.screen": False}
+    report = train({"data.train": listed}, scored, "trainer.max_epochs=1")
     for scores in (report["validation"]["before"], report["test"]["before"]):
         assert scores["num_utterances"] == 40
         for name, path in zip(("calls", "large"), sources, strict=True):
@@ -80,7 +81,7 @@ def test_each_source_is_reported_and_overlap_is_named(train, sources, tiny, tmp_
     )
     assert "calls" in capsys.readouterr().out and f"40 their audio (first {sources[0]} row 1)" in caplog.text
     with pytest.raises(InputError, match="its sources' weights changed"):
-        train({"data.train": [listed[0] | {"weight": 2}, listed[1]], "data.val": listed, "data.test": listed})
+        train({"data.train": [listed[0] | {"weight": 2}, listed[1]]}, scored)
 
 
 def test_only_what_is_shared_is_warned_of(model, tmp_path, caplog):

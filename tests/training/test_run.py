@@ -6,7 +6,16 @@ import pytest
 import nemo_like
 from nemo_like import InputError
 from nemo_like.training.module import SpeechModule
-from tests.helpers import make_rows, read_jsonl, read_metrics, same_weights, sound, write_rows, write_wav
+from tests.helpers import (
+    held_out_manifest,
+    make_rows,
+    read_jsonl,
+    read_metrics,
+    same_weights,
+    sound,
+    write_rows,
+    write_wav,
+)
 
 
 @pytest.fixture
@@ -31,7 +40,7 @@ def learnt(tiny, tmp_path_factory):
     settings = {
         "model.pretrained": tiny,
         "data.train": manifest,
-        "data.test": manifest,
+        "data.test": held_out_manifest(folder),
         "out": folder / "run",
     }
     settings |= {

@@ -1,7 +1,7 @@
 """What `check` can find without a model: in one row, and across rows."""
 
 from nemo_like.data.checks.findings import KINDS, Finding
-from nemo_like.data.checks.single import Examined, examine
+from nemo_like.data.checks.single import Examined, examine, require_usable
 from nemo_like.data.checks.survey import Survey
 
-__all__ = ["KINDS", "Examined", "Finding", "Survey", "examine"]
+__all__ = ["KINDS", "Examined", "Finding", "Survey", "examine", "require_usable"]

@@ -4,16 +4,17 @@ from dataclasses import dataclass
 
 from nemo_like.data.rows import Row
 
-_ERRORS = (
+ERRORS = (
     *("bad_row", "missing_audio", "empty_audio", "unreadable_audio", "cut_off_audio", "silent_audio"),
     *("past_end", "missing_text", "too_much_text", "too_long", "unknown_language", "command"),
+    "cut_off_speech",
 )
 _WARNINGS = (
     *("short_duration", "long_duration", "clipping", "empty_text", "untimed_text", "duplicate"),
     *("mixed_casing", "unicode_form", "rare_character", "unknown_character", "no_language", "poor_fit"),
     *("shared_audio", "shared_speaker", "shared_sentence", "no_style"),
 )
-KINDS = dict.fromkeys(_ERRORS, "error") | dict.fromkeys(_WARNINGS, "warning")
+KINDS = dict.fromkeys(ERRORS, "error") | dict.fromkeys(_WARNINGS, "warning")
 # A kind and a message.
 Fault = tuple[str, str]
 

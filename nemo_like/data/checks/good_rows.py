@@ -8,9 +8,10 @@ from typing import Any
 
 from nemo_like.data.cuts import WHERE_FIELD
 from nemo_like.data.rows import Row
-from nemo_like.data.sources import Source
+from nemo_like.data.sources.paths import is_media
 from nemo_like.errors import InputError
-from nemo_like.files import require_writable, staged_file, to_json
+from nemo_like.files import PathLike, staged_file, to_json
+from nemo_like.overwriting import Outputs
 
 _SUFFIXES = {b"RIFF": ".wav", b"fLaC": ".flac", b"OggS": ".ogg", b"ID3": ".mp3", b"\xff": ".mp3"}
 
@@ -49,25 +50,16 @@ def _as_manifest_row(row: Row, folder: Path) -> dict[str, Any]:
     return cut["custom"] | times | text | {"audio_filepath": cut["recording"]["sources"][0]["source"]}
 
 
-def _refuse_if_input(path: Path, inputs: Iterator[Path]) -> None:
-    if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
-        raise InputError(f"The output {path} is also an input, and would be lost. Choose another name.")
+def claim_manifest(outputs: Outputs, output: PathLike) -> None:
+    path = Path(output).expanduser()
+    if path.is_dir() or path.suffix.lower() in (".csv", ".tsv", ".gz") or is_media(path):
+        raise InputError(f"The output {path} cannot be JSON Lines. Give a file name such as good.jsonl.")
+    outputs.claim_file(path)
 
 
 @contextmanager
-def good_rows_file(path: Path, sources: list[Source]) -> Iterator[Callable[[Row, bool], None]]:
-    """Yields a function to call with every row, and whether it is good."""
-    if path.is_dir() or path.suffix.lower() in (".csv", ".tsv", ".gz"):
-        raise InputError(f"The output {path} cannot be JSON Lines. Give a file name such as good.jsonl.")
-    require_writable(path)
-    _refuse_if_input(path, (file for source in sources for file in source.files()))
-    folder, is_new = path.absolute().with_name(f"{path.stem}_audio"), not path.exists()
-    with staged_file(path) as staging, staging.open("w", encoding="utf-8", newline="\n") as file:
-
-        def add(row: Row, is_good: bool) -> None:
-            if not is_new and row.audio_path is not None:
-                _refuse_if_input(path, iter([Path(row.audio_path)]))
-            if is_good:
-                file.write(to_json(_as_manifest_row(row, folder)) + "\n")
-
-        yield add
+def rows_file(outputs: Outputs, path: Path) -> Iterator[Callable[[Row], None]]:
+    """Yields a function to call with each row to write."""
+    folder = path.absolute().with_name(f"{path.stem}_audio")
+    with outputs.file(path) as staging, staging.open("w", encoding="utf-8", newline="\n") as file:
+        yield lambda row: print(to_json(_as_manifest_row(row, folder)), file=file)

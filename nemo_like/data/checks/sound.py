@@ -21,9 +21,8 @@ _START_SECONDS = 30
 class Sound:
     # Of the samples as 16-bit numbers, so a lossless copy in another format has the same one.
     digest: int
-    # From peak to peak, with the channels mixed as a model hears them, and in the loudest channel.
+    # From peak to peak, with the channels mixed as a model hears them.
     swing: float
-    channel_swing: float
     clipped_share: float
     # Its first seconds, as a model hears them.
     start: np.ndarray
@@ -41,7 +40,7 @@ def _num_clipped(block: np.ndarray) -> int:
 def measure(cut: Cut) -> Sound:
     """Raises InputError where training would fail to load it."""
     digest = hashlib.blake2b(str(cut.sampling_rate).encode(), digest_size=8)
-    swing = channel_swing = 0.0
+    swing = 0.0
     num_clipped, num_samples, start = 0, 0, None
     for block in audio_blocks(cut):
         if start is None or not np.isfinite(block).all():
@@ -53,7 +52,6 @@ def measure(cut: Cut) -> Sound:
         mono = to_mono(block, cut.sampling_rate)
         digest.update(np.rint(mono.clip(-1, 1) * 32_768).astype(np.int32).tobytes())
         swing = max(swing, float(np.ptp(mono)))
-        channel_swing = max(channel_swing, float(np.ptp(block, axis=1).max()))
         num_clipped, num_samples = num_clipped + _num_clipped(block), num_samples + block.size
     assert start is not None
-    return Sound(int.from_bytes(digest.digest()) | 1, swing, channel_swing, num_clipped / num_samples, start)
+    return Sound(int.from_bytes(digest.digest()) | 1, swing, num_clipped / num_samples, start)

@@ -73,8 +73,10 @@ class Source:
     @property
     def purpose(self) -> str | None:
         """None if the audio is only to be heard."""
-        if self.for_training or self.for_validation:
-            return "training" if self.for_training else "validation"
+        if self.for_training or self.spec.makes_training_data:
+            return "training"
+        if self.for_validation:
+            return "validation"
         return "testing" if self.with_text else None
 
     def splits(self) -> list[str]:
@@ -98,7 +100,7 @@ class Source:
     def choose_parts(self, *, are_folders: bool) -> None:
         if (asked := self.spec.split) is not None:
             self.parts = None if asked == ALL and ALL not in self._part_sizes else {asked}
-        elif self.purpose is not None:
+        elif self.purpose is not None and not self.spec.is_unsifted:
             chosen = choose_parts(self.spec.path, self._part_sizes, self.purpose, are_folders=are_folders)
             if chosen != self._part_sizes.keys():
                 self.parts = chosen

@@ -5,13 +5,37 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
+from lhotse.lazy import LazyInfiniteApproximateMultiplexer, LazyRepeater
+
 from nemo_like.data.cuts import audio_sources, where_is
 from nemo_like.data.members import file_of
 from nemo_like.data.rows import Row
 from nemo_like.data.sources.base import Source
+from nemo_like.errors import InputError
+
+
+def _is_endless(cuts: Any) -> bool:
+    """A lazy CutSet is a tree of Lhotse's iterators, each of which holds those that it reads."""
+    if isinstance(cuts, LazyInfiniteApproximateMultiplexer):
+        return True
+    if isinstance(cuts, LazyRepeater) and cuts.times is None:
+        return True
+    held = getattr(cuts, "__dict__", {})
+    inner = [
+        *held.get("iterators", ()),
+        *(held[name] for name in ("cuts", "iterator", "source") if name in held),
+    ]
+    return (all if held.get("stop_early") else any)(map(_is_endless, inner))
 
 
 class Cuts(Source):
+    def prepare(self) -> None:
+        if _is_endless(self.spec.path):
+            raise InputError(
+                f"The CutSet {self.spec.label} never ends, so it cannot be read. Give it without repeat() or "
+                "infinite_mux(): training repeats its data itself, and mixes a list of sources by weight."
+            )
+
     def files(self) -> list[Any]:
         return []
 

@@ -172,13 +172,14 @@ class MediaFiles(Source):
         labels = parse_labels(text, str(plain[0])) if plain else None
         words = text.strip().strip("\ufeff\x1a").split() if labels is None else [cue.text for cue in labels]
         said = " ".join(words)
-        if plain and not said and not subtitles:
+        is_blank = bool(plain) and not said and not subtitles
+        if is_blank and not self.spec.is_unsifted:
             raise InputError(
                 f"{plain[0]} is empty, so it has no transcript. Write what is said in it, or list the "
                 'clip in a manifest with "text": "" if nothing is.',
                 kind="missing_text",
             )
-        fields = located.fields | {"text": said} if said else located.fields
+        fields = located.fields | {"text": said} if said or is_blank else located.fields
         row = super().make_cut(dataclasses.replace(located, fields=fields, payload=audio))
         assert row.cut is not None
         if labels:

@@ -11,6 +11,7 @@ from pathlib import Path
 from nemo_like.audio.media import MEDIA_SUFFIXES
 from nemo_like.data.members import file_of
 from nemo_like.errors import InputError
+from nemo_like.files import stamp
 
 MAX_SHARDS = 1_000_000
 # Common Voice and LJSpeech name their files without these folders.
@@ -156,8 +157,5 @@ def expand(path: Path, *, must_exist: bool = False) -> list[Path]:
     return found
 
 
-def stamps(paths: Iterable[Path]) -> Iterator[tuple[str | int, ...]]:
-    """Each file's path, and its size and time of change if it is there."""
-    for path in paths:
-        status = path.stat() if exists(path) else None
-        yield (str(path.absolute()), *((status.st_size, status.st_mtime_ns) if status else ()))
+def stamps(paths: Iterable[Path]) -> Iterator[tuple[str, object]]:
+    return ((str(path.absolute()), stamp(path)) for path in paths)

@@ -14,7 +14,7 @@ from nemo_like.audio import media
 from nemo_like.audio.media import AudioInfo
 from nemo_like.data import members
 from nemo_like.errors import InputError, first_line
-from nemo_like.files import cache_folder
+from nemo_like.files import cache_folder, stamp
 from nemo_like.progress import notice
 
 # The number is the format's version.
@@ -81,10 +81,10 @@ def _measure(source: str) -> AudioInfo:
 
 # Many rows can be segments of one recording.
 @lru_cache(maxsize=4_096)
-def _measure_once(source: str, size: int, modified: int, is_cached: bool) -> AudioInfo:
+def _measure_once(source: str, version: object, is_cached: bool) -> AudioInfo:
     if not is_cached:
         return _measure(source)
-    key = hashlib.blake2b(os.fsencode(f"{source} {size} {modified}"), digest_size=16).digest()
+    key = hashlib.blake2b(os.fsencode(f"{source} {version}"), digest_size=16).digest()
     if stored := _cache.run("SELECT rate, channels, samples FROM audio WHERE key = ?", key):
         return AudioInfo(*stored)
     info = _measure(source)
@@ -95,12 +95,10 @@ def _measure_once(source: str, size: int, modified: int, is_cached: bool) -> Aud
 
 def probe(source: str, *, has_duration: bool = False) -> AudioInfo:
     """`source` is an absolute path, or a member of the file there."""
-    try:
-        status = os.stat(members.file_of(source))  # noqa: PTH116
-    except OSError:
+    if (current := stamp(members.file_of(source))) is None:
         return _measure(source)  # It explains the failure.
     is_cached = not (has_duration and source.lower().endswith(_QUICK_SUFFIXES))
-    return _measure_once(source, status.st_size, status.st_mtime_ns, is_cached)
+    return _measure_once(source, current, is_cached)
 
 
 @lru_cache(maxsize=2)

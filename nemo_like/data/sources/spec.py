@@ -41,6 +41,11 @@ class SourceSpec:
     allow_commands: bool = False
     # Of times that are plain numbers: s, ms, or how many make a second. None goes by the columns' names.
     time_unit: str | None = None
+    # The rest is for our own commands to set.
+    # Keeps every split of a listing, and empty .txt files: the viewer shows them, and format 3 runs had them.
+    is_unsifted: bool = False
+    # Takes the split that training would.
+    makes_training_data: bool = False
 
     @property
     def label(self) -> str:
@@ -52,7 +57,8 @@ class SourceSpec:
 
 Data: TypeAlias = PathLike | CutSet | Mapping[str, Any] | SourceSpec
 
-_KEYS = [entry.name for entry in dataclasses.fields(SourceSpec)]
+_OWN_KEYS = ("is_unsifted", "makes_training_data")
+_KEYS = [entry.name for entry in dataclasses.fields(SourceSpec) if entry.name not in _OWN_KEYS]
 _TEXT_KEYS = (
     "name",
     "language",

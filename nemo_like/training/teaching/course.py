@@ -1,7 +1,7 @@
 """What a run's settings ask of the teacher: checked first, and only then labelled."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from pathlib import Path
 
@@ -43,8 +43,16 @@ def _can_join(speech: Speech, lesson: Lesson) -> bool:
 
 
 class Course:
-    def __init__(self, settings: Settings, model: Model, device: torch.device, kept_in: Path) -> None:
-        self._settings, self._model, self.store = settings, model, LabelStore(model, device, kept_in)
+    def __init__(
+        self,
+        settings: Settings,
+        model: Model,
+        device: torch.device,
+        labels: Path | None,
+        open_sources: Callable[..., Collection | None],
+    ) -> None:
+        self._settings, self._model, self.store = settings, model, LabelStore(model, device, labels)
+        self._open_sources = open_sources
         self.problems: dict[str, list[Problem]] = {}
         data, is_distilled = settings.data, settings.teacher.labels_train
         if is_distilled and (model.window != "full" or "full" not in model.network.encoder.windows):
@@ -72,9 +80,8 @@ class Course:
 
     def _open(self, name: str, language: str | None) -> Speech | None:
         settings = self._settings
-        if (sources := getattr(settings.data, name)) is None:
+        if (collection := self._open_sources(name, needs_text=False)) is None:
             return None
-        collection = Collection.open(f"data.{name}", sources, settings.data.codec, needs_text=False)
         speech = Speech(
             collection, self._model, language, max_hours=settings.teacher.max_hours, seed=settings.seed
         )
@@ -155,6 +162,13 @@ class Course:
         if settings.data.replay == SHIPPED:
             return shipped_replay(self.store, train_seconds, ratio, settings.seed, settings.teacher.max_hours)
         return None
+
+    def collections(self) -> list[Collection]:
+        return [s.collection for s in (self._replay, self._general, self._train, self._val) if s is not None]
+
+    def prompts(self) -> dict[str, str]:
+        """A digest of what the rows of each setting ask of the teacher."""
+        return {s.setting: s.prompts() for s in (self._replay, self._train, self._val) if s is not None}
 
     def student_seconds(self) -> float | None:
         """Of the speech that a student learns from, before it is cropped or joined."""

@@ -17,6 +17,7 @@ from torch import Tensor
 from nemo_like.data.cuts import composed, in_time_order, is_tokenized, slots_of, text_of, with_styled_texts
 from nemo_like.data.dataset import collate, tokenize
 from nemo_like.data.loading import load_each
+from nemo_like.data.overlap import digest_audio
 from nemo_like.data.parallel import chunked
 from nemo_like.data.rows import Row
 from nemo_like.decoding.search import search
@@ -26,7 +27,7 @@ from nemo_like.inference.listening import decoding
 from nemo_like.inference.preparing import prepare
 from nemo_like.inference.transcriber import default_batch_size
 from nemo_like.model import Model
-from nemo_like.nn.sampled_window import SAMPLED, can_sample
+from nemo_like.nn.sampled_window import cheapest_like
 from nemo_like.progress import Progress
 from nemo_like.text.protocols import TIMED_SLOT, Slots, Tokenizer
 from nemo_like.text.style import bare_words, casings, has_case, is_bare, is_bare_corpus
@@ -136,7 +137,7 @@ def _restyled_batch(model: Model, cuts: Sequence[Cut], audio: Sequence[np.ndarra
         for own, given in zip(words, slots, strict=True)
     ]
     samples, lengths = (tensor.to(model.device) for tensor in collate(audio, 0.0, torch.float32))
-    window = SAMPLED if model.window == "full" and can_sample(model.network.encoder) else model.window
+    window = cheapest_like(model.network.encoder, model.window)
     found = search(
         model.network.decoder,
         model.network.listen(samples, lengths, window),
@@ -229,7 +230,8 @@ class Restyling:
             write_lines(folder / _FILE, [to_json(content)])
 
         digests, places = corpus.survey.digests, np.searchsorted(corpus.usable, chosen).tolist()
-        path = store.folder(["styles", digests["text"], digests["audio"], places], label) / _FILE
+        question = ["styles", digests["text"], digests["audio"], places]
+        path = store.folder(question, lambda: digest_audio(map(cuts.get, chosen)), label) / _FILE
         with reading(path):
             stored = json.loads(path.read_bytes())
             require_version(stored, FORMAT_VERSION, path)

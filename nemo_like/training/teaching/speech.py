@@ -12,6 +12,7 @@ from lhotse.cut import Cut
 from nemo_like.data.caching import digest_of
 from nemo_like.data.collection import Collection
 from nemo_like.data.cuts import TOKEN_FIELDS, WHERE_FIELD, slots_of, text_of, with_fields, without_text
+from nemo_like.data.overlap import AudioIndex, digest_audio
 from nemo_like.data.rows import Row
 from nemo_like.data.screening import require_decodable
 from nemo_like.data.split import hold_out
@@ -50,6 +51,7 @@ class Speech:
         self, collection: Collection, model: Model, language: str | None, *, max_hours: float, seed: int
     ) -> None:
         self.collection, self.setting, self.language = collection, collection.setting, language
+        self._prompt = model.prompt
         durations = np.asarray(collection.column("duration"))
         self.problems = [
             Problem(row.where, row.problem or "it has no sound. Remove it.")
@@ -134,17 +136,21 @@ class Speech:
 
         return digest_of([list(map(described, clips)) for clips in (self.clips, self.held_out)])
 
+    def prompts(self) -> str:
+        """A digest of all that its rows ask of the model, such as `pnc` or `task`."""
+        asked = (self._prompt.resolve(self.slots(number)) for number in self._contents)
+        names = ("source_lang", "target_lang", *self._prompt.slots)
+        return digest_of([[slots.get(name) for name in names] for slots in asked])
+
+    def audio_digest(self) -> str:
+        return digest_audio(map(self._whole, self._contents))
+
     def refuse_overlap(self, others: Iterable[Row], setting: str, remedy: str) -> None:
         """Copies of a file, and segments of one recording, count too."""
-        heard = defaultdict(list)
+        index = AudioIndex(others)
         for clip in (*self.clips, *self.held_out):
-            content, start = self._contents[clip.row]
-            heard[content].append((start + clip.offset, clip))
-        for row in others:
-            for start, clip in heard.get(content_of(row.cut), ()) if row.cut is not None else ():
-                assert row.cut is not None
-                if min(start + clip.duration, row.cut.end) - max(start, row.cut.start) > 0.05:
-                    raise InputError(
-                        f"{self.setting} overlaps {setting}, which would flatter the model: "
-                        f"{self.where(clip)} has the audio of {row.where}. {remedy}"
-                    )
+            if where := index.find(self.sound(clip)):
+                raise InputError(
+                    f"{self.setting} overlaps {setting}, which would flatter the model: "
+                    f"{self.where(clip)} has the audio of {where}. {remedy}"
+                )

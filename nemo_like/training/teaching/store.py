@@ -16,20 +16,26 @@ _REVISION = 2
 
 
 class LabelStore:
-    """`model` labels on `device`. Labels differ a little by processor, so those `kept_in` come first."""
+    """`model` labels on `device`. Labels differ a little by processor, so a run's `own` come first."""
 
-    def __init__(self, model: Model, device: torch.device, kept_in: Path | None = None) -> None:
-        self.model, self.device, self._kept_in = model, device, kept_in
+    def __init__(self, model: Model, device: torch.device, own: Path | None = None) -> None:
+        self.model, self.device, self._own = model, device, own
         self._cached: dict[str, Path] = {}
 
-    def folder(self, question: Sequence[object], label: Callable[[Path], None]) -> Path:
-        """The one that `label` fills. `question` stands for the speech and what is asked of it."""
+    def folder(
+        self, question: Sequence[object], details: Callable[[], object], label: Callable[[Path], None]
+    ) -> Path:
+        """The one that `label` fills.
+
+        `question` tells apart the labels of one run. The cache serves all runs, so it also needs the
+        `details`: everything else that the labels depend on.
+        """
         model = self.model
         tokenizer = hashlib.sha256(b"".join(model.tokenizer.files().values())).hexdigest()
         decodes = [model.window, model.suppressed_tokens, model.suppressed_first_tokens]
         key = digest_of([model.digest(), tokenizer, decodes, *question])
-        if self._kept_in is not None and (self._kept_in / key).is_dir():
-            return self._kept_in / key
+        if self._own is not None and (self._own / key).is_dir():
+            return self._own / key
 
         def build(folder: Path) -> None:
             home = model.device
@@ -37,14 +43,14 @@ class LabelStore:
             label(folder)
             model.network.to(home)
 
-        self._cached[key] = cached_folder(["labels", _REVISION, key], build)
+        self._cached[key] = cached_folder(
+            ["labels", _REVISION, key, model.prompt.settings(), details()], build
+        )
         return self._cached[key]
 
-    def keep(self) -> None:
-        """Copies what came from the cache into the run."""
-        assert self._kept_in is not None
+    def keep(self, labels: Path) -> None:
+        """Copies what came from the cache into a run's folder of them."""
         for key, folder in self._cached.items():
-            if not (self._kept_in / key).exists():
-                with staged_folder(self._kept_in / key) as staging:
-                    for file in folder.iterdir():
-                        shutil.copyfile(file, staging / file.name)
+            with staged_folder(labels / key) as staging:
+                for file in folder.iterdir():
+                    shutil.copyfile(file, staging / file.name)

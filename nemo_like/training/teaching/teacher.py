@@ -25,7 +25,7 @@ from nemo_like.inference.transcriber import default_batch_size
 from nemo_like.model import Model
 from nemo_like.nn.cache import CrossCache
 from nemo_like.nn.distillation import SoftTargets, soften, summed_divergence
-from nemo_like.nn.sampled_window import SAMPLED, can_sample
+from nemo_like.nn.sampled_window import SAMPLED, cheapest_like
 from nemo_like.progress import Progress, counted, notice, warn
 from nemo_like.text.protocols import TIMED_SLOT, PromptFormat, Slots
 from nemo_like.text.whisper_prompt import WhisperPrompt
@@ -227,7 +227,10 @@ def _label(
     teacher, generator = _Teacher(model, speech), np.random.default_rng(seed)
     taught: list[Taught] = []
     problems: dict[str, str] = {}
-    num_dropped, may_sample = 0, model.window == "full" and can_sample(model.network.encoder) and not is_exact
+    num_dropped, may_sample = (
+        0,
+        cheapest_like(model.network.encoder, model.window) == SAMPLED and not is_exact,
+    )
     with decoding(model, "auto"), Progress(f"Labelling {speech.setting}", len(clips)) as progress:
         for some in chunked(clips, _CLIPS_AT_ONCE):
             heard = list(_read(speech, some, model.network.encoder.max_samples, problems))
@@ -274,4 +277,7 @@ def lessons_for(
     def label(folder: Path) -> None:
         _label(folder, store.model, speech, clips, plan, seed, is_exact=is_exact, may_fail=may_fail)
 
-    return Lessons(store.folder([speech.digest(), plan.__name__, seed], label))
+    def details() -> list[object]:
+        return [speech.prompts(), speech.audio_digest(), clips, is_exact]
+
+    return Lessons(store.folder([speech.digest(), plan.__name__, seed], details, label))

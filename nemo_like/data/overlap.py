@@ -1,0 +1,150 @@
+"""Finds audio that two sets share: an overlapping stretch of one file or of its copy, or the same samples."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from lhotse import AudioSource
+from lhotse.cut import Cut
+
+from nemo_like.data.caching import digest_of
+from nemo_like.data.cuts import audio_sources, leaves, text_of
+from nemo_like.data.identity import sentence_hash
+from nemo_like.data.loading import load_audio
+from nemo_like.data.members import split_source
+from nemo_like.data.rows import Row
+from nemo_like.errors import InputError
+
+_SAMPLED_BYTES, _BLOCK_BYTES = 2_048, 1 << 20
+# Times are rounded, so neighbouring segments may overlap by this much.
+_SLACK_SECONDS = 0.05
+
+# A path, or a file's bytes.
+Audio = str | bytes
+
+
+def _read(audio: Audio, spans: Callable[[int], Iterable[tuple[int, int]]]) -> tuple[int, bytes] | None:
+    """The size of the file, and a digest of those `spans` of it. None if it cannot be read."""
+    digest = hashlib.sha256()
+    if isinstance(audio, bytes):
+        for start, count in spans(len(audio)):
+            digest.update(audio[start : start + count])
+        return len(audio), digest.digest()
+    path, member = split_source(audio)
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context(path.open("rb", buffering=0))
+        except OSError:
+            return None
+        offset, size = member or (0, file.seek(0, 2))
+        for start, count in spans(size):
+            file.seek(offset + start)
+            digest.update(file.read(min(count, size - start)))
+    return size, digest.digest()
+
+
+def sample_file(audio: Audio) -> tuple[int, bytes] | None:
+    """Its size, and a digest of a few stretches. They tell most files apart without reading them whole."""
+    return _read(audio, lambda size: [(size * quarter // 4, _SAMPLED_BYTES) for quarter in (1, 2, 3)])
+
+
+def digest_file(audio: Audio) -> tuple[int, bytes] | None:
+    return _read(audio, lambda size: ((start, _BLOCK_BYTES) for start in range(0, size, _BLOCK_BYTES)))
+
+
+def digest_audio(cuts: Iterable[Cut]) -> str:
+    """Of every byte of their files, wherever those lie."""
+    files = dict.fromkeys(source.source for cut in cuts for source in audio_sources(cut))
+    return digest_of([digest_file(audio) for audio in files])
+
+
+def _digest_samples(cut: Cut) -> bytes | None:
+    """As 16-bit numbers, so that a copy in another lossless format has the same one."""
+    try:
+        samples = np.rint(load_audio(cut) * 32_768).clip(-32_768, 32_767)
+    except InputError:
+        return None
+    return hashlib.sha256(samples.astype(np.int16).tobytes()).digest()
+
+
+class _Stretch(NamedTuple):
+    audio: Audio
+    start: float
+    end: float
+    # Of the file. The two sides of a call are different speech.
+    channels: frozenset[int]
+
+    def meets(self, other: "_Stretch") -> bool:
+        shared = min(self.end, other.end) - max(self.start, other.start)
+        return shared > _SLACK_SECONDS and bool(self.channels & other.channels)
+
+
+def _stretch(leaf: Cut, source: AudioSource) -> _Stretch:
+    used = np.atleast_1d(leaf.channel).tolist()
+    channels = frozenset(place for place, channel in enumerate(source.channels) if channel in used)
+    return _Stretch(source.source, leaf.start, leaf.end, channels)
+
+
+def _stretches(cut: Cut) -> list[_Stretch]:
+    """The noise that is mixed into a cut has no text, and many cuts may share it."""
+    spoken = [leaf for leaf in leaves(cut) if leaf.supervisions] or leaves(cut)
+    return [_stretch(leaf, source) for leaf in spoken for source in audio_sources(leaf)]
+
+
+def _length(cut: Cut) -> int:
+    return round(cut.duration * 1_000)
+
+
+class AudioIndex:
+    """The audio of some rows, in which that of other rows is looked up."""
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self._sample, self._digest = lru_cache(64)(sample_file), lru_cache(4_096)(digest_file)
+        self._by_file: dict[tuple[int, bytes], list[tuple[_Stretch, str]]] = defaultdict(list)
+        # By milliseconds and sentence, so that only likely copies are decoded. A row with no text has 0.
+        self._by_clip: dict[tuple[int, int], list[tuple[Cut, str]]] = defaultdict(list)
+        self._decoded: dict[tuple[int, int], dict[bytes | None, str]] = {}
+        for row in rows:
+            if (cut := row.cut) is None:
+                continue
+            self._by_clip[_length(cut), sentence_hash(text_of(cut) or "")].append((cut, row.where))
+            for stretch in _stretches(cut):
+                if (sample := self._sample(stretch.audio)) is not None:
+                    self._by_file[sample].append((stretch, row.where))
+
+    @cached_property
+    def key(self) -> str:
+        """It changes whenever an answer could."""
+        stretches = (stretch for listed in self._by_file.values() for stretch, _ in listed)
+        places = [(self._digest(audio), start, end, sorted(used)) for audio, start, end, used in stretches]
+        return digest_of([places, list(self._by_clip)])
+
+    def _in_same_file(self, stretch: _Stretch) -> str | None:
+        sample = self._sample(stretch.audio)
+        for other, where in self._by_file.get(sample, ()) if sample else ():
+            # Clips that were padded with silence have the same sample.
+            if stretch.meets(other) and (
+                other.audio == stretch.audio or self._digest(other.audio) == self._digest(stretch.audio)
+            ):
+                return where
+        return None
+
+    def _with_same_samples(self, cut: Cut) -> str | None:
+        length, sentences = _length(cut), {sentence_hash(text_of(cut) or ""), 0}
+        near = ((length + shift, sentence) for shift in (0, -1, 1) for sentence in sentences)
+        keys = [key for key in near if key in self._by_clip]
+        if not keys or (samples := _digest_samples(cut)) is None:
+            return None
+        for key in keys:
+            if key not in self._decoded:
+                self._decoded[key] = {_digest_samples(other): where for other, where in self._by_clip[key]}
+        return next((self._decoded[key][samples] for key in keys if samples in self._decoded[key]), None)
+
+    def find(self, cut: Cut) -> str | None:
+        """The place of a row that has some of this cut's audio."""
+        found = next(filter(None, map(self._in_same_file, _stretches(cut))), None)
+        return found or self._with_same_samples(cut)
