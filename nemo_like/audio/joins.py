@@ -1,7 +1,7 @@
 """Finds where files that were joined end to end begin, as `cat` and recorders of streams leave them.
 
-Decoders stop at the end of the first such part without a word. A file is searched only if its header does not
-account for its size, so an ordinary one costs a small read or two.
+Decoders stop at the end of the first such part without a word. An Ogg states no size, so it is searched. Any
+other file is searched only if its header does not account for its size.
 """
 
 import io

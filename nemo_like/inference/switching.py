@@ -15,10 +15,10 @@ import numpy as np
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.activity import FRAME, SpeechDetector, runs_of
 from nemo_like.audio.windows import Window
+from nemo_like.data.parallel import chunked
 from nemo_like.inference.drafts import Draft, num_copied_words, rescored
 from nemo_like.inference.listening import Encoded, Odds, encode, language_odds, likeliest
 from nemo_like.inference.searching import Searcher
-from nemo_like.model import Model
 from nemo_like.text.protocols import Slots
 
 _FRAMES_A_SECOND = SAMPLE_RATE / FRAME
@@ -43,11 +43,13 @@ def _has_enough(is_speech: np.ndarray) -> bool:
     return bool(is_speech.sum() >= _MIN_SPEECH_SECONDS * _FRAMES_A_SECOND)
 
 
-def _slice_odds(model: Model, encoded: Encoded, edges: Sequence[float]) -> list[Odds]:
+def _slice_odds(searcher: Searcher, encoded: Encoded, edges: Sequence[float]) -> list[Odds]:
     """`edges` are in seconds."""
     places = [round(edge / encoded.frame_seconds) for edge in edges]
     slices = [Encoded(encoded.frames[a:b], encoded.frame_seconds) for a, b in itertools.pairwise(places)]
-    return language_odds(model, slices)
+    # No more at once than the batch that fits into memory.
+    batches = chunked(slices, searcher.statistics.final_batch_size or len(slices))
+    return [odds for batch in batches for odds in language_odds(searcher.model, batch)]
 
 
 def _phrase_edges(is_speech: np.ndarray) -> list[int]:
@@ -61,10 +63,10 @@ def _phrase_edges(is_speech: np.ndarray) -> list[int]:
     return sorted(edges)
 
 
-def _cuts(model: Model, window: Window, encoded: Encoded, main: str, other: str) -> list[int]:
+def _cuts(searcher: Searcher, window: Window, encoded: Encoded, main: str, other: str) -> list[int]:
     """The samples at which one language gives way to the other, and back. There may be none."""
     edges = _phrase_edges(is_speech := _is_speech(window))
-    phrases = _slice_odds(model, encoded, [min(edge / _FRAMES_A_SECOND, window.seconds) for edge in edges])
+    phrases = _slice_odds(searcher, encoded, [min(edge / _FRAMES_A_SECOND, window.seconds) for edge in edges])
     leanings = [
         np.clip(math.log((odds[other] + 1e-9) / (odds[main] + 1e-9)), -_MAX_LOG_ODDS, _MAX_LOG_ODDS)
         * is_speech[start:end].sum()
@@ -106,7 +108,7 @@ def by_language(searcher: Searcher, whole: Draft, given: Slots) -> list[Draft]:
     if window.seconds < _MIN_SPEECH_SECONDS:
         return [whole]
     edges = np.linspace(0, window.seconds, round(window.seconds / _SLICE_SECONDS) + 1).tolist()
-    slices = _slice_odds(model, whole.encoded, edges)
+    slices = _slice_odds(searcher, whole.encoded, edges)
     if all(own[present] >= _DOUBTED for own in slices):
         return [whole]
     [odds] = language_odds(model, [whole.encoded])
@@ -115,7 +117,7 @@ def by_language(searcher: Searcher, whole: Draft, given: Slots) -> list[Draft]:
     # A model is sure of no slice of a language that it lacks.
     if others and max(max(own.values()) for own in slices) >= _SURE:
         other = likeliest({code: sum(own[code] for own in others) for code in odds})
-        cuts = _cuts(model, window, whole.encoded, main, other)
+        cuts = _cuts(searcher, window, whole.encoded, main, other)
     if not cuts:
         return [_followed(searcher, whole, odds, given)]
     parts: list[Draft] = []

@@ -12,6 +12,7 @@ import torch
 
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.windows import Window
+from nemo_like.data.parallel import chunked
 from nemo_like.errors import InputError, Problem
 from nemo_like.inference.ahead import pays_to_read_ahead, read_ahead
 from nemo_like.inference.clips import Clip, Reading, language_of_silence
@@ -173,9 +174,9 @@ class _Batcher:
                 for draft in job.reading.drafts(self.searcher, window, encoded[index], guesses.get(index))
             ]
             passages: list[list[Passage]] = [[] for _ in batch]
-            solved = self.searcher.solve([draft for _, draft in drafts]) if drafts else []
-            for (index, _), parts in zip(drafts, solved, strict=True):
-                passages[index] += [passage_of(self.searcher, part) for part in parts]
+            for group in chunked(drafts, self.size):
+                for (index, _), parts in zip(group, self.searcher.solve([d for _, d in group]), strict=True):
+                    passages[index] += [passage_of(self.searcher, part) for part in parts]
             return passages
 
     def _decode_what_fits(self) -> list[list[Passage]]:
