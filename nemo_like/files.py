@@ -1,5 +1,6 @@
 """Reading text as people save it, and writing files that appear whole or not at all."""
 
+import gzip
 import io
 import json
 import os
@@ -8,18 +9,34 @@ import shutil
 import uuid
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
-from nemo_like.charsets import encoding_of, open_bytes
 from nemo_like.errors import InputError, first_line
+from nemo_like.progress import notice
 
 PathLike = str | os.PathLike[str]
 
 MAX_TEXT_CHARS = 16_000_000
 NOT_UNICODE = "the text is not valid UTF-8 or UTF-16. Save the file as UTF-8."
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_DAMAGE = (OSError, EOFError, zlib.error)
+_SAMPLE_BYTES = 1 << 14
+# ASCII, but for the zeros of UTF-16 and the escape of ISO-2022.
+_PLAIN = bytes(range(1, 0x80)).replace(b"\x1b", b"")
+# What Windows, Excel, macOS and Unix save. With all that chardet knows, short files are misread more often.
+_COMMON_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "utf-32-be", "utf-32-le"),
+    *("cp1250", "cp1252", "cp1254", "iso2022_jp_2"),
+)
+_ENCODINGS = (
+    *_COMMON_ENCODINGS,
+    *(f"cp{page}" for page in (1251, 1253, 1255, 1256, 1257, 1258, 850, 866, 874, 932, 949)),
+    *("iso8859-1", "iso8859-2", "iso8859-5", "iso8859-7", "koi8-r", "koi8-u", "mac-roman"),
+    *("big5hkscs", "euc_jis_2004", "gb18030"),
+)
+_announced: set[tuple[Path, str, str]] = set()
 
 
 def is_unicode(text: str) -> bool:
@@ -27,11 +44,74 @@ def is_unicode(text: str) -> bool:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None = None, *, has_peers: bool = False) -> Iterator[TextIO]:
+def open_bytes(path: Path) -> Iterator[Any]:
+    """Unpacked if it is gzipped, and always able to seek."""
+    try:
+        with path.open("rb") as opened:
+            file: Any = opened if opened.seekable() else io.BufferedReader(io.BytesIO(opened.read()))
+            yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist. Check the path.") from None
+    except (*_DAMAGE, UnicodeError) as error:
+        raise InputError(
+            f"{path} cannot be read ({first_line(error)}). Check that it is a whole, readable text file."
+        ) from None
+
+
+def _is_telling(content: bytes) -> bool:
+    return bool(content.translate(None, _PLAIN))
+
+
+def _telling_text(stream: Any) -> bytes:
+    """The lines and quoted strings that are not plain ASCII, however late they come. The rest misleads."""
+    sample = b""
+    with suppress(*_DAMAGE):  # Reported when the reader gets there.
+        while len(sample) < _SAMPLE_BYTES and (block := stream.read(1 << 16) + stream.readline(1 << 24)):
+            if _is_telling(block):
+                sample += b"".join(filter(_is_telling, re.findall(rb'[^\r\n"]+[\r\n"]*', block)))
+    stream.seek(0)
+    return sample
+
+
+def _detect(sample: bytes) -> str:
+    if not _is_telling(sample):
+        return "utf-8"
+    import chardet  # Slow to load, and most files have no need of it.
+
+    # An accent or two among plain letters are no word of another script.
+    known = _ENCODINGS if len(sample.translate(None, _PLAIN)) > 3 else _COMMON_ENCODINGS
+    found = chardet.detect(sample, include_encodings=known, prefer_superset=True, compat_names=False)
+    return found["encoding"] or "utf-8"  # What is not text has none. Its reader says what is wrong with it.
+
+
+def _encoding_of(stream: Any, path: Path, named: str | None) -> str:
+    if named is not None:  # It may be meant for a whole folder, in which some files say what they are.
+        own = _detect(stream.peek(256)[:256])
+        return own if own.startswith(("utf-8-sig", "utf-16", "utf-32")) else named
+    if (encoding := _detect(sample := _telling_text(stream))).startswith("utf"):
+        return encoding
+    words = [word for word in sample.decode(errors="replace").split() if not word.isascii()]
+    damaged = [word for word in words if "\ufffd" in word]
+    if 0 < 2 * len(damaged) <= len(words):  # Any one encoding would garble some of it.
+        raise InputError(
+            f"{path} is UTF-8 but for some bytes, as in {damaged[0][:40]!r}. Mend them, or leave out "
+            "their rows with --encoding utf-8 (encoding in a source's settings)."
+        )
+    if (key := (path.parent, path.suffix, encoding)) not in _announced:
+        _announced.add(key)
+        words = [word for word in sample.decode(encoding, "replace").split() if not word.isascii()]
+        notice(
+            f"{path} is not Unicode, and is read as {encoding}, which gives {' '.join(words[:5])[:60]!r}. "
+            "If that is wrong, save it as UTF-8, or pass --encoding (encoding in a source's settings)."
+        )
+    return encoding
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     """In `encoding`, or else the detected one, with any line ending. Bad bytes fail `is_unicode`."""
     with open_bytes(path) as stream:
-        encoding = encoding_of(stream, path, encoding, has_peers=has_peers)
-        yield io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")
+        yield io.TextIOWrapper(stream, _encoding_of(stream, path, encoding), errors="surrogateescape")
 
 
 def numbered_lines(file: TextIO, path: Path) -> Iterator[tuple[int, str]]:
@@ -51,8 +131,8 @@ def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
         yield line
 
 
-def read_text(path: Path, encoding: str | None = None, *, has_peers: bool = False) -> str:
-    with open_text(path, encoding, has_peers=has_peers) as file:
+def read_text(path: Path, encoding: str | None = None) -> str:
+    with open_text(path, encoding) as file:
         text = file.read(MAX_TEXT_CHARS + 1)
     if len(text) > MAX_TEXT_CHARS:
         raise InputError(f"{path} has over {MAX_TEXT_CHARS:,} characters. Check that it is the right file.")

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from nemo_like.charsets import open_bytes
 from nemo_like.data.identity import hashed, sentence_hash
 from nemo_like.data.rows import Row
 from nemo_like.data.sources.paths import named, parts_of
@@ -11,6 +10,7 @@ from nemo_like.data.sources.splits import ALL
 from nemo_like.data.sources.tables import Table
 from nemo_like.data.sources.texts import notice_once
 from nemo_like.errors import InputError
+from nemo_like.files import open_bytes
 from nemo_like.progress import counted
 
 _SPLITS = ("train", "dev", "test", "validated", "other", "invalidated")

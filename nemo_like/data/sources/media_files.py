@@ -140,7 +140,7 @@ class MediaFiles(Source):
             )
 
     def _read(self, path: Path) -> str:
-        return read_text(path, self.spec.encoding, has_peers=self.path.is_dir())
+        return read_text(path, self.spec.encoding)
 
     def records_of(self, paths: Iterable[Path]) -> Iterator[Row]:
         """The payload is the text files beside the media."""

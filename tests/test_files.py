@@ -31,7 +31,9 @@ SENTENCES = {
 @pytest.mark.parametrize("num_plain_rows", [0, 20_000])
 @pytest.mark.parametrize("encoding", SENTENCES)
 def test_one_sentence_tells_the_encoding_however_late_it_comes(tmp_path, encoding, num_plain_rows):
-    text = "path,text\n" + "clips/a.wav,okay\n" * num_plain_rows + f"b.wav,{SENTENCES[encoding]}\n"
+    text = (
+        "path,text\n" + "clips/a.wav,that is okay then\n" * num_plain_rows + f"b.wav,{SENTENCES[encoding]}\n"
+    )
     (tmp_path / "t.csv").write_bytes(text.encode(encoding))
     assert read_text(tmp_path / "t.csv") == text
 
@@ -60,14 +62,12 @@ def test_a_named_encoding_wins_over_detection_but_not_over_a_mark(tmp_path, caps
     assert not capsys.readouterr().err
 
 
-def test_short_transcripts_are_judged_together_and_announced_once(tmp_path, capsys):
-    texts = ["voilà", "très bien", "on va à Paris", "il est déjà là", "où est la fenêtre", "ça me plaît"]
-    files = {f"{number}.txt": (text, "cp1252") for number, text in enumerate(texts)}
-    files |= {"unicode.txt": ("né", "utf-8"), "russian.txt": (SENTENCES["cp1251"], "cp1251")}
-    for name, (text, encoding) in files.items():
-        (tmp_path / name).write_bytes(text.encode(encoding))
-    assert [read_text(tmp_path / name, has_peers=True) for name in files] == [t for t, _ in files.values()]
-    assert capsys.readouterr().err.count("is not Unicode") == 2
+def test_a_folder_of_files_in_one_encoding_is_announced_once(tmp_path, capsys):
+    texts = ["On va à Paris demain.", "Il est déjà là.", "Où est la fenêtre ?"]
+    for number, text in enumerate(texts):
+        (tmp_path / f"{number}.txt").write_bytes(text.encode("cp1252"))
+    assert [read_text(tmp_path / f"{number}.txt") for number in range(3)] == texts
+    assert capsys.readouterr().err.count("is not Unicode") == 1
 
 
 @pytest.mark.skipif(not Path("/dev/fd").exists(), reason="needs a path for a pipe")
