@@ -24,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--normalizer",
         default="auto",
-        help="english (Whisper's), basic (lower case, no punctuation), none, or auto: english for English "
-        "and otherwise basic",
+        help="auto (any way to write the same speech is right), english (Whisper's, as in papers), "
+        "basic (lower case, no punctuation) or none",
     )
     options.add_overwrite(parser)
     options.add_decoding(parser)

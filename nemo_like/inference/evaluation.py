@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nemo_like.data.cuts import slots_of
 from nemo_like.data.rows import Row
 from nemo_like.data.screening import require_reference
 from nemo_like.errors import InputError, Problem
@@ -14,10 +15,12 @@ from nemo_like.inference.results import Result, transcribe_rows
 from nemo_like.inference.transcriber import Clip, DecodeOptions, Transcript
 from nemo_like.model import Model
 from nemo_like.progress import warn
-from nemo_like.text.protocols import Slots
+from nemo_like.text.protocols import Slots, asks_translation
 from nemo_like.text.scoring import Utterance, score
 
 FORMAT_VERSION = 1
+# Marks a row whose language was filled in by a model's detection.
+DETECTED_FIELD = "nemo_like_detected"
 
 
 @dataclass(frozen=True)
@@ -31,10 +34,20 @@ class Evaluation:
         return [result.outcome for result in self.results if isinstance(result.outcome, Problem)]
 
 
+def reference_language(slots: Slots) -> str | None:
+    """That of a row's text, if the data gives it. What a model detected or assumes does not count."""
+    spoken = None if slots.get(DETECTED_FIELD) else slots.get("source_lang")
+    language = slots.get("target_lang") or ("en" if asks_translation(slots.get("task")) else spoken)
+    return language and str(language)
+
+
 def as_utterance(model: Model, clip: Clip, reference: str, transcript: Transcript) -> Utterance:
     slots = model.prompt.resolve({**clip.slots, "source_lang": transcript.language})
-    target, plain = slots["target_lang"], model.prompt.plain_text(reference, slots)
-    return Utterance(clip.where, plain, transcript.text, target, is_translation=target != transcript.language)
+    plain, is_translation = (
+        model.prompt.plain_text(reference, slots),
+        slots["target_lang"] != transcript.language,
+    )
+    return Utterance(clip.where, plain, transcript.text, reference_language(clip.slots), is_translation)
 
 
 def _failed_if_partial(result: Result) -> Result:
@@ -75,7 +88,11 @@ def evaluate_rows(
     utterances, seconds, num_truncated = [], 0.0, 0
     for index, result in enumerate(results):
         if result.clip is not None and isinstance(result.outcome, Transcript):
-            utterances.append(as_utterance(model, result.clip, references[index], result.outcome))
+            utterance = as_utterance(model, result.clip, references[index], result.outcome)
+            # --language steers the model. A row that names its own still has its text in that one.
+            steering = {**(overrides or {}), "source_lang": None}
+            language = reference_language(slots_of(result.row.cut, steering)) or utterance.language
+            utterances.append(dataclasses.replace(utterance, language=language))
             seconds += result.clip.duration
             num_truncated += result.outcome.truncated
     scores = {

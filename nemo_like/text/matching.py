@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rapidfuzz.distance import Levenshtein
 
 from nemo_like.text.alignment import matching_pairs
-from nemo_like.text.normalizers import choose_normalizer, normalized_words
+from nemo_like.text.normalizers import normalized_words
 from nemo_like.text.scripts import with_leading_space
 from nemo_like.text.timed import Word, cut_into_words, joined
 
@@ -41,7 +41,7 @@ def _is_near(written: str, heard: str) -> bool:
 
 
 def _between_anchors(words: Sequence[str], heard: Sequence[Word], language: str) -> Match:
-    text, normalizers = "".join(words), dict.fromkeys(["basic", choose_normalizer("auto", language)])
+    text, normalizers = "".join(words), ["basic", "english"] if language == "en" else ["basic"]
     # The English normaliser knows that 21 is twenty-one.
     agrees = any(_is_near(_letters(text, name), _letters(joined(heard), name)) for name in normalizers)
     return Match(text, list(heard), agrees)

@@ -1,6 +1,7 @@
 """Word and character error rates over a set of utterances, with their uncertainty."""
 
 import heapq
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,18 +9,24 @@ from typing import Any
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
-from nemo_like.text.alignment import align, word_diff
-from nemo_like.text.normalizers import choose_normalizer, has_case_or_punctuation, normalized_words
+from nemo_like.text.alignment import align, pieces, word_diff
+from nemo_like.text.languages import language_code
+from nemo_like.text.lattice import closest_reading
+from nemo_like.text.letters import guess_language
+from nemo_like.text.normalizers import has_case_or_punctuation, normalized_words
+from nemo_like.text.readings import Text
 from nemo_like.text.scripts import join_words
 from nemo_like.text.translation import score_translations
 
 _NUM_RESAMPLES = 1_000
 _NUM_WORST = 5
+# Standard errors on each side of a 95% interval.
+_Z = 1.96
 
 
 @dataclass(frozen=True)
 class Utterance:
-    """`language` is that of the text, and picks the normaliser."""
+    """`language` is the one that the data gives the reference, and never one that a model detected."""
 
     where: str
     reference: str
@@ -33,6 +40,14 @@ def percent(errors: float, total: float) -> float:
     return round(100 * float(errors) / max(float(total), 1), 4)
 
 
+def _wilson_interval(errors: int, total: int) -> tuple[float, float]:
+    """In percent, if each word erred on its own. Errors beyond the references' length count as words too."""
+    trials = max(errors, total, 1)
+    middle, spread = errors + _Z**2 / 2, _Z * math.sqrt(errors * (1 - errors / trials) + _Z**2 / 4)
+    scale = trials / (trials + _Z**2)
+    return percent((middle - spread) * scale, total), percent((middle + spread) * scale, total)
+
+
 def _rate_and_interval(counts: list[tuple[int, int]]) -> tuple[float, list[float]]:
     """From each utterance's errors and length: the pooled rate, and its 95% bootstrap interval."""
     # Sorted, so that the interval does not depend on the order in which rows were decoded.
@@ -40,18 +55,35 @@ def _rate_and_interval(counts: list[tuple[int, int]]) -> tuple[float, list[float
     generator = np.random.default_rng(0)
     draws = (generator.integers(len(counts), size=len(counts)) for _ in range(_NUM_RESAMPLES))
     rates = [percent(errors[draw].sum(), lengths[draw].sum()) for draw in draws]
-    interval = [round(float(bound), 4) for bound in np.percentile(rates, [2.5, 97.5])]
-    return percent(errors.sum(), lengths.sum()), interval
+    low, high = (round(float(bound), 4) for bound in np.percentile(rates, [2.5, 97.5]))
+    # Resampling finds no spread in one utterance, or in several with the same rate.
+    least_low, least_high = _wilson_interval(int(errors.sum()), int(lengths.sum()))
+    return percent(errors.sum(), lengths.sum()), [min(low, least_low), max(high, least_high)]
+
+
+def language_of(utterance: Utterance) -> str | None:
+    return language_code(utterance.language) or guess_language(utterance.reference)
 
 
 def words_of(utterance: Utterance, normalizer: str) -> tuple[list[str], list[str]]:
-    name = choose_normalizer(normalizer, utterance.language)
-    return normalized_words(utterance.reference, name), normalized_words(utterance.prediction, name)
+    """The reference's words, which no prediction can change, and the prediction's."""
+    texts = (utterance.reference, utterance.prediction)
+    if normalizer != "auto":
+        return normalized_words(texts[0], normalizer), normalized_words(texts[1], normalizer)
+    language = language_of(utterance)
+    reference, prediction = (Text(text, language) for text in texts)
+    return reference.words, closest_reading(reference, prediction)
 
 
 def count_errors(reference: Sequence[str], prediction: Sequence[str]) -> tuple[int, int]:
-    """The edit distance and the reference's length, in words for lists and in characters for strings."""
-    return Levenshtein.distance(reference, prediction), len(reference)
+    """The edit distance and the reference's length, in words."""
+    parts = pieces(reference, prediction)
+    return sum(Levenshtein.distance(reference[i], prediction[j]) for i, j in parts), len(reference)
+
+
+def _count_character_errors(reference: list[str], prediction: list[str]) -> tuple[int, int]:
+    parts = ((join_words(reference[i]), join_words(prediction[j])) for i, j in pieces(reference, prediction))
+    return sum(Levenshtein.distance(*part) for part in parts), len(join_words(reference))
 
 
 def score(
@@ -62,7 +94,7 @@ def score(
     word_counts = [count_errors(*pair) for pair in pairs]
     counts = {
         "wer": word_counts,
-        "cer": [count_errors(*map(join_words, pair)) for pair in pairs],
+        "cer": [_count_character_errors(*pair) for pair in pairs],
     }
     if always_raw or any(has_case_or_punctuation(utterance.reference) for utterance in utterances):
         counts["raw_wer"] = [count_errors(*words_of(utterance, "none")) for utterance in utterances]
@@ -70,7 +102,7 @@ def score(
     for name, values in counts.items():
         scores[name], scores[f"{name}_interval"] = _rate_and_interval(values) if values else (None, None)
 
-    if translations := [(u.reference, u.prediction, u.language) for u in utterances if u.is_translation]:
+    if translations := [(u.reference, u.prediction, language_of(u)) for u in utterances if u.is_translation]:
         scores |= score_translations(translations)
 
     edits = {"substitutions": 0, "deletions": 0, "insertions": 0}
@@ -81,13 +113,12 @@ def score(
         edits[kind] += len(stretch.reference or stretch.prediction)
 
     worst = heapq.nlargest(_NUM_WORST, range(len(pairs)), key=lambda index: word_counts[index][0])
-    used = {choose_normalizer(normalizer, utterance.language) for utterance in utterances}
     return {
         **scores,
         **edits,
         "num_words": sum(length for _, length in word_counts),
         "num_utterances": len(utterances),
-        "normalizer": "+".join(sorted(used)) or normalizer,
+        "normalizer": normalizer,
         "worst": [
             {
                 "where": utterances[index].where,

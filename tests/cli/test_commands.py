@@ -59,9 +59,7 @@ def test_evaluate_prints_one_object_and_writes_each_row(cli, tiny, faulty, tmp_p
     assert scores["wer_interval"][0] <= scores["wer"] <= scores["wer_interval"][1] and scores["rtfx"] > 0
     assert scores["terms"]["error_rate"] == 100 and len(read_jsonl(tmp_path / "new/out.jsonl")) == 5
     text = cli("evaluate", tiny, faulty, *options)[1]
-    assert all(
-        part in text for part in (f"{scores['wer']:.2f}%", "Normaliser: english", "[-yes-]", "yes 1/1")
-    )
+    assert all(part in text for part in (f"{scores['wer']:.2f}%", "Normaliser: auto", "[-yes-]", "yes 1/1"))
 
 
 def test_evaluate_with_nothing_to_score_gives_no_rate(cli, tiny, tmp_path):

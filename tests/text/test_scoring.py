@@ -1,9 +1,14 @@
+import random
+
 import kaldialign
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from rapidfuzz.distance import Levenshtein
+from whisper_normalizer.english import EnglishTextNormalizer
 
 from nemo_like import InputError
+from nemo_like.text import alignment
 from nemo_like.text.normalizers import normalized_words
 from nemo_like.text.scoring import Utterance, score
 from nemo_like.text.terms import read_terms, score_terms
@@ -20,7 +25,7 @@ def test_a_worked_example():
     assert (result["substitutions"], result["deletions"], result["insertions"]) == (1, 1, 1)
     assert result["wer"] == 60.0 and result["cer"] == 50.0
     assert [worst["diff"] for worst in result["worst"]] == ["the [-cat-]{+bat+} sat [-down-]", "go {+on+}"]
-    assert result["normalizer"] == "english" and "raw_wer" not in result
+    assert result["normalizer"] == "auto" and "raw_wer" not in result
 
 
 @settings(max_examples=40)
@@ -38,6 +43,58 @@ def test_counts_agree_with_kaldi_in_any_order(pairs):
 def test_the_interval_is_the_binomial_one_for_single_words():
     low, high = scores(*[("a", "a")] * 320, *[("a", "b")] * 80)["wer_interval"]
     assert (low, high) == pytest.approx((20 - 3.92, 20 + 3.92), abs=0.5)
+
+
+@pytest.mark.parametrize("pair", [("a b c d", "a b c d"), ("a b c d", "a b c x"), ("a", "x y z"), ("", "")])
+@pytest.mark.parametrize("count", [1, 3])
+def test_no_interval_has_zero_width(pair, count):
+    result = scores(*[pair] * count)
+    for rate in ("wer", "cer"):
+        low, high = result[f"{rate}_interval"]
+        assert 0 <= low <= result[rate] <= high and high - low > 10
+
+
+@pytest.mark.parametrize("damage", ["none", "lost", "added", "garbled"])
+def test_a_long_text_is_scored_in_pieces_as_it_would_be_whole(damage):
+    generator = random.Random(0)
+
+    def some(count):
+        return [f"w{generator.randrange(300)}" for _ in range(count)]
+
+    reference = some(9_000)
+    prediction = [new for w in reference for new in generator.choice([[w]] * 20 + [[], some(1), some(2)])]
+    end, inserted = {"none": (0, 0), "lost": (2_500, 0), "added": (0, 2_500), "garbled": (1_500, 1_200)}[
+        damage
+    ]
+    prediction[1_200 : 1_200 + end] = some(inserted)
+    assert len(list(alignment.pieces(reference, prediction))) > 1
+    texts = " ".join(reference), " ".join(prediction)
+    result = scores(texts, normalizer="none")
+    errors = result["substitutions"] + result["deletions"] + result["insertions"]
+    assert errors == result["worst"][0]["errors"] == Levenshtein.distance(reference, prediction)
+    assert result["cer"] == pytest.approx(100 * Levenshtein.distance(*texts) / len(texts[0]), rel=0.02)
+
+
+@settings(max_examples=100)
+@given(*[st.lists(st.sampled_from("ab"), max_size=80)] * 2)
+def test_the_pieces_of_an_alignment_hold_every_word(reference, prediction):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, size in {"_FIRST_WINDOW": 6, "_WIDE_WINDOW": 12, "_LEAD_WORDS": 4}.items():
+            patch.setattr(alignment, name, size)
+        stretches = alignment.align(reference, prediction)
+    assert [word for stretch in stretches for word in stretch.reference] == reference
+    assert [word for stretch in stretches for word in stretch.prediction] == prediction
+
+
+def test_english_stays_whispers():
+    text = "Two five mm, it's one dollar at 10:30"
+    assert normalized_words(text, "english") == EnglishTextNormalizer()(text).split()
+
+
+def test_terms_follow_the_languages_case_and_keep_signs(tmp_path):
+    (tmp_path / "terms.txt").write_text("Işık\n-5\n", encoding="utf-8")
+    result = score_terms([Utterance("", "ışık -5", "IŞIK 5", "tr")], read_terms(tmp_path / "terms.txt"))
+    assert result["num_occurrences"] == 2 and [missed["term"] for missed in result["missed"]] == ["-5"]
 
 
 def test_a_reference_with_no_words_is_scored_as_insertions():
