@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from nemo_like.progress import printable
+from nemo_like.text.breaks import Break, breaks_between
 from nemo_like.text.timed import Segment, Word, divide, joined, spaced_words
 
 # Broadcasters' usual limits: two lines of 42 columns, shown for 1 to 7 seconds.
@@ -37,16 +38,28 @@ def _showable(segment: Segment) -> Iterator[Word]:
 
 
 def _lines(words: Sequence[Word]) -> list[str]:
+    """One or two, or none if no good break lets both fit."""
     if len(words) == 1 or _width(joined(words)) <= LINE_WIDTH:
         return [joined(words)]
-    pairs = ([joined(words[:place]), joined(words[place:])] for place in range(1, len(words)))
-    return min(pairs, key=lambda pair: max(map(_width, pair)))
+    choices = []
+    for place, kind in enumerate(breaks_between([word.word for word in words]), start=1):
+        pair = [joined(words[:place]), joined(words[place:])]
+        first, second = map(_width, pair)
+        if kind is not Break.BOUND and first and second:
+            choices.append((kind.value * math.sin(math.pi * first / (first + second)) ** 2, kind, pair))
+    choices.sort(key=lambda choice: -choice[0])
+    for _, kind, pair in choices:
+        if max(map(_width, pair)) <= LINE_WIDTH:
+            # Two cues that part at a comma are better than a guess at where a word ends.
+            return [] if kind is Break.PHRASE and choices[0][1].value > Break.WORD.value else pair
+    return []
 
 
 def _fits(words: Sequence[Word]) -> bool:
     if words[-1].end - words[0].start > _MAX_SECONDS or _width(joined(words)) > 2 * LINE_WIDTH + 1:
         return False
-    return max(map(_width, _lines(words))) <= LINE_WIDTH
+    lines = _lines(words)
+    return bool(lines) and max(map(_width, lines)) <= LINE_WIDTH
 
 
 def cues_of(segments: Sequence[Segment]) -> Iterator[tuple[float, float, list[str]]]:

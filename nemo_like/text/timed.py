@@ -8,16 +8,14 @@ from typing import Any, Self
 
 import regex
 
+from nemo_like.text.breaks import Break, breaks_between
 from nemo_like.text.scripts import with_leading_space, word_spans
 
 _SEGMENT_PAUSE_SECONDS = 1.0
 _MAX_SEGMENT_SECONDS = 15.0
 _SPOKEN = regex.compile(r"[\p{L}\p{M}\p{N}]")
 _OPENS = regex.compile(r"[\p{Ps}\p{Pi}¿¡]+$")
-_CLOSERS = r"[\p{Pe}\p{Pf}\"']*$"
-_ENDS_SENTENCE = regex.compile(rf"\p{{Sentence_Terminal}}{_CLOSERS}")
-_ENDS_CLAUSE = regex.compile(rf"\p{{Terminal_Punctuation}}{_CLOSERS}")
-_ABBREVIATION = regex.compile(r"(Mrs?|Ms|Dr|St|Prof|Sr|Jr|vs|(\p{L}\.)+\p{L}|(?!I)\p{Lu})\.")
+_LEADING_MARKS = regex.compile(r"[\p{Terminal_Punctuation}\p{Pe}\p{Pf}]++(?<![.:])|[.:](?!\d)")
 
 
 @dataclass(frozen=True)
@@ -66,6 +64,9 @@ def cut_into_words(text: str) -> list[str]:
     ends: list[int] = []
     for start, end in word_spans(text):
         if is_spoken(text[start:end]):
+            # With no spaces, the comma of "好，OK" is found with the word after it.
+            if ends and ends[-1] == start and (marks := _LEADING_MARKS.match(text, start, end)):
+                ends[-1] = marks.end()
             ends.append(end)
         elif ends:
             opener = _OPENS.search(text, pos=start, endpos=end)
@@ -89,22 +90,20 @@ def in_order(words: Sequence[Word]) -> list[Word]:
     return ordered
 
 
-def ends_sentence(word: str) -> bool:
-    return _ENDS_SENTENCE.search(word) is not None and not _ABBREVIATION.fullmatch(word.strip())
-
-
 def divide(words: Sequence[Word], fits: Callable[[Sequence[Word]], bool]) -> Iterator[Sequence[Word]]:
     """Halves at pauses and punctuation until each part fits, or is one word."""
-
-    def merit(place: int) -> float:
-        before, after = words[place - 1], words[place]
-        balance = math.sin(math.pi * place / len(words))
-        punctuation = 0.3 * bool(_ENDS_CLAUSE.search(before.word)) + 0.3 * ends_sentence(before.word)
-        return balance * (0.2 + 2 * min(after.start - before.end, 1.0) + punctuation)
-
     if len(words) < 2 or fits(words):
         yield words
         return
+    breaks = breaks_between([word.word for word in words])
+
+    def merit(place: int) -> tuple[bool, float]:
+        kind, pause = breaks[place - 1], min(words[place].start - words[place - 1].end, 1.0)
+        balance = math.sin(math.pi * place / len(words))
+        # The times of single characters show pauses that are not there.
+        weight = 0.4 if kind is Break.PHRASE else 2.0
+        return kind is not Break.BOUND, balance * (max(kind.value, 0.01) + weight * pause)
+
     place = max(range(1, len(words)), key=merit)
     yield from divide(words[:place], fits)
     yield from divide(words[place:], fits)
@@ -119,8 +118,11 @@ def _segment(words: Sequence[Word]) -> Segment:
 def segments_of(words: Sequence[Word]) -> list[Segment]:
     """A segment ends with a sentence or at a long pause, and one that is still too long is divided."""
     runs: list[list[Word]] = []
-    for before, word in zip([None, *words], words, strict=False):
-        if before is None or ends_sentence(before.word) or word.start - before.end >= _SEGMENT_PAUSE_SECONDS:
+    breaks = [Break.SENTENCE, *breaks_between([word.word for word in words])]
+    for kind, word in zip(breaks, words, strict=False):
+        # A speaker may hesitate between "Dr." and a name.
+        pause = _SEGMENT_PAUSE_SECONDS * (2 if kind is Break.BOUND else 1)
+        if kind is Break.SENTENCE or word.start - runs[-1][-1].end >= pause:
             runs.append([])
         runs[-1].append(word)
     return [

@@ -2,6 +2,7 @@ import html
 import itertools
 import re
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -52,3 +53,62 @@ def test_text_cannot_break_a_cue_or_style_it():
         assert [block.count("-->") for block in blocks] == [1] * len(list(cues_of(hostile)))
         assert not re.search("<[/b]|\x1b", text) and (format == "vtt" or "{" not in text)
     assert "<b>b</b>" in html.unescape(text)
+
+
+def lines_of(text, lengths=(0.3,)):
+    return [line for _, _, lines in cues_of(segments(text, lengths)) for line in lines]
+
+
+@pytest.mark.parametrize(
+    "phrase",
+    [
+        *("Dr. Smith", "Mr Smith", "Gov. Brown", "J. K. Rowling", "St. Louis", "No. 5", "U.S. Senate"),
+        *("e.g. Paris", "am 3. Oktober", "der 2. Weltkrieg", "z. B. Berlin", "Nr. 7", "Sra. García"),
+        *("M. Dupont", "5. května", "А. С. Пушкин", "ул. Ленина"),
+    ],
+)
+def test_no_cue_or_line_ends_with_an_abbreviation_or_ordinal(phrase):
+    for num_before, num_after in itertools.product(range(18), (3, 8, 15)):
+        text = f"Look {'word ' * num_before}{phrase}{' word' * num_after}."
+        bound = re.sub("^(am|der) ", "", phrase)
+        assert any(bound in line for line in lines_of(text)), lines_of(text)
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["Take vitamin C.", "It helps."],
+        ["We met in the U.S.", "Then we left."],
+        ["The answer is 3.", "John knew it."],
+        ["Das war 1990.", "Berlin feierte."],
+        ["Das Kind ist 3.", "Es lacht."],
+        ["Sie wurde 3. Siegerin und ist froh."],
+        ["He said no.", "Nobody came."],
+        ["it is late.", "we go."],
+        ["好的。", "OK，走吧。"],
+    ],
+)
+def test_a_dot_that_ends_a_sentence_still_ends_a_segment(sentences):
+    text = ("" if "。" in sentences[0] else " ").join(sentences)
+    assert [segment.text for segment in segments(text)] == sentences
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "我们今天下午在会议室讨论了新的计划，大家都觉得这个方案非常好",
+        "我們今天下午開會,大家都覺得這個方案非常適合我們公司",
+        "他在会议上介绍了我们公司的新产品，2020年以后的销售情况非常好",
+        "昨日は雨が降っていたので、図書館で新しいコンピューターの本を読みました",
+    ],
+)
+@pytest.mark.parametrize("seconds", [0.15, 0.3])
+def test_chinese_and_japanese_break_at_a_comma(text, seconds):
+    lines = lines_of(text, [seconds])
+    assert lines[0][-1] in "，,、" and "".join(lines) == text
+
+
+def test_with_no_comma_they_break_between_words():
+    for start in range(6):
+        text = "私は" + "毎日" * start + "図書館で新しいコンピューターの使い方を勉強しています"
+        assert all(any(w in line for line in lines_of(text)) for w in ("図書館", "コンピューター", "新しい"))
