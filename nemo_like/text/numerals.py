@@ -5,12 +5,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from functools import cache, lru_cache
+from typing import TYPE_CHECKING
 
 from babel import Locale, localedata
 from babel.numbers import get_currency_name, get_decimal_symbol
 from babel.units import UnknownUnitError, format_unit
-from unicode_rbnf import FormatPurpose, RbnfEngine
-from unicode_rbnf.engine import RbnfError
+
+if TYPE_CHECKING:
+    from unicode_rbnf import RbnfEngine
 
 SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 # The spelling rules work in floating point.
@@ -78,7 +80,10 @@ def _locale(language: str | None) -> Locale | None:
 
 
 @cache
-def _engine(language: str | None) -> RbnfEngine | None:
+def _engine(language: str | None) -> "RbnfEngine | None":
+    # It reads its rules as it loads, which transcribing should not wait for.
+    from unicode_rbnf import RbnfEngine
+
     code = _CLDR_CODES.get(language or "", language)
     return RbnfEngine.for_language(code) if code in RbnfEngine.get_supported_languages() else None
 
@@ -88,12 +93,16 @@ def has_decimal_comma(language: str | None) -> bool:
 
 
 @lru_cache(maxsize=20_000)
-def _spelt(number: str, language: str | None, purpose: FormatPurpose = FormatPurpose.CARDINAL) -> list[str]:
+def _spelt(number: str, language: str | None, purpose: str = "CARDINAL") -> list[str]:
     """In each gender and case."""
+    from unicode_rbnf.engine import FormatPurpose, RbnfError
+
     if (engine := _engine(language)) is None or len(number) > _MAX_DIGITS:
         return []
     try:
-        result = engine.format_number(Decimal(number) if "." in number else int(number), purpose)
+        result = engine.format_number(
+            Decimal(number) if "." in number else int(number), FormatPurpose[purpose]
+        )
     except (RbnfError, ValueError, RecursionError):  # The language has no rules for such a number.
         return []
     return [
@@ -160,13 +169,13 @@ def labels(number: str, language: str | None) -> Iterator[str]:
     """The readings of a whole number that names something and is no quantity, such as a year or a code."""
     yield from digit_by_digit(number, language)
     if len(number) == 4:
-        yield from _spelt(number, language, FormatPurpose.YEAR)
+        yield from _spelt(number, language, "YEAR")
     if len(number) in (3, 4) and language == "en" and not number.endswith("00"):
         yield from _in_pairs(number)
 
 
 def ordinals(number: str, language: str | None) -> Iterator[str]:
-    yield from _colloquial(_spelt(number, language, FormatPurpose.ORDINAL), language)
+    yield from _colloquial(_spelt(number, language, "ORDINAL"), language)
     if language == "en":
         suffix = {"1": "st", "2": "nd", "3": "rd"}.get(number[-1], "th") if number[-2:-1] != "1" else "th"
         yield number + suffix
@@ -181,7 +190,7 @@ def decades(number: str) -> Iterator[str]:
 def fractions(numerator: str, denominator: str) -> Iterator[str]:
     """In English."""
     names = {"2": ["half"], "4": ["quarter", "fourth"]}.get(denominator)
-    for name in names or _spelt(denominator, "en", FormatPurpose.ORDINAL):
+    for name in names or _spelt(denominator, "en", "ORDINAL"):
         if numerator == "1":
             yield from (f"{one} {name}" for one in ("one", "a", "an", "", "and a", "and one"))
         else:
