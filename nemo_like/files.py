@@ -28,12 +28,12 @@ _PLAIN = bytes(range(1, 0x80)).replace(b"\x1b", b"")
 # What Windows, Excel, macOS and Unix save. With all that chardet knows, short files are misread more often.
 _COMMON_ENCODINGS = (
     *("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "utf-32-be", "utf-32-le"),
-    *("cp1250", "cp1252", "cp1254", "iso2022_jp_2"),
+    *("cp1250", "cp1252", "cp1254", "iso8859-1", "iso8859-2", "mac-roman", "iso2022_jp_2"),
 )
 _ENCODINGS = (
     *_COMMON_ENCODINGS,
     *(f"cp{page}" for page in (1251, 1253, 1255, 1256, 1257, 1258, 850, 866, 874, 932, 949)),
-    *("iso8859-1", "iso8859-2", "iso8859-5", "iso8859-7", "koi8-r", "koi8-u", "mac-roman"),
+    *("iso8859-5", "iso8859-7", "koi8-r", "koi8-u"),
     *("big5hkscs", "euc_jis_2004", "gb18030"),
 )
 _announced: set[tuple[Path, str, str]] = set()

@@ -16,9 +16,10 @@ from nemo_like.data.loading import load_audio
 from nemo_like.data.rows import Row
 from nemo_like.data.screening import screen
 from nemo_like.errors import InputError, Problem
+from nemo_like.inference.evaluation import reference_language
 from nemo_like.inference.transcriber import Clip, DecodeOptions, transcribe_clips
 from nemo_like.model import Model
-from nemo_like.text.normalizers import choose_normalizer, normalized_words
+from nemo_like.text.scoring import Utterance, words_of
 
 NUM_RANKED = 50
 _ROWS_AT_ONCE = 64
@@ -55,8 +56,7 @@ def model_faults(model: Model, cut: Cut, windows: list[Cut]) -> Iterator[tuple[s
 
 def misfit(text: str, heard: str, language: str | None) -> float:
     """The share of characters that differ, from 0 to nearly 1. Case, spaces and punctuation do not count."""
-    normalizer = choose_normalizer("auto", language)
-    written, said = ("".join(normalized_words(words, normalizer)) for words in (text, heard))
+    written, said = map("".join, words_of(Utterance("", text, heard, language), "auto"))
     longest = max(len(written), len(said))
     return Levenshtein.distance(written, said, score_hint=longest // 8) / (longest + _SHORT_TEXT_CHARS)
 
@@ -84,7 +84,7 @@ class Ranking:
                 continue  # Its cause is a finding already.
             slots = self._model.prompt.resolve({**clip.slots, "source_lang": outcome.language})
             text = self._model.prompt.plain_text(text_of(row.cut) or "", slots)
-            score = misfit(text, outcome.text, slots["target_lang"])
+            score = misfit(text, outcome.text, reference_language(clip.slots))
             self._misfits.append(score)
             entry = {"where": row.where, "audio_filepath": audio_name(row), "misfit": score}
             entry |= {"text": text[:_SHOWN_CHARS], "pred_text": outcome.text[:_SHOWN_CHARS]}

@@ -1,4 +1,4 @@
-"""Text normalisers, which decide what counts as an error."""
+"""The normalisers that look at one text alone. `auto`, which compares two, is in readings.py."""
 
 import itertools
 import unicodedata
@@ -50,12 +50,6 @@ def english(text: str) -> str:
             # Its number parser gives up on some strings of digits, such as a looping model writes.
             runs.append(basic(run))
     return _STRAY_DOT.sub(" ", " ".join(runs))
-
-
-def choose_normalizer(normalizer: str, language: str | None) -> str:
-    if normalizer != "auto":
-        return normalizer
-    return "english" if language == "en" else "basic"
 
 
 def normalized_words(text: str, normalizer: str) -> list[str]:

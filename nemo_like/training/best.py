@@ -15,7 +15,7 @@ from nemo_like.formats.adapters import Adapter
 from nemo_like.formats.models import load_model
 from nemo_like.model import Model
 from nemo_like.progress import notice
-from nemo_like.text.scoring import Utterance
+from nemo_like.text.scoring import Utterance, score
 from nemo_like.training.checkpoints import is_finite
 from nemo_like.training.folder import RunFolder
 from nemo_like.training.module import SpeechModule
@@ -53,8 +53,9 @@ class KeepBest(Callback):
         before_writing: Callable[[], None],
         *,
         is_taught: bool,
+        normalizer: str,
     ) -> None:
-        self._is_taught = is_taught
+        self._is_taught, self._normalizer = is_taught, normalizer
         self._folder, self._metric, self._count, self._before_writing = folder, metric, count, before_writing
         self.first: Validation | None = None
         self.best: Validation | None = None
@@ -145,8 +146,12 @@ class KeepBest(Callback):
         return {"history": self.history} | {name: v and dataclasses.asdict(v) for name, v in kept.items()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.history = state_dict["history"]
-        self.first, self.best = (
-            Validation(stored["scores"], [Utterance(**fields) for fields in stored["utterances"]])
-            for stored in (state_dict["first"], state_dict["best"])
-        )
+        self.first, self.best = self._rescored(state_dict["first"]), self._rescored(state_dict["best"])
+        fresh = {kept.scores["step"]: kept.scores for kept in (self.first, self.best)}
+        self.history = [fresh.get(scores["step"], scores) for scores in state_dict["history"]]
+
+    def _rescored(self, stored: dict[str, Any]) -> Validation:
+        """Later validations are compared with these, so the same scorer must have given both."""
+        utterances = [Utterance(**fields) for fields in stored["utterances"]]
+        scores = score(utterances, self._normalizer, always_raw=self._metric == "raw_wer")
+        return Validation(stored["scores"] | scores, utterances)

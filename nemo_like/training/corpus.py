@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from nemo_like.data.caching import cached_folder
 from nemo_like.data.checks import require_usable
 from nemo_like.data.collection import Collection
-from nemo_like.data.cuts import is_tokenized, slots_of
+from nemo_like.data.cuts import is_tokenized, slots_of, with_fields
 from nemo_like.data.dataset import Tokens
 from nemo_like.data.loading import load_audio
 from nemo_like.data.overlap import AudioIndex
@@ -23,6 +24,7 @@ from nemo_like.data.sources import with_slots
 from nemo_like.data.table import portable_line
 from nemo_like.errors import InputError, Problem
 from nemo_like.files import to_json
+from nemo_like.inference.evaluation import DETECTED_FIELD
 from nemo_like.inference.transcriber import detect_languages
 from nemo_like.model import Model
 from nemo_like.progress import Progress, counted, is_first_process, notice, warn
@@ -48,8 +50,12 @@ def _require_time_tokens(model: Model, seconds: float) -> None:
 class RowReader:
     """Rows by number, with `language` given to those that name none. Workers get this, without the model."""
 
-    def __init__(self, collection: Collection, prompt: PromptFormat, language: str | None) -> None:
+    def __init__(
+        self, collection: Collection, prompt: PromptFormat, language: str | None, is_detected: bool
+    ) -> None:
         self.collection, self.prompt, self.language = collection, prompt, language
+        # Whether the language came from the model. It then has no say in how the text is scored.
+        self.is_detected = is_detected
 
     def _lacks_language(self, row: Row) -> bool:
         with suppress(InputError):  # `screen` reports an unknown language.
@@ -57,8 +63,10 @@ class RowReader:
         return False
 
     def in_language(self, row: Row) -> Row:
-        is_filled = self.language is not None and self._lacks_language(row)
-        return with_slots(row, {"source_lang": self.language}) if is_filled else row
+        if self.language is None or not self._lacks_language(row):
+            return row
+        row = with_slots(row, {"source_lang": self.language})
+        return replace(row, cut=with_fields(row.cut, **{DETECTED_FIELD: True})) if self.is_detected else row
 
     def __getitem__(self, number: int) -> Row:
         return self.in_language(self.collection[number])
@@ -80,6 +88,7 @@ class Corpus(RowReader):
         *,
         is_screened: bool = False,
         scored: Mapping[str, AudioIndex] | None = None,
+        is_detected: bool = False,
     ) -> None:
         self.setting, self._model, self._filters = collection.setting, model, filters
         self._scored = scored or {}
@@ -90,7 +99,7 @@ class Corpus(RowReader):
         # Before the pipelines.
         self.original = collection
         collection = collection if filters is None else collection.windowed(self.window_seconds)
-        super().__init__(collection, model.prompt, language)
+        super().__init__(collection, model.prompt, language, is_detected or not language)
         if filters is not None and any(p.source.spec.pipeline == "timestamped" for p in collection.parts):
             _require_time_tokens(model, self.window_seconds)
         self.num_read = len(self.collection)
@@ -109,7 +118,7 @@ class Corpus(RowReader):
         return min(self._model.max_seconds, self._filters.max_duration or np.inf)
 
     def reader(self) -> RowReader:
-        return RowReader(self.collection, self.prompt, self.language)
+        return RowReader(self.collection, self.prompt, self.language, self.is_detected)
 
     def _detect_language(self) -> str | None:
         if self._model.prompt.language_probe is None:

@@ -119,7 +119,7 @@ class SpeechDataModule(LightningDataModule):
             self._hold_out(seed)
         else:
             rows = Collection.open("data.val", val, codec)
-            self.val_corpus = Corpus(rows, model, self.language)
+            self.val_corpus = Corpus(rows, model, self.language, is_detected=self.train_corpus.is_detected)
             self.val_rows = self.val_corpus.usable
             warn_of_validating_on(tested, self.val_corpus)
         self.batching = Batching(self.train_corpus, self.train_rows, model.network.encoder, options)

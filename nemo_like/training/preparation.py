@@ -146,7 +146,8 @@ def prepare(settings: Settings, device: torch.device, labels: Path | None, *, is
     if tested is not None:
         course.refuse_overlap(tested, "data.test")
     data = _build_data(model, settings, rows, val, tested, course)
-    test = None if tested is None else Corpus(tested, model, data.language)
+    is_detected = data.train_corpus.is_detected
+    test = None if tested is None else Corpus(tested, model, data.language, is_detected=is_detected)
     if test is not None:
         warn_of_overlap(data.train_corpus, data.train_rows, test, test.usable)
     held_out = "the rows held out of data.train (or set data.val)" if data.held_out_by else "data.val"

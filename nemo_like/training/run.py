@@ -113,6 +113,7 @@ class _Run:
             checkpoint.keep_best,
             self.lock.require_held,
             is_taught=self.settings.teacher.labels_train,
+            normalizer=self.settings.validation.normalizer,
         )
         shows = self.options.get("enable_progress_bar", True)
         self.meters = Meters(self.module, self.data, self._log, shows=shows)

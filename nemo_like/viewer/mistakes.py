@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+from nemo_like.errors import InputError
+from nemo_like.inference.evaluation import reference_language
 from nemo_like.text.alignment import Stretch, align
 from nemo_like.text.scoring import Utterance, percent, words_of
 from nemo_like.text.scripts import join_words
@@ -73,13 +75,17 @@ class Judge:
     def verdicts(self, corpus: Corpus, entry: Entry) -> list[Verdict | None]:
         """Against the mended text. None for a model that has not yet heard the row."""
         text = corpus.text_of(entry)
+        try:
+            language = reference_language(entry.slots)
+        except InputError:  # Its task is unknown, and a results file may still have a text for it.
+            language = entry.language
         verdicts: list[Verdict | None] = []
         for predictor in self.predictors:
             prediction = predictor.known(corpus, entry)
             if prediction is None or prediction.problem is not None or text is None:
                 verdicts.append(None if prediction is None else Verdict(prediction))
             else:
-                reference, language = predictor.as_scored(entry, entry.joined(text), prediction)
+                reference = predictor.as_scored(entry, entry.joined(text), prediction)
                 verdicts.append(_verdict(reference, prediction, language, self.normalizer))
         return verdicts
 
@@ -129,6 +135,6 @@ class Change:
 
     def add(self, worse: Verdict, better: Verdict) -> None:
         self.num_rows += better.num_errors < worse.num_errors
-        # They differ only if the two detected languages that have different normalisers.
+        # They differ only if one model takes time tokens out of the text.
         if (reference := worse.reference) == better.reference:
             _count(self.words, Counter(_words_at(reference, worse.missed - better.missed)))

@@ -13,7 +13,6 @@ from nemo_like.errors import InputError, Problem
 from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.results import transcribe_rows
 from nemo_like.progress import counted, warn
-from nemo_like.text.protocols import asks_translation
 from nemo_like.viewer.corpus import Corpus
 from nemo_like.viewer.entries import Entry, digest_of, light_fields
 
@@ -38,8 +37,8 @@ class Predictor(Protocol):
 
     def prepare(self, corpus: Corpus, entries: Sequence[Entry]) -> None: ...
 
-    def as_scored(self, entry: Entry, reference: str, prediction: Prediction) -> tuple[str, str | None]:
-        """The reference as `evaluate` scores it, and its language."""
+    def as_scored(self, entry: Entry, reference: str, prediction: Prediction) -> str:
+        """The reference as `evaluate` scores it."""
 
 
 class ModelPredictor:
@@ -70,9 +69,9 @@ class ModelPredictor:
                     else Prediction(outcome.text, outcome.language, outcome.truncated)
                 )
 
-    def as_scored(self, entry: Entry, reference: str, prediction: Prediction) -> tuple[str, str | None]:
+    def as_scored(self, entry: Entry, reference: str, prediction: Prediction) -> str:
         slots = self.model.prompt.resolve(entry.slots | {"source_lang": prediction.language})
-        return self.model.prompt.plain_text(reference, slots), slots["target_lang"]
+        return self.model.prompt.plain_text(reference, slots)
 
 
 def _keys(fields: Mapping[str, Any], paths: Sequence[str]) -> Iterator[str]:
@@ -124,11 +123,5 @@ class ResultsFile:
     def prepare(self, corpus: Corpus, entries: Sequence[Entry]) -> None:
         pass
 
-    def as_scored(self, entry: Entry, reference: str, prediction: Prediction) -> tuple[str, str | None]:
-        spoken, target = prediction.language or entry.language, entry.slots.get("target_lang")
-        if target in (None, entry.language):
-            try:
-                target = "en" if asks_translation(entry.slots.get("task")) else spoken
-            except InputError:
-                target = spoken
-        return reference, target and str(target).lower().replace("_", "-").partition("-")[0]
+    def as_scored(self, entry: Entry, reference: str, prediction: Prediction) -> str:
+        return reference

@@ -1,9 +1,11 @@
 import pytest
 
 import nemo_like
+from nemo_like.data.collection import Collection
 from nemo_like.inference import evaluation
 from nemo_like.inference.results import Result
 from nemo_like.inference.transcriber import Clip, Transcript
+from nemo_like.training import corpus
 from tests.helpers import make_rows, write_rows
 
 
@@ -35,3 +37,13 @@ def test_a_language_that_training_detected_is_not_the_references():
     assert evaluation.reference_language({"source_lang": "de"}) == "de"
     assert evaluation.reference_language({"source_lang": "de", "task": "translate"}) == "en"
     assert evaluation.reference_language({"source_lang": "de", evaluation.DETECTED_FIELD: True}) is None
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, None), ("de", "de")])
+def test_training_scores_by_a_language_only_if_it_was_given(model, tmp_path, monkeypatch, given, expected):
+    monkeypatch.setattr(corpus, "detect_languages", lambda model, audio: ["hi"] * len(audio))
+    path = write_rows(tmp_path / "val.jsonl", [row | {"lang": None} for row in make_rows(tmp_path, 2)])
+    slots = evaluation.slots_of(
+        corpus.Corpus(Collection.open("data.val", path, None), model, given).reader()[0].cut
+    )
+    assert slots["source_lang"] == (given or "hi") and evaluation.reference_language(slots) == expected
