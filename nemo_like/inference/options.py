@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from nemo_like.decoding.hotwords import NUM_TRIALS
 from nemo_like.errors import InputError, require_at_least, require_choice
 from nemo_like.files import PathLike, is_unicode, read_text
 from nemo_like.inference.devices import PRECISIONS
@@ -57,6 +58,11 @@ class DecodeOptions:
                 f"Give at most {_MAX_HOTWORDS:,} hotwords of up to {_MAX_HOTWORD_CHARS} characters each, "
                 "separated by commas or lines."
             )
+
+    @property
+    def rows_per_window(self) -> int:
+        """In the decoder's cache."""
+        return self.beam + (NUM_TRIALS if self.hotwords else 0)
 
 
 def _listed(hotwords: Any) -> tuple[str, ...]:
