@@ -42,8 +42,15 @@ def write_folder(adapter: Adapter, model: Model, folder: Path) -> None:
         tensors[f"{_PREFIX}{layer}.{_PARTS[part]}"] = tensor
     rank = min(next(iter(tensors.values())).shape)
     base, revision = split_revision(adapter.base)
-    config = {"peft_type": "LORA", "base_model_name_or_path": base, "revision": revision, "r": rank}
-    config |= {"lora_alpha": adapter.scale * rank, "target_modules": sorted(layers), "inference_mode": True}
+    config = {
+        "peft_type": "LORA",
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "r": rank,
+        "lora_alpha": adapter.scale * rank,
+        "target_modules": sorted(layers),
+        "inference_mode": True,
+    }
     own = {name: value for name, value in adapter.plain_values().items() if name not in ("base", "scale")}
     write_tensors(folder / WEIGHTS_FILE, tensors)
     write_tensors(folder / _TABLES_FILE, adapter.tables)
