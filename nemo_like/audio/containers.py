@@ -24,7 +24,6 @@ _UNKNOWN_LENGTH = 2**62
 _PLAYLISTS = (b"#EXTM3U", b"ffconcat", b"[playlist]")
 
 Source = Path | BinaryIO
-Decoder = soundfile.SoundFile | av.AudioStream
 
 
 def name_of(source: Source) -> str:
@@ -120,7 +119,7 @@ class Part:
     track: int
 
     @contextmanager
-    def open(self) -> Iterator[Decoder]:
+    def open(self) -> Iterator[soundfile.SoundFile | av.AudioStream]:
         if self.track == 0 and self.file.seekable() and (sound := _with_libsndfile(self.file)) is not None:
             with sound:
                 yield sound
