@@ -66,7 +66,7 @@ def _telling_text(stream: Any) -> bytes:
     """The lines and quoted strings that are not plain ASCII, however late they come. The rest misleads."""
     sample = b""
     with suppress(*_DAMAGE):  # Reported when the reader gets there.
-        while len(sample) < _SAMPLE_BYTES and (block := stream.read(1 << 16) + stream.readline(1 << 24)):
+        while len(sample) < _SAMPLE_BYTES and (block := stream.read(1 << 16) + stream.readline(1 << 12)):
             if _is_telling(block):
                 sample += b"".join(filter(_is_telling, re.findall(rb'[^\r\n"]+[\r\n"]*', block)))
     stream.seek(0)

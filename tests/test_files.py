@@ -77,3 +77,11 @@ def test_a_pipe():
     os.close(writing)
     assert read_text(Path(f"/dev/fd/{reading}")) == SENTENCES["cp1251"]
     os.close(reading)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp932", "utf-16"])
+@pytest.mark.parametrize("shift", range(3))
+def test_a_line_that_is_longer_than_the_sample(tmp_path, encoding, shift):
+    text = "a" * shift + SENTENCES["cp932"] * 3_000
+    (tmp_path / "a.txt").write_bytes(("path,text\n" + text).encode(encoding))
+    assert read_text(tmp_path / "a.txt") == "path,text\n" + text

@@ -122,6 +122,8 @@ def slots_of(cut: Cut, overrides: Slots | None = None) -> Slots:
         target = None
     if str(target).lower() == str(source).lower() and given.keys() & {"source_lang", "task"}:
         target = None  # It only repeats the row's language, so it follows the overrides.
+        if source is not None and task is None and not given.keys() & {"target_lang", "task"}:
+            task = "transcribe"  # The row did ask for that, whatever task the model was saved with.
     return slots | {"source_lang": source, "target_lang": target, "task": task} | given
 
 

@@ -1,5 +1,6 @@
 """Turns long recordings with untimed transcripts into training rows."""
 
+import copy
 import dataclasses
 import itertools
 import math
@@ -142,6 +143,9 @@ def align(
         outputs = Outputs("align", read, overwrite=overwrite or ranks.rank > 0)
         path = claim_text_file(outputs, out)
         loaded = ready_model(model, ranks.device(device))
+        if loaded.prompt.default_task is not None:  # Only the words that are spoken can be aligned.
+            loaded = dataclasses.replace(loaded, prompt=copy.copy(loaded.prompt))
+            loaded.prompt.default_task = None
         overrides = dict(requested_slots(loaded, language, None, settings))
         rows = [_screened(loaded, row, overrides) for row in rows]
         with open_journal(path, loaded, options, overrides, ranks) as journal:

@@ -13,7 +13,7 @@ import numpy as np
 
 from nemo_like.data.checks import Examined, Survey, examine
 from nemo_like.data.checks.findings import finding
-from nemo_like.data.checks.good_rows import claim_manifest, rows_file
+from nemo_like.data.checks.good_rows import rows_file
 from nemo_like.data.checks.lengths import histogram, padding_percent
 from nemo_like.data.input_files import source_files
 from nemo_like.data.sources import Data, Source, open_source, parse_source
@@ -23,7 +23,7 @@ from nemo_like.errors import InputError
 from nemo_like.files import PathLike
 from nemo_like.inference.devices import ready_model
 from nemo_like.inference.fit import NUM_RANKED, Ranking, model_faults
-from nemo_like.inference.outputs import files_read
+from nemo_like.inference.outputs import claim_text_file, files_read
 from nemo_like.model import Model
 from nemo_like.overwriting import Outputs
 from nemo_like.progress import warn
@@ -71,8 +71,8 @@ def check(
     seconds, window_seconds, num_rows, num_good = array("d"), array("d"), 0, 0
     read = itertools.chain(files_read(model, [], [], with_text=True), *map(source_files, [source, *others]))
     outputs = Outputs("check", read, overwrite=overwrite)
-    if output is not None:
-        claim_manifest(outputs, output)
+    if output is not None and claim_text_file(outputs, output).suffix.lower() in (".csv", ".tsv", ".gz"):
+        raise InputError(f"The output {output} cannot be JSON Lines. Give a name such as good.jsonl.")
     with ExitStack() as stack:
         write = None
         loaded = None if model is None else ready_model(model, device)

@@ -30,7 +30,7 @@ def _usual_slots(model: Model, provenance: Provenance, codes: dict[str, str], la
     trained = provenance.report.get("main_prompt") or {}
     if language is None and trained.get("source_lang") in codes:
         return model.prompt.resolve({key: trained.get(key) for key in ("source_lang", "target_lang", "pnc")})
-    likeliest = next(code for code in (*added, "en", *codes) if code in codes)
+    likeliest = next(code for code in (model.prompt.default_language, *added, "en", *codes) if code in codes)
     slots = model.prompt.resolve({"source_lang": language or likeliest})
     if slots["source_lang"] not in codes:
         raise InputError(f"This export would lend the code {language} to an added language. Choose another.")

@@ -155,7 +155,7 @@ class _Batcher:
         for count, (_, window) in enumerate(self.waiting[: self.size]):
             positions = self.model.max_new_tokens(len(window.samples), 0, self.options.beam)
             longest = max(longest, min(positions, self.model.max_tokens))
-            if count and (count + 1) * self.options.beam * longest > self.budget:
+            if count and (count + 1) * self.options.rows_per_window * longest > self.budget:
                 return count
         return min(self.size, len(self.waiting))
 

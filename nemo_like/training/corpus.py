@@ -59,7 +59,7 @@ class RowReader:
 
     def _lacks_language(self, row: Row) -> bool:
         with suppress(InputError):  # `screen` reports an unknown language.
-            return row.cut is not None and self.prompt.resolve(slots_of(row.cut))["source_lang"] is None
+            return row.cut is not None and self.prompt.given_language(slots_of(row.cut)) is None
         return False
 
     def in_language(self, row: Row) -> Row:
@@ -124,6 +124,12 @@ class Corpus(RowReader):
         if self._model.prompt.language_probe is None:
             return None
         lacking, audio = np.flatnonzero(self.collection.column("lacks_language")), []
+        if len(lacking) and (saved := self._model.prompt.default_language):
+            notice(
+                f"{self.setting}: the model was saved with the language {saved}, which is used for the "
+                f"{counted(len(lacking), 'row')} with no language. Set data.language if that is wrong."
+            )
+            return saved
         for place in random.Random(0).sample(range(len(lacking)), min(len(lacking), _NUM_CLIPS_TRIED)):
             row = self.collection[int(lacking[place])]
             if row.cut is not None and self._lacks_language(row) and not is_tokenized(row.cut):

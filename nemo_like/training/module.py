@@ -1,5 +1,6 @@
 """SpeechModule: the training step, the optimiser, and validation by decoding."""
 
+import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -135,6 +136,7 @@ class SpeechModule(LightningModule):
             self.model.window = self._decode_windows[0]
         if self._data is not None:
             self.model.allow_tokens_of(self._data.answers())
+            self.model.prompt.follow_training(map(json.loads, self._data.train_corpus.survey.facts.prompts))
         if self.progress is not None:  # The rate in a checkpoint is wrong for a run that is being extended.
             for group in self.trainer.optimizers[0].param_groups:
                 group["lr"] = self.lr * self._rate_factor(*self.progress())

@@ -7,8 +7,10 @@ import transformers
 
 import nemo_like
 from nemo_like import InputError
+from nemo_like.data.cuts import slots_of
+from nemo_like.training.teaching import shipped
 from tests.formats.test_models import write_adapter
-from tests.helpers import RATE, make_rows, sound, write_rows
+from tests.helpers import PLAIN_TRAINING, RATE, make_rows, sound, write_rows
 
 EN, DE, TRANSLATE, TRANSCRIBE, NO_TIMES = 258, 259, 262, 263, 267
 STOCK = {"forced_decoder_ids": [[1, None], [2, TRANSCRIBE]]}
@@ -118,3 +120,35 @@ def test_training_changes_the_defaults_that_it_makes_untrue(saved_with, model, t
     for one in (tuned, model):
         one.prompt.follow_training(trained)
     assert (defaults(tuned), defaults(model)) == (expected, (None, None))
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, "de"), ("ja", "ja")])
+def test_training_uses_the_saved_language_unless_another_is_set(saved_with, tmp_path, given, expected):
+    manifest = write_rows(tmp_path / "rows.jsonl", [row | {"lang": None} for row in make_rows(tmp_path, 8)])
+    settings = {"model.pretrained": saved_with({"language": "de"}), "data.train": manifest}
+    settings |= {"data.val": manifest, "data.language": given, "trainer.max_steps": 2}
+    nemo_like.train(PLAIN_TRAINING, settings, out=tmp_path / "run")
+    report = json.loads((tmp_path / "run/report.json").read_text())
+    assert report["main_prompt"] == {"source_lang": expected}
+    assert defaults(nemo_like.load(tmp_path / "run/checkpoints/last.ckpt")) == (expected, None)
+
+
+def test_a_row_whose_target_is_its_language_is_not_translated(saved_with, tmp_path):
+    rows = [row | {"lang": "de", "target_lang": "de"} for row in make_rows(tmp_path, 1)]
+    manifest, out = write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "out.jsonl"
+    folder = saved_with({"task": "translate"})
+    nemo_like.transcribe(folder, manifest, output=out, language="ja", keep_special_tokens=True, vad=False)
+    assert "<|ja|><|transcribe|>" in out.read_text()
+
+
+def test_a_model_that_translates_still_aligns_the_spoken_words(saved_with, tmp_path):
+    model = nemo_like.load(saved_with({"language": "de", "task": "translate"}))
+    manifest = write_rows(tmp_path / "rows.jsonl", [row | {"lang": None} for row in make_rows(tmp_path, 1)])
+    assert "translation" not in str(nemo_like.align(model, manifest, tmp_path / "out.jsonl"))
+    assert defaults(model) == ("de", "translate")
+
+
+def test_the_shipped_speech_is_scored_as_transcripts(saved_with):
+    model = nemo_like.load(saved_with({"task": "translate"}))
+    slots = [model.prompt.resolve(slots_of(row.cut)) for row in shipped.scored_rows(model)]
+    assert slots and all(one["target_lang"] == one["source_lang"] for one in slots)

@@ -8,9 +8,7 @@ from typing import Any
 
 from nemo_like.data.cuts import WHERE_FIELD
 from nemo_like.data.rows import Row
-from nemo_like.data.sources.paths import is_media
-from nemo_like.errors import InputError
-from nemo_like.files import PathLike, staged_file, to_json
+from nemo_like.files import staged_file, to_json
 from nemo_like.overwriting import Outputs
 
 _SUFFIXES = {b"RIFF": ".wav", b"fLaC": ".flac", b"OggS": ".ogg", b"ID3": ".mp3", b"\xff": ".mp3"}
@@ -48,13 +46,6 @@ def _as_manifest_row(row: Row, folder: Path) -> dict[str, Any]:
     times = {"offset": cut["start"], "duration": cut["duration"]}
     text = {"text": cut["supervisions"][0].get("text")}
     return cut["custom"] | times | text | {"audio_filepath": cut["recording"]["sources"][0]["source"]}
-
-
-def claim_manifest(outputs: Outputs, output: PathLike) -> None:
-    path = Path(output).expanduser()
-    if path.is_dir() or path.suffix.lower() in (".csv", ".tsv", ".gz") or is_media(path):
-        raise InputError(f"The output {path} cannot be JSON Lines. Give a file name such as good.jsonl.")
-    outputs.claim_file(path)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from lhotse import CutSet
 from nemo_like.data.cuts import WHERE_FIELD, slots_of, with_fields
 from nemo_like.data.rows import Row
 from nemo_like.data.sources import read_rows
+from nemo_like.data.sources.slots import with_slots
 from nemo_like.errors import InputError
 from nemo_like.model import Model
 from nemo_like.progress import quietly
@@ -22,6 +23,8 @@ def _rows(manifest: str, model: Model, *, with_text: bool) -> list[Row]:
     for row in rows:
         if row.cut is None:
             raise InputError(f"{row.where}: {row.problem} It is a part of nemo_like, so install that again.")
+    if model.prompt.default_task is not None:  # Their text is what is spoken.
+        rows = [with_slots(row, {"task": "transcribe"}) for row in rows]
     return [row for row in rows if slots_of(row.cut)["source_lang"] in known]
 
 

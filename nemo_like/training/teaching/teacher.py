@@ -72,7 +72,7 @@ class _Teacher:
     def _prompted(self, question: Question, detected: str | None, context: Sequence[int]) -> Lesson:
         prompt, lesson = self.model.prompt, question.lesson
         given = self.speech.slots(lesson.spans[0].row) if lesson.spans else {}
-        slots = prompt.resolve({**given, "source_lang": given.get("source_lang") or detected})
+        slots = prompt.resolve({**given, "source_lang": prompt.resolve(given)["source_lang"] or detected})
         if slots["target_lang"] == slots["source_lang"] and question.translation is not None:
             slots = _translating(prompt, slots, question.translation)
         slots = {**slots, **question.switches}
