@@ -1,8 +1,9 @@
 """What is kept of a decoded window, and how a clip's windows join into its transcript."""
 
 import dataclasses
+import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -108,23 +109,30 @@ def continued(
     return list(held), words
 
 
+def _segments(words: Sequence[Word], languages: Sequence[str], offset: float) -> Iterator[Segment]:
+    """`languages` has each word's. No segment spans two."""
+    moved = [dataclasses.replace(word, start=word.start + offset, end=word.end + offset) for word in words]
+    for language, run in itertools.groupby(
+        zip(languages, in_order(moved), strict=True), lambda pair: pair[0]
+    ):
+        for segment in segments_of([word for _, word in run]):
+            yield dataclasses.replace(segment, language=language)
+
+
 def transcript_of(passages: Sequence[Passage], language: str, *, offset: float | None) -> Transcript:
     """`offset` is added to all times. Without one, there are no segments. `language` is for no passages."""
     seconds: dict[str, float] = defaultdict(float)
     for passage in passages:
         seconds[passage.language] += passage.span[1] - passage.span[0]
     words: list[Word] = []
+    languages: list[str] = []
     held: list[Word] = []
     for previous, passage in zip([None, *passages], passages, strict=False):
         kept, held = continued(held, previous, passage)
         words += kept
+        languages[len(words) :] = [passage.language] * len(held)
     words += held
-    segments = None
-    if offset is not None:
-        moved = [
-            dataclasses.replace(word, start=word.start + offset, end=word.end + offset) for word in words
-        ]
-        segments = tuple(segments_of(in_order(moved)))
+    segments = None if offset is None else tuple(_segments(words, languages, offset))
     return Transcript(
         "".join(passage.with_special_tokens or "" for passage in passages) or joined(words),
         max(seconds, key=seconds.__getitem__, default=language),

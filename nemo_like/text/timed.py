@@ -39,11 +39,20 @@ class Segment:
     text: str
     confidence: float
     words: tuple[Word, ...]
+    # What is spoken. None where it was stored without one.
+    language: str | None = None
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         words = tuple(Word(**word) for word in stored["words"])
-        return cls(stored["start"], stored["end"], stored["text"], stored["confidence"], words)
+        return cls(
+            stored["start"],
+            stored["end"],
+            stored["text"],
+            stored["confidence"],
+            words,
+            stored.get("language"),
+        )
 
 
 def spaced_words(segment: Segment) -> Iterator[Word]:

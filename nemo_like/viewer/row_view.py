@@ -9,6 +9,7 @@ from lhotse.cut import Cut
 from markupsafe import Markup
 
 from nemo_like.audio import SAMPLE_RATE
+from nemo_like.audio.samples import to_mono
 from nemo_like.data import codec_rows
 from nemo_like.data.loading import load_audio, load_channels
 from nemo_like.data.rows import Row
@@ -53,7 +54,7 @@ def heard(cut: Cut) -> tuple[np.ndarray, int]:
     if cut.num_samples * cut.num_channels > _MAX_NATIVE_SAMPLES or cut.sampling_rate not in _BROWSER_RATES:
         return load_audio(cut)[None], SAMPLE_RATE
     samples = load_channels(cut)
-    return samples if len(samples) <= 2 else samples.mean(axis=0, keepdims=True), cut.sampling_rate
+    return samples if len(samples) <= 2 else to_mono(samples, cut.sampling_rate)[None], cut.sampling_rate
 
 
 def _sound(cut: Cut, media: Media) -> Markup:
@@ -61,7 +62,7 @@ def _sound(cut: Cut, media: Media) -> Markup:
     return join(
         tag("audio.segment", src=media.sound(samples, rate), controls="", autoplay=""),
         waveform(samples, rate),
-        spectrogram(samples.mean(axis=0), rate, media),
+        spectrogram(to_mono(samples, rate), rate, media),
         note(f"This is the first hour of {clock(cut.duration)}.") if cut.duration > _MAX_SECONDS else None,
     )
 

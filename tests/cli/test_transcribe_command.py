@@ -131,7 +131,7 @@ def test_a_videos_track_and_channel_can_be_chosen_and_its_frames_saved(cli, cana
     assert "has 2 audio tracks" in cli(*command, "--audio-track=2")[2]
     code, out, err = cli(*command, write_wav(tmp_path / "b.wav", sound(0.5)), "--frames", tmp_path / "frames")
     [video], [sound_only] = (json.loads(line)["segments"] for line in out.splitlines())
-    assert code == 0 and list(video) == ["start", "end", "text", "confidence", "sheet"]
+    assert code == 0 and list(video) == ["start", "end", "text", "confidence", "language", "sheet"]
     assert video["sheet"] == str(tmp_path / "frames/a-0001.jpg") and Image.open(video["sheet"]).size == (
         64,
         48,

@@ -1,9 +1,12 @@
 """Recordings with music, a second language or a distant speaker, as whisper-tiny hears them."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 from nemo_like.audio.levelling import levelled
+from nemo_like.inference.passages import Transcript
 from nemo_like.inference.transcriber import Clip, DecodeOptions, transcribe_clips
 from nemo_like.text.scoring import Utterance, score
 from tests.audio.test_media import load
@@ -61,9 +64,17 @@ def test_a_change_within_a_window_and_back(whisper_tiny, cases):
     audio = load(cases / "english-then-german.opus")
     english, german = audio[: round(11.2 * RATE)], audio[round(14.3 * RATE) : round(21.9 * RATE)]
     mixed = (np.concatenate([english, german, english[: 10 * RATE]]), RATE)
-    text = whisper_tiny.transcribe(mixed).text
+    result = whisper_tiny.transcribe(mixed, timestamps="segment")
+    text, languages = result.text, [segment.language for segment in result.segments]
+    assert [language for language, _ in itertools.groupby(languages)] == ["en", "de", "en"]
     assert text.count("He hoped there would be") == 2 and "Dieses Fahrrad" in text
     assert whisper_tiny.transcribe(mixed, language="de").language == "de"
+
+
+def test_a_journals_segments_need_no_language():
+    segment = {"start": 0.0, "end": 1.0, "text": "a", "confidence": 1.0, "words": []}
+    stored = {"text": "a", "language": "en", "truncated": False, "segments": [segment]}
+    assert Transcript.from_dict(stored).segments[0].language is None
 
 
 def test_a_strong_accent_is_not_a_change_of_language(whisper_tiny, speech):
