@@ -107,7 +107,7 @@ class SpeechModel(Model):
         return TextStream(self, as_clip(audio, sample_rate, options, asked, "audio"), options)
 
     def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
-        """Without `overwrite`, `folder` must be new, empty, or as an earlier `save` left it."""
+        """Without `overwrite`, `folder` must be new, empty, or hold an unchanged earlier `save`."""
         outputs = Outputs("save", overwrite=overwrite)
         with outputs.folder(outputs.claim_folder(folder)) as staging:
             native.write_folder(self, staging)

@@ -74,8 +74,12 @@ class Outputs:
     def _entry(self, content: Path) -> str:
         return f"{_digest(content, stamp(content))} {self._command}"
 
+    def _entries(self, path: Path) -> list[str]:
+        """Of what this command has written there."""
+        return [entry for entry in _recorded(path) if entry.partition(" ")[2] == self._command]
+
     def is_own(self, path: Path) -> bool:
-        entries = [entry for entry in _recorded(path) if entry.partition(" ")[2] == self._command]
+        entries = self._entries(path)
         return bool(entries) and path.is_file() and self._entry(path) in entries
 
     def require_no_input(self, path: Path) -> None:
@@ -109,18 +113,21 @@ class Outputs:
         return path
 
     def claim_folder(self, output: PathLike) -> Path:
-        """For files that make a whole, such as a model. They do not join others without `overwrite`."""
+        """For files that make a whole, such as a model. A folder of other files takes `overwrite`."""
         folder = Path(output).expanduser()
         if folder.is_file():
             raise InputError(f"The output {folder} is a file. Give a folder.")
         require_writable(folder)
         self.require_no_input(folder)
-        other = None if self._overwrite else next((p for p in _contents(folder) if not self.is_own(p)), None)
-        if other is not None:
-            raise InputError(
-                f"{folder} is not empty: {other.name} is not an unchanged output of `{self._command}`. Give "
-                "a new folder, or write among its files with --overwrite (overwrite=True in Python)."
-            )
+        if not self._overwrite:
+            earlier = [path for path in _contents(folder) if self._entries(path)]
+            if _contents(folder) and not earlier:
+                raise InputError(
+                    f"{folder} is not empty. Give a new or empty folder, or write among its files with "
+                    "--overwrite (overwrite=True in Python)."
+                )
+            for path in earlier:
+                self._require_replaceable(path)
         return folder
 
     def _record(self, path: Path, content: Path) -> None:

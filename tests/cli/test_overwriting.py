@@ -145,8 +145,7 @@ def test_a_folder_loses_our_outdated_files_and_keeps_all_others(work, cli):
     assert cli("shard", "rows.jsonl", "shar", "--shard-size", 2)[0] == 0
     assert nemo_like.check("shar")["num_rows"] == 3
     Path("shar/notes.txt").write_text("mine")
-    assert cli("shard", "rows.jsonl", "shar")[0] == 2
-    assert cli("shard", "rows.jsonl", "shar", "--overwrite")[0] == 0
+    assert cli("shard", "rows.jsonl", "shar")[0] == 0
     assert sorted(path.name for path in Path("shar").iterdir()) == [
         "cuts.000000.jsonl.gz",
         "notes.txt",
