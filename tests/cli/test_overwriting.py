@@ -23,8 +23,10 @@ def contents(*paths):
 
 
 @pytest.fixture
-def work(tmp_path, monkeypatch, tiny):
+def work(tmp_path, tmp_path_factory, monkeypatch, tiny):
     """One of each kind of input, in the working folder."""
+    # A full disk would put the other tests' cache out of use.
+    monkeypatch.setenv("NEMO_LIKE_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.chdir(tmp_path)
     shutil.copytree(tiny, "model")
     write_rows(Path("rows.jsonl"), make_rows(tmp_path, 3))

@@ -167,7 +167,7 @@ def test_no_output_replaces_another_or_a_file_behind_an_input(cli, tiny, tmp_pat
     for flags, message in (
         (["--output", tmp_path / "metadata.csv"], "is also an input"),
         (["--stats", tmp_path / "metadata.csv"], "is also an input"),
-        (["--stats", tmp_path], "is a folder"),
+        (["--stats", tmp_path.parent], "is a folder"),
         (["--output", tmp_path / "out.json", "--stats", tmp_path / "out.json"], "a file of its own"),
     ):
         code, _, err = cli("transcribe", tiny, tmp_path, *flags)

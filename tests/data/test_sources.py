@@ -109,7 +109,7 @@ def test_a_broken_row_is_named_by_its_line_and_spoils_only_itself(folder, bad, r
         ("m.jsonl", None, "does not exist"),
         ("m.jsonl", b"\n", "has no rows"),
         ("m.jsonl", b"path,text\na.wav,hi\n", "No row of"),
-        ("m.jsonl", b"\xef\xbb\xbf" + CLEAN.splitlines()[0].encode("cp1252"), "Save the file as UTF-8"),
+        ("m.jsonl", b"\xef\xbb\xbf" + CLEAN.splitlines()[0].encode("cp1252"), "UTF-8 but for some bytes"),
         ("m.jsonl", b"x" * 16_000_001, "characters long"),
         ("m.jsonl.gz", gzip.compress(CLEAN.encode())[:40], "cannot be read"),
     ],

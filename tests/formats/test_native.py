@@ -33,7 +33,7 @@ def test_a_folder_with_something_else_is_never_written_to(model, tiny):
     before = {path: path.read_bytes() for path in tiny.iterdir()}
     with pytest.raises(InputError, match="new or empty"):
         model.save(tiny)
-    with pytest.raises(InputError, match="new or empty"):
+    with pytest.raises(InputError, match="also an input"):
         nemo_like.export(model, tiny, to="transformers")
     assert {path: path.read_bytes() for path in tiny.iterdir()} == before
 
