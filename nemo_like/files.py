@@ -213,7 +213,7 @@ def writing(path: Path) -> Iterator[None]:
         if (cause := _write_failure(error)) is None or any(map(is_staging, path.parents)):
             raise
         raise WriteError(
-            f"{path} could not be written ({cause}). Check that its disk has room and may be written to, "
+            f"{path} could not be written ({cause}). Free some space or check its rights, "
             "and repeat the command."
         ) from error
 

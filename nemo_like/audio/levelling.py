@@ -7,8 +7,9 @@ from nemo_like.audio.activity import FRAME, SpeechDetector, levels, runs_of
 
 # All counts are of the detector's frames. A level must last this long to be more than a click.
 _HELD_FRAMES = 6
-# A quiet stretch stays 20 dB below the loud level for at least half a second.
-_QUIET, _MIN_QUIET_FRAMES = 0.1, 16
+# A quiet stretch stays 20 dB below the loud level for at least a second. A speaker's own soft words, which
+# the models hear well as they are, are shorter than that, or are not 26 dB below it.
+_QUIET, _MIN_QUIET_FRAMES, _FAINT = 0.1, 32, 0.05
 # The loud speech dies away over the ends of the stretch.
 _EDGE_FRAMES = 4
 # Speech swings between its syllables, and the noise of a room does not.
@@ -25,7 +26,7 @@ def loud_level(samples: np.ndarray) -> float:
 def _gains(stretch: np.ndarray, loud: float) -> np.ndarray | None:
     """For each frame of a stretch of levels, if it could be speech. None of them is raised above `loud`."""
     floor, own = np.percentile(stretch[_EDGE_FRAMES:-_EDGE_FRAMES], [10, 90])
-    if own < max(_MIN_SWING * floor, _INAUDIBLE):
+    if not max(_MIN_SWING * floor, _INAUDIBLE) <= own < _FAINT * loud:
         return None
     nearby = sliding_window_view(np.pad(stretch, 2, constant_values=loud), 5).max(axis=1)
     return np.minimum(loud / np.maximum(nearby, 1.5 * own), _MAX_GAIN)

@@ -89,6 +89,10 @@ def test_a_speaker_who_is_40_db_quieter_is_heard(whisper_tiny, speech, gains):
     assert wer(truth, whisper_tiny.transcribe((np.concatenate(scaled), RATE), language="en").text) < 15
 
 
+def test_a_speakers_own_soft_words_are_not_raised(speech):
+    assert all(levelled(audio) is audio for audio, _ in speech("librispeech/dev.jsonl", slice(None)))
+
+
 def test_noise_and_music_between_sentences_are_not_raised(cases, speech):
     [(audio, _)] = speech("librispeech/dev.jsonl", slice(1))
     hiss = np.random.default_rng(0).normal(0, 0.05, 5 * RATE).astype(np.float32)
