@@ -4,12 +4,16 @@ defaults:
   - model: pretrained
   - data: default
   - optim: adamw
+  - scheduler: linear
   - trainer: auto
   - logger: csv
   - recipe: null
 
 out: null
 seed: 0
+
+module: {}  # _target_ is a subclass of SpeechModule, and the other keys are its own arguments
+callbacks: {}  # each name holds a Lightning callback's _target_ and arguments
 
 validation:
   metric: wer  # picks the best model: wer, cer, raw_wer or loss

@@ -68,7 +68,8 @@ def _telling_text(stream: Any) -> bytes:
     with suppress(*_DAMAGE):  # Reported when the reader gets there.
         while len(sample) < _SAMPLE_BYTES and (block := stream.read(1 << 16) + stream.readline(1 << 12)):
             if _is_telling(block):
-                sample += b"".join(filter(_is_telling, re.findall(rb'[^\r\n"]+[\r\n"]*', block)))
+                pieces = re.findall(rb'[^\r\n"]+[\r\n"]*', block)
+                sample += b"".join(piece for piece in pieces if _is_telling(piece))
     stream.seek(0)
     return sample
 

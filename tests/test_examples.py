@@ -11,7 +11,7 @@ import pytest
 from nbclient import NotebookClient
 
 import nemo_like
-from tests.helpers import DEMO, ROOT, held_out_manifest, read_jsonl, write_rows
+from tests.helpers import DEMO, ROOT, held_out_manifest, read_jsonl, same_weights, write_rows
 
 EXAMPLES = ROOT / "examples"
 
@@ -124,3 +124,14 @@ def test_a_wheel_holds_its_configs_and_trains(unpacked_wheel, tiny, manifest, tm
     settings = [f"model.pretrained={tiny}", f"data.train={manifest}", "trainer.max_steps=1", "out=run"]
     output = run(sys.executable, "-c", program, *settings, cwd=tmp_path, PYTHONPATH=str(unpacked_wheel))
     assert output.splitlines()[-1] == str(unpacked_wheel / "nemo_like/conf")
+
+
+def test_the_sweep(tiny, manifest, tmp_path):
+    settings = [f"model.pretrained={tiny}", f"data.train={manifest}", "recipe=plain", "trainer.max_steps=3"]
+    table = run(EXAMPLES / "sweep.sh", *settings, "optim.lr_scale=1", "validation.metric=loss", cwd=tmp_path)
+    ranked = re.findall(r"([\d.]+) +runs/sweep/(\d) scheduler=(\w+)", table)
+    assert sorted(row[1:] for row in ranked) == [("0", "linear"), ("1", "cosine")]
+    assert float(ranked[0][0]) <= float(ranked[1][0])
+    for job in "01":
+        model = nemo_like.load(tmp_path / "runs/sweep" / job / "checkpoints/last.ckpt")
+        assert not same_weights(model, nemo_like.load(tiny))

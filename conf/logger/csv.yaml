@@ -1,4 +1,5 @@
 name: csv  # writes metrics.csv, and sends nothing anywhere
+# Any other name holds a Lightning logger's _target_ and arguments.
 
 # For logger=wandb. null leaves it to W&B's own variables, such as WANDB_PROJECT.
 project: null

@@ -12,6 +12,8 @@ blend: auto  # the share of the trained weights in the result, or auto to let va
 loss_on_prompt: false
 activation_checkpointing: false
 compile: false  # torch.compile for each layer, meant for a long run on a GPU
+label_smoothing: 0.0
+dropout: null  # in every layer; null keeps the model's own
 token_dropout: 0.0  # the share of earlier tokens hidden from the decoder
 spec_augment:
   freq_masks: 1

@@ -3,6 +3,7 @@
 import argparse
 
 import nemo_like
+from nemo_like.progress import printable
 
 _SETTINGS = """\
 example:
@@ -24,6 +25,8 @@ common settings (docs/training.md lists them all):
   recipe=short_window      makes Whisper fast on short clips, from audio with no text
   model.add_languages=[tw] with recipe=new_language, for a language that the model lacks
   optim.lr=RATE            default: follows the model's size
+  scheduler=cosine         or constant or inverse_sqrt; optim=adafactor or sgd (docs/extending.md)
+  logger=tensorboard       or wandb, or both as logger=[tensorboard,wandb]
   trainer=ddp              or fsdp, to use every GPU; also under torchrun or SLURM
   trainer.max_epochs=N     or any other argument of Lightning's Trainer
 """
@@ -41,10 +44,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a YAML file of settings, which later files and the overrides outrank; repeatable",
     )
     parser.add_argument(
+        "--config-dir",
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="a folder of your own recipes and config groups; repeatable",
+    )
+    parser.add_argument("--cfg", choices=("job",), help="print the settings, and train nothing")
+    parser.add_argument(
+        "-m", "--multirun", action="store_true", help="a run for each value of KEY=A,B, and a table of them"
+    )
+    parser.add_argument(
         "--overwrite", action="store_true", help="start afresh if `out` holds another run, or other files"
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    nemo_like.train(arguments.settings, config=arguments.config, overwrite=arguments.overwrite)
+    settings, config, config_dir = arguments.settings, arguments.config, arguments.config_dir
+    if arguments.cfg:
+        from omegaconf import OmegaConf
+
+        from nemo_like.training.config import Command, config_layers
+
+        composed = Command(*config_layers(config), settings, config_dir=config_dir).composed
+        print("\n".join(map(printable, OmegaConf.to_yaml(composed).splitlines())), flush=True)
+        return 0
+    if arguments.multirun:
+        from nemo_like.cli import sweep
+
+        flags = [*(f"--config={path}" for path in config), *(f"--config-dir={path}" for path in config_dir)]
+        return sweep.run(settings, flags + ["--overwrite"] * arguments.overwrite, config, config_dir)
+    nemo_like.train(settings, config=config, config_dir=config_dir, overwrite=arguments.overwrite)
     return 0

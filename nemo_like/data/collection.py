@@ -15,6 +15,7 @@ from lhotse import CutSet
 from nemo_like.data.parallel import ROWS_PER_CHUNK, chunked, map_in_order
 from nemo_like.data.rows import Row
 from nemo_like.data.sources import Data, Source, SourceSpec, open_source, parse_source
+from nemo_like.data.sources.nemo_config import NemoConfig
 from nemo_like.data.table import Chunk, MemoryTable, Table, has_audio_in_memory, stored_table
 from nemo_like.data.windows import into_windows
 from nemo_like.errors import InputError
@@ -58,6 +59,12 @@ def _open_source(spec: SourceSpec, needs_text: bool, **purpose: bool) -> Source:
         if needs_text:
             raise
         return open_source(spec, with_text=False, **purpose)
+
+
+def _open_sources(spec: SourceSpec, needs_text: bool, **purpose: bool) -> list[Source]:
+    if isinstance(source := _open_source(spec, needs_text, **purpose), NemoConfig):
+        return [_open_source(listed, needs_text, **purpose) for listed in source.listed]
+    return [source]
 
 
 def _open_table(source: Source, name: str, limit: int | None) -> Table:
@@ -153,7 +160,7 @@ class Collection:
             "for_training": setting in ("data.train", "data.replay"),
             "for_validation": setting == "data.val",
         }
-        opened = [_open_source(spec, needs_text, **purpose) for spec in specs]
+        opened = [source for spec in specs for source in _open_sources(spec, needs_text, **purpose)]
         parts = []
         for source, name in zip(opened, _names(opened, setting), strict=True):
             is_streamed = setting == "data.train" and source.is_sequential and needs_text

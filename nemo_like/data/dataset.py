@@ -1,6 +1,6 @@
 """Turns cuts into the tensors of a batch."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,13 +70,22 @@ def collate(rows: Sequence[Any], padding: float, dtype: torch.dtype) -> tuple[Te
 class PromptedAudioToTextLhotseDataset(Dataset):
     """`dataset[cuts]` is a batch. A cut whose audio does not load is left out, and listed in `skipped`."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: PromptFormat, enable_chunking: bool = False) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: PromptFormat,
+        enable_chunking: bool = False,
+        cut_transforms: Sequence[Callable[[CutSet], CutSet]] = (),
+    ) -> None:
+        self.cut_transforms = cut_transforms
         self.tokenizer = tokenizer
         self.prompt = prompt
         self.enable_chunking = enable_chunking
         self._warned: set[Problem] = set()
 
     def __getitem__(self, cuts: Iterable[Cut]) -> PromptedAudioToTextMiniBatch:
+        for transform in self.cut_transforms:
+            cuts = transform(cuts if isinstance(cuts, CutSet) else CutSet(list(cuts)))
         cuts = list(cuts)
         with timed("decode"):
             loaded = load_each(cuts)

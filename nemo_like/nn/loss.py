@@ -25,6 +25,7 @@ def _loss_and_gradients(
     weight: Tensor,
     bias: Tensor | None,
     targets: Tensor,
+    smoothing: float,
     dtype: torch.dtype,
     wants: List[bool],  # noqa: UP006 (torch 2.6 infers no schema from `list`)
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -38,10 +39,12 @@ def _loss_and_gradients(
             inputs, answers = hidden[rows].to(dtype), targets[rows, None]
             scores = F.linear(inputs, weight, bias).log_softmax(dim=-1, dtype=torch.float32)
             right = scores.gather(1, answers)
-            loss -= right.sum()
+            loss -= (right.lerp(scores.mean(dim=1, keepdim=True), smoothing) if smoothing else right).sum()
             if not any(wants):
                 continue
-            errors = scores.exp_().scatter_(1, answers, right.expm1())
+            errors = scores.exp_().scatter_(1, answers, right.expm1() + smoothing)
+            if smoothing:
+                errors -= smoothing / len(weight)
             if wants[2]:
                 of_bias += errors.sum(dim=0)
             errors = (errors if scale == 1 else errors.mul_(scale)).to(dtype)
@@ -59,6 +62,7 @@ def _shapes(
     weight: Tensor,
     bias: Tensor | None,
     targets: Tensor,
+    smoothing: float,
     dtype: torch.dtype,
     wants: list[bool],
 ) -> tuple[Tensor, ...]:
@@ -75,13 +79,15 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 def _backward(ctx: Any, of_loss: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     pairs = zip(ctx.saved_tensors, ctx.wants, strict=True)
-    return *(gradient * of_loss if is_wanted else None for gradient, is_wanted in pairs), None, None, None
+    return *(gradient * of_loss if is_wanted else None for gradient, is_wanted in pairs), *[None] * 4
 
 
 _loss_and_gradients.register_autograd(_backward, setup_context=_keep)
 
 
-def summed_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+def summed_cross_entropy(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float = 0.0
+) -> Tensor:
     """The cross-entropy of `F.linear(hidden, weight, bias)`, summed in fp32.
 
     hidden: (..., width). targets: (...), where `IGNORED` marks a place that costs and adds nothing.
@@ -89,4 +95,6 @@ def summed_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, ta
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     wants = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (hidden, weight, bias)]
-    return _loss_and_gradients(hidden.flatten(0, -2), weight, bias, targets.flatten(), dtype, wants)[0]
+    return _loss_and_gradients(
+        hidden.flatten(0, -2), weight, bias, targets.flatten(), smoothing, dtype, wants
+    )[0]

@@ -54,7 +54,12 @@ class EncoderDecoder(nn.Module):
         return self.decoder(inputs, cross, packing=Packing.of(is_needed))
 
     def summed_loss(
-        self, cross: CrossCache, tokens: Tensor, is_target: Tensor, hidden: float = 0.0
+        self,
+        cross: CrossCache,
+        tokens: Tensor,
+        is_target: Tensor,
+        hidden: float = 0.0,
+        smoothing: float = 0.0,
     ) -> Tensor:
         """Cross-entropy summed over the `tokens` (batch, time) where `is_target` (batch, time) is true.
 
@@ -68,7 +73,7 @@ class EncoderDecoder(nn.Module):
         weight = decoder.embedding if decoder.output_weight is None else decoder.output_weight
         targets = tokens.masked_fill(~is_target, IGNORED)[:, 1:]
         outputs = self._before_targets(inputs, cross, is_target)
-        return summed_cross_entropy(outputs, weight, decoder.output_bias, targets)
+        return summed_cross_entropy(outputs, weight, decoder.output_bias, targets, smoothing)
 
     def target_logits(self, cross: CrossCache, tokens: Tensor, is_target: Tensor) -> Tensor:
         """(targets, vocabulary), row after row."""
@@ -79,15 +84,22 @@ class EncoderDecoder(nn.Module):
         audio: Tensor,
         audio_lens: Tensor,
         tokens: Tensor,
-        is_target: Tensor,
+        is_target: Tensor | None,
         window: str,
         augment: SpecAugment | None = None,
         hidden: float = 0.0,
         is_blank_padded: Tensor | None = None,
         soft_targets: SoftTargets | None = None,
+        *,
+        smoothing: float = 0.0,
     ) -> Tensor:
-        """The summed loss. Sharding gathers the weights outside the layers around this call."""
+        """The summed loss, or with no `is_target` the logits (batch, time - 1, vocabulary).
+
+        Sharding gathers the weights outside the layers around this call.
+        """
         cross = self.listen(audio, audio_lens, window, augment, is_blank_padded)
+        if is_target is None:
+            return self.decoder.logits(self.decoder(tokens[:, :-1], cross))
         if soft_targets is None:
-            return self.summed_loss(cross, tokens, is_target, hidden)
+            return self.summed_loss(cross, tokens, is_target, hidden, smoothing)
         return summed_divergence(self.target_logits(cross, tokens, is_target), soft_targets)

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,19 @@ from omegaconf import MISSING, DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_like.errors import InputError, first_line, require_choice, suggest
-from nemo_like.files import read_text
+from nemo_like.files import PathLike, read_text
 from nemo_like.progress import warn
-from nemo_like.training.settings import TRAINER_KEYS, Settings, check
+from nemo_like.training.settings import (
+    TRAINER_KEYS,
+    LoggerSettings,
+    OptimSettings,
+    SchedulerSettings,
+    Settings,
+    check,
+)
 
 Overrides = str | Sequence[str] | Mapping[str, Any]
+Paths = PathLike | Sequence[PathLike] | None
 
 PATH_KEYS = (
     "out",
@@ -37,7 +46,30 @@ PATH_KEYS = (
 _LIST_KEYS = ("model.add_languages", "model.freeze", "model.lora.layers")
 _TAKE_LISTS = (*_LIST_KEYS, "recipe", "data.train", "data.val", "data.test", "data.replay", "data.general")
 # Their keys are the arguments of whichever part is chosen.
-_OPEN_SECTIONS = ("model.encoder.", "model.decoder.")
+_OPEN_SECTIONS = (
+    "model.encoder.",
+    "model.decoder.",
+    "module.",
+    "callbacks.",
+    "optim.",
+    "scheduler.",
+    "logger.",
+)
+# These have keys of their own beside such arguments.
+_MIXED_SECTIONS = {"optim": OptimSettings, "scheduler": SchedulerSettings, "logger": LoggerSettings}
+# What people call a setting elsewhere.
+_MEANT = {
+    **dict.fromkeys(("batch_size", "per_device_train_batch_size"), "data.batch_duration"),
+    **dict.fromkeys(("lr", "learning_rate"), "optim.lr"),
+    **dict.fromkeys(("epochs", "num_epochs", "num_train_epochs"), "trainer.max_epochs"),
+    **dict.fromkeys(("output", "output_dir", "exp_dir"), "out"),
+    **dict.fromkeys(("manifest_filepath", "train_ds"), "data.train"),
+    **dict.fromkeys(("model_name_or_path", "init_from_pretrained_model"), "model.pretrained"),
+    "gradient_accumulation_steps": "trainer.accumulate_grad_batches",
+    "gradient_checkpointing": "model.activation_checkpointing",
+    "lr_scheduler_type": "scheduler",
+    "lang": "data.language",
+}
 
 
 def conf_folder() -> Path:
@@ -80,21 +112,50 @@ def _as_strings(overrides: Overrides) -> list[str]:
     return [overrides] if isinstance(overrides, str) else list(overrides)
 
 
-def _prepare(override: str, known: set[str]) -> str:
+def _unknown(key: str, known: set[str]) -> InputError:
+    last = key.rpartition(".")[2]
+    elsewhere = sorted(name for name in known if name.rpartition(".")[2] == last)
+    meant = _MEANT.get(last) or next(iter(elsewhere), None)
+    hint = f" Did you mean {meant}?" if meant else suggest(key, known)
+    return InputError(f"{key} is not a setting.{hint} See `nemo-like train --help`.")
+
+
+def _is_argument(key: str, known: set[str]) -> bool:
+    """Of a class that a section names, as opposed to a slip for a setting of ours."""
+    section, _, name = key.partition(".")
+    if section not in _MIXED_SECTIONS or "." in name:
+        return key.startswith(_OPEN_SECTIONS)
+    own = (other.partition(".")[2] for other in known if other.startswith(f"{section}."))
+    return bool(name) and name not in _MEANT and not get_close_matches(name, list(own), cutoff=0.85)
+
+
+def _groups(folders: Sequence[Path]) -> dict[str, list[str]]:
+    """The options of each config group, in conf/ and in the user's `folders`."""
+    found: dict[tuple[str, str], Path] = {}
+    for folder in (conf_folder(), *folders):
+        if not folder.is_dir():
+            raise InputError(f"The config folder {folder} does not exist. Check the path.")
+        for path in sorted(folder.glob("*/*.yaml")):
+            if (first := found.setdefault((path.parent.name, path.stem), path)) != path:
+                raise InputError(f"{path} has the name of {first}, so Hydra would not read it. Rename it.")
+    return {group: sorted(name for own, name in found if own == group) for group, _ in found}
+
+
+def _prepare(override: str, known: set[str], groups: Mapping[str, list[str]]) -> str:
     written, equals, value = override.partition("=")
     key = written.lstrip("+~")
     if not equals and not written.startswith("~"):
         raise InputError(f"{override} is not a setting. Write KEY=VALUE, such as data.train=train.jsonl.")
-    if key.isidentifier() and (conf_folder() / key).is_dir() and not value.startswith("{"):
-        options = sorted(path.stem for path in (conf_folder() / key).glob("*.yaml"))
+    if key in groups and not value.startswith("{"):
+        # Sorted, so that recipes mean the same in any order, and adapt's length gives way to the others'.
         chosen = sorted({option.strip("'\" ") for option in value.strip("[]").split(",")})
         for option in chosen:
-            require_choice(key, option, options)
-        # Sorted, so that recipes mean the same in any order, and adapt's length gives way to the others'.
-        return f"{key}=[{','.join(chosen)}]" if len(chosen) > 1 else f"{key}={chosen[0]}"
-    is_section = any(name.startswith(f"{key}.") for name in known)
-    if key not in known and not is_section and not key.startswith(_OPEN_SECTIONS):
-        raise InputError(f"{key} is not a setting.{suggest(key, known)} See `nemo-like train --help`.")
+            require_choice(key, option, groups[key])
+        added = "" if (conf_folder() / key).is_dir() else "+"
+        return f"{added}{key}=[{','.join(chosen)}]" if len(chosen) > 1 else f"{added}{key}={chosen[0]}"
+    is_section = f"{key}." in _OPEN_SECTIONS or any(name.startswith(f"{key}.") for name in known)
+    if key not in known and not is_section and not _is_argument(key, known):
+        raise _unknown(key, known)
     if written.startswith("~"):
         return override
     is_grammar = value == "null" or (value[:1] + value[-1:]) in ("[]", "{}", "''", '""')
@@ -115,13 +176,14 @@ def _warn_of_repeats(overrides: list[str]) -> None:
         values[key] = value
 
 
-def _compose(overrides: list[str]) -> DictConfig:
+def _compose(overrides: list[str], folders: Sequence[Path]) -> DictConfig:
     # A caller inside @hydra.main has initialised Hydra already, and must get its own back.
     callers = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:
         with initialize_config_dir(str(conf_folder()), version_base="1.3"):
-            return compose("config", overrides)
+            searched = _literal([f"file://{folder}" for folder in folders])
+            return compose("config", [f"hydra.searchpath={searched}", *overrides])
     finally:
         GlobalHydra.instance().hydra = callers
 
@@ -137,6 +199,25 @@ def read_config_file(path: Path) -> Mapping[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} does not hold settings. Write lines such as `out: run`.")
     return {str(key): value for key, value in content.items()}
+
+
+def as_paths(given: Paths) -> list[Path]:
+    listed = [given] if isinstance(given, str | os.PathLike) else given or []
+    return [Path(path).expanduser() for path in listed]
+
+
+def config_layers(files: Paths) -> list[Mapping[str, Any]]:
+    return [read_config_file(path) for path in as_paths(files)]
+
+
+def _with_options(composed: DictConfig) -> dict[str, Any]:
+    """With the keys of a section that are no fields of its dataclass under its `options`."""
+    values: Any = OmegaConf.to_container(composed, resolve=True)
+    for name, kind in _MIXED_SECTIONS.items():
+        section = values[name]
+        others = {key: section.pop(key) for key in list(section) if key not in kind.__annotations__}
+        section["options"] = (section.get("options") or {}) | others
+    return values
 
 
 @contextmanager
@@ -156,18 +237,26 @@ def _explained() -> Iterator[None]:
 class Command:
     """The settings that a user gave. Later layers outrank earlier ones, and all outrank conf/."""
 
-    def __init__(self, *layers: Overrides) -> None:
-        self._defaults = dict(flatten(_compose([])))
+    def __init__(self, *layers: Overrides, config_dir: Paths = None) -> None:
+        self._folders = [folder.absolute() for folder in as_paths(config_dir)]
+        self._groups = _groups(self._folders)
+        self._defaults = dict(flatten(_compose([], [])))
         self._known = self._defaults.keys() | {f"trainer.{key}" for key in TRAINER_KEYS}
         with _explained():
             self._overrides = self._prepared(layers)
-            self._values = dict(flatten(_compose(self._overrides)))
+            self.composed = _compose(self._overrides, self._folders)
+            self._values = dict(flatten(self.composed))
         self.out = self._values.get("out")
+        self.is_quick_trial = bool(self._values.get("trainer.fast_dev_run"))
 
     def _prepared(self, layers: Sequence[Overrides]) -> list[str]:
         for layer in map(_as_strings, layers):
             _warn_of_repeats(layer)
-        return [_prepare(override, self._known) for layer in layers for override in _as_strings(layer)]
+        return [
+            _prepare(override, self._known, self._groups)
+            for layer in layers
+            for override in _as_strings(layer)
+        ]
 
     def sets(self, key: str) -> bool:
         """By its name, or through a recipe or another group."""
@@ -178,8 +267,10 @@ class Command:
         """`inherited` stands in for the defaults of the keys that it has."""
         with _explained():
             left_out = {key: value for key, value in (inherited or {}).items() if not self.sets(key)}
-            composed = _compose(self._prepared([left_out]) + self._overrides)
-            settings = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Settings), composed))
+            composed = _compose(self._prepared([left_out]) + self._overrides, self._folders)
+            settings = OmegaConf.to_object(
+                OmegaConf.merge(OmegaConf.structured(Settings), _with_options(composed))
+            )
         assert isinstance(settings, Settings)
         check(settings)
         return settings

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from nemo_like.data.augmentation import Augmentation
 from nemo_like.data.collection import Collection, Sources
 from nemo_like.data.overlap import AudioIndex
+from nemo_like.data.parallel import chunked
 from nemo_like.data.rows import Row
 from nemo_like.data.split import hold_out
 from nemo_like.errors import InputError, Problem, require_at_least, require_choice
@@ -38,11 +39,11 @@ from nemo_like.training.teaching.store import LabelStore
 
 
 class SpeechDataModule(LightningDataModule):
-    """`train` and `val` are each a source or a list of them. The keywords are the `data.*` settings.
+    """`train`, `val` and `test` are each a source or a list of them. The keywords are the `data.*` settings.
 
     The sources are read here, so that a fault shows before anything is trained. The model labels the replay
-    and restyles the text here too, while it is still the starting model. `scored` is the rows, by setting,
-    that a run tests on, and whose audio is therefore kept out of training.
+    and restyles the text here too, while it is still the starting model. `general` is the rows of
+    general speech that a run scores, by setting. Their audio, like that of `test`, is kept out of training.
     """
 
     def __init__(
@@ -50,13 +51,14 @@ class SpeechDataModule(LightningDataModule):
         model: Model,
         train: Sources | Collection,
         val: Sources | Collection | None = None,
+        test: Sources | Collection | None = None,
         *,
         replay: Sources | None = SHIPPED,
         replay_ratio: float | None = None,
         style: str = "auto",
         join_share: float = defaults.JOIN_SHARE,
         screen: bool = True,
-        scored: Mapping[str, Iterable[Row]] | None = None,
+        general: Mapping[str, Iterable[Row]] | None = None,
         language: str | None = None,
         codec: str | None = None,
         batch_duration: float | str | None = None,
@@ -109,7 +111,9 @@ class SpeechDataModule(LightningDataModule):
         self.noise_cuts = self.augmentation.noise_cuts
 
         train = Collection.open("data.train", train, codec)
-        tested = {setting: AudioIndex(rows) for setting, rows in (scored or {}).items()}
+        test = None if test is None else Collection.open("data.test", test, codec)
+        scored = {**({} if test is None else {"data.test": test}), **(general or {})}
+        tested = {setting: AudioIndex(rows) for setting, rows in scored.items()}
         self.train_corpus = self.val_corpus = Corpus(
             train, model, language, filters, is_screened=screen, scored=tested if screen else None
         )
@@ -124,6 +128,10 @@ class SpeechDataModule(LightningDataModule):
             warn_of_validating_on(tested, self.val_corpus)
         self.batching = Batching(self.train_corpus, self.train_rows, model.network.encoder, options)
         warn_of_overlap(self.train_corpus, self.train_rows, self.val_corpus, self.val_rows)
+        self.test_corpus: Corpus | None = None
+        if test is not None:
+            self.test_corpus = Corpus(test, model, self.language, is_detected=self.train_corpus.is_detected)
+            warn_of_overlap(self.train_corpus, self.train_rows, self.test_corpus, self.test_corpus.usable)
         if self.batching.is_sequential:
             notice(
                 "data.train has a sequential source. Its shards are split among the ranks, and a resumed run "
@@ -264,14 +272,17 @@ class SpeechDataModule(LightningDataModule):
             batches = TaughtBatches(batches, self._model, *self._size, self.distilled, self.replay)
         return self._loader(batches, deal, length)
 
-    def _val_orders(self) -> list[Order]:
-        corpus, size = self.val_corpus, default_batch_size(self._model)
-        durations, batches = corpus.collection.column("duration"), []
-        for own in np.split(self.val_rows, np.cumsum(corpus.counts(self.val_rows))[:-1]):
+    def _scored_batches(self, corpus: Corpus, numbers: np.ndarray) -> list[list[int]]:
+        size, durations, batches = default_batch_size(self._model), corpus.collection.column("duration"), []
+        for own in np.split(numbers, np.cumsum(corpus.counts(numbers))[:-1]):
             rows = own[np.argsort(-durations[own], kind="stable")].tolist()
             # A recording of several windows fills a batch by itself.
             long = [[row] for row in rows if durations[row] > self._model.max_seconds]
             batches += long + [rows[start : start + size] for start in range(len(long), len(rows), size)]
+        return batches
+
+    def _val_orders(self) -> list[Order]:
+        batches = self._scored_batches(self.val_corpus, self.val_rows)
         return [Order(batch, texts=self._val_style.texts(batch)) for batch in batches]
 
     def val_batches(self, most: int) -> list[FedBatch]:
@@ -279,14 +290,36 @@ class SpeechDataModule(LightningDataModule):
         batches, orders = Batches(self._model, self.val_corpus.reader()), self._val_orders()
         return [batches[order] for order in orders[:: -(-len(orders) // most)]]
 
-    def val_dataloader(self) -> DataLoader:
-        orders, (rank, num_ranks, _) = self._val_orders(), self._layout()
+    def _scoring_loader(self, corpus: Corpus, orders: list[Order]) -> DataLoader:
+        rank, num_ranks, _ = self._layout()
         # Fillers, not repeated rows, give every rank as many batches.
         own = (orders + [Order()] * (-len(orders) % num_ranks))[rank::num_ranks]
-        return self._loader(Batches(self._model, self.val_corpus.reader()), lambda: iter(own), len(own))
+        return self._loader(Batches(self._model, corpus.reader()), lambda: iter(own), len(own))
+
+    def val_dataloader(self) -> DataLoader:
+        return self._scoring_loader(self.val_corpus, self._val_orders())
+
+    def _tested(self) -> Corpus:
+        if self.test_corpus is None:
+            raise InputError("This SpeechDataModule has nothing to test or predict. Give it test=DATA.")
+        return self.test_corpus
+
+    def test_dataloader(self) -> DataLoader:
+        corpus = self._tested()
+        return self._scoring_loader(corpus, [*map(Order, self._scored_batches(corpus, corpus.usable))])
+
+    def predict_dataloader(self) -> DataLoader:
+        """The usable rows of `test`, in their order."""
+        corpus, size = self._tested(), default_batch_size(self._model)
+        return self._scoring_loader(corpus, [*map(Order, chunked(corpus.usable.tolist(), size))])
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        corpus = self.train_corpus if self.trainer is None or self.trainer.training else self.val_corpus
+        trainer = self.trainer
+        if trainer is not None and (trainer.testing or trainer.predicting):
+            if self.test_corpus is not None and isinstance(batch, FedBatch):
+                self.test_corpus.count_skipped(batch.skipped)
+            return batch
+        corpus = self.train_corpus if trainer is None or trainer.training else self.val_corpus
         corpus.count_skipped(batch.skipped)
         if isinstance(batch, FedBatch):
             self._failed_rows[corpus.setting].update(batch.skipped_rows)

@@ -34,13 +34,6 @@ def warmup_steps(total_steps: float, most: int = 500) -> int:
     return math.ceil(min(total_steps / 10, most))
 
 
-def rate_factor(step: float, warmup: int, total_steps: float) -> float:
-    """A straight rise over the warm-up, then a straight fall that would reach zero after the last step."""
-    if step < warmup:
-        return min(1.0, (step + 1) / warmup)
-    return 1.0 if math.isinf(total_steps) else max(0.0, (total_steps - step) / max(1, total_steps - warmup))
-
-
 def replay_strength(train_seconds: float) -> tuple[float, float]:
     """The ratio and the weight of the shipped replay.
 

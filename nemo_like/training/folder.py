@@ -120,6 +120,13 @@ class RunFolder:
             with suppress(OSError):
                 folder.rmdir()
 
+    def mark_as_run(self) -> None:
+        """Before a logger or a callback writes here, so that a start that fails leaves a run's folder."""
+        if not self._holds_run():
+            write_json(
+                self._record, {"format_version": FORMAT_VERSION, "contents": None, "has_trained": False}
+            )
+
     def note_trained(self) -> None:
         """From its first checkpoint on, a run holds a model that another must not take the place of."""
         if not (record := read_json(self._record))["has_trained"]:

@@ -1,6 +1,7 @@
 """What makes a run the same run, wherever it and its data now lie and however many ranks it has."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -15,20 +16,28 @@ from nemo_like.training.config import PATH_KEYS, Command, flatten
 from nemo_like.training.corpus import Corpus
 from nemo_like.training.datamodule import SpeechDataModule
 from nemo_like.training.settings import Settings
+from nemo_like.training.targets import TARGET
 
 LENGTH_SETTINGS = ("trainer.max_epochs", "trainer.max_steps")
 # These change where or how fast a run goes, and not what it learns. Paths are compared by content.
+_FREE_SECTIONS = ("checkpoint.", "logger.", "callbacks.")
 _FREE_SETTINGS = frozenset(
     """
     out model.pretrained model.tokenizer model.activation_checkpointing model.compile validation.patience
     data.train data.val data.test data.replay data.general data.noise data.codec
     data.num_workers data.pin_memory data.prefetch_factor data.profile data.probe_memory
-    checkpoint.every_n_steps checkpoint.every_minutes checkpoint.keep_best checkpoint.average
-    logger.name logger.project logger.entity logger.run_name logger.offline logger.num_samples
     trainer.accelerator trainer.devices trainer.num_nodes trainer.strategy trainer.accumulate_grad_batches
     trainer.precision trainer.max_time trainer.enable_progress_bar trainer.log_every_n_steps
+    trainer.profiler trainer.enable_model_summary
     """.split()  # noqa: SIM905
 )
+
+
+def _names_code(key: str, value: object) -> bool:
+    """A run's folder is data, so only a command may name a class that is not torch's own."""
+    if key in (f"optim.{TARGET}", f"scheduler.{TARGET}"):
+        return not re.fullmatch(r"torch\.optim\.(lr_scheduler\.)?\w+", str(value))
+    return key.startswith("module.") or TARGET in f"{key} {value}"
 
 
 def inherited_settings(record: Mapping[str, Any], command: Command) -> dict[str, Any]:
@@ -36,7 +45,10 @@ def inherited_settings(record: Mapping[str, Any], command: Command) -> dict[str,
     stored = record["settings"] | record["paths"]
     # A run ends at the first of its two limits, so a new one would be in vain beside the old other.
     is_resized = any(map(command.sets, LENGTH_SETTINGS))
-    return {key: value for key, value in stored.items() if not (is_resized and key in LENGTH_SETTINGS)}
+    left_out = LENGTH_SETTINGS if is_resized else ()
+    return {
+        key: value for key, value in stored.items() if key not in left_out and not _names_code(key, value)
+    }
 
 
 def model_digest(model: Model) -> str:
@@ -76,7 +88,11 @@ def identify(settings: Settings, model: Model, data: SpeechDataModule, test: Cor
     contents["data.noise"] = digest_of([round(seconds, 2) for seconds in noise]) if noise else None
     values = dict(flatten(asdict(settings)))
     return {
-        "settings": {key: value for key, value in values.items() if key not in _FREE_SETTINGS},
+        "settings": {
+            key: value
+            for key, value in values.items()
+            if key not in _FREE_SETTINGS and not key.startswith(_FREE_SECTIONS)
+        },
         "paths": {key: values[key] for key in PATH_KEYS if key != "out"},
         "contents": contents,
         "summaries": {

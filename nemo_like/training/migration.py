@@ -7,6 +7,13 @@ from nemo_like.errors import InputError
 from nemo_like.training.config import PATH_KEYS, flatten, read_config_file
 
 _OLDEST_VERSION = 3
+_IGNORED = [
+    f"trainer.{name}"
+    for name in (
+        *("num_sanity_val_steps", "min_steps", "min_epochs", "profiler", "enable_model_summary"),
+        *("limit_test_batches", "limit_predict_batches", "use_distributed_sampler"),
+    )
+]
 
 
 def _from_format_3(record: dict[str, Any], config: Path) -> dict[str, Any]:
@@ -15,10 +22,17 @@ def _from_format_3(record: dict[str, Any], config: Path) -> dict[str, Any]:
     paths = {key: stored[key] for key in PATH_KEYS if key in stored and key != "out"}
     if record["contents"]["data.replay"] is None:
         paths["data.replay"] = "none"
-    began_with = {"data.style": "as_written", "data.join_share": 0.0, "validation.guard": False}
-    began_with["data.screen"] = False
+    began_with: dict[str, Any] = {
+        "data.style": "as_written",
+        "data.join_share": 0.0,
+        "validation.guard": False,
+    }
+    began_with |= {"data.screen": False, "model.label_smoothing": 0.0, "model.dropout": None}
+    began_with |= {"optim._target_": "torch.optim.AdamW", "scheduler.name": "linear"}
+    # It accepted these, and ignored them.
+    settings = {key: value for key, value in record["settings"].items() if key not in _IGNORED}
     added = {"paths": paths, "teacher_prompts": {}, "has_trained": True, "is_unsifted": True}
-    return record | added | {"format_version": 4, "settings": record["settings"] | began_with}
+    return record | added | {"format_version": 4, "settings": settings | began_with}
 
 
 def migrated(record: dict[str, Any], config: Path) -> dict[str, Any]:

@@ -26,6 +26,11 @@ _BLANK_PADDED_SHARE = 0.3
 Summed = tuple[Tensor, Tensor]
 
 
+def require_share(setting: str, value: float) -> None:
+    if not 0 <= value < 1:
+        raise InputError(f"{setting} cannot be {value}. Give a share from 0 to below 1.")
+
+
 def _spec_augment(settings: Mapping[str, float]) -> SpecAugment:
     values: dict[str, Any] = dict(settings)
     for name, value in settings.items():
@@ -72,16 +77,35 @@ class Objective:
         spec_augment: Mapping[str, float],
         token_dropout: float,
         loss_on_prompt: bool,
+        label_smoothing: float,
     ) -> None:
-        if not 0 <= token_dropout < 1:
-            raise InputError(
-                f"model.token_dropout cannot be {token_dropout}. Give a share from 0 to below 1."
-            )
+        require_share("model.token_dropout", token_dropout)
+        require_share("model.label_smoothing", label_smoothing)
+        self._label_smoothing = label_smoothing
         self.window, self.augment = (
             _training_window(model, window, decode_window),
             _spec_augment(spec_augment),
         )
         self._model, self._token_dropout, self._loss_on_prompt = model, token_dropout, loss_on_prompt
+
+    def is_target(self, batch: PromptedAudioToTextMiniBatch) -> Tensor:
+        """Which tokens of `prompted_transcript` (rows, time) are trained on."""
+        tokens = batch.prompted_transcript
+        is_target = length_mask(batch.prompted_transcript_lens, tokens.shape[1])
+        if self._loss_on_prompt:
+            return is_target
+        is_taught = torch.isin(tokens, tokens.new_tensor(self._model.prompt.taught_tokens))
+        return is_target & (~length_mask(batch.prompt_lens, tokens.shape[1]) | is_taught)
+
+    def _blank_padded(self, audio: Tensor) -> Tensor | None:
+        is_sampled = self.window == SAMPLED
+        return torch.rand(len(audio), device=audio.device) < _BLANK_PADDED_SHARE if is_sampled else None
+
+    def logits(self, network: nn.Module, batch: PromptedAudioToTextMiniBatch) -> Tensor:
+        inputs = (batch.audio, batch.audio_lens, batch.prompted_transcript, None)
+        if not network.training:
+            return network(*inputs, self._model.window)
+        return network(*inputs, self.window, self.augment, is_blank_padded=self._blank_padded(batch.audio))
 
     def text_loss(
         self,
@@ -93,17 +117,12 @@ class Objective:
         """With a `window` to validate in, nothing is augmented."""
         audio_lens, token_lens = batch.audio_lens[rows], batch.prompted_transcript_lens[rows]
         audio, width = batch.audio[rows, : int(audio_lens.max())], int(token_lens.max())
-        tokens, is_target = batch.prompted_transcript[rows, :width], length_mask(token_lens, width)
-        if not self._loss_on_prompt:
-            is_taught = torch.isin(tokens, tokens.new_tensor(self._model.prompt.taught_tokens))
-            is_target &= ~length_mask(batch.prompt_lens[rows], width) | is_taught
+        tokens, is_target = batch.prompted_transcript[rows, :width], self.is_target(batch)[rows, :width]
         if window is not None:
             return network(audio, audio_lens, tokens, is_target, window), is_target[:, 1:].sum()
-        is_blank = None
-        if self.window == SAMPLED:
-            is_blank = torch.rand(len(rows), device=audio.device) < _BLANK_PADDED_SHARE
-        varied = (self.augment, self._token_dropout, is_blank)
-        return network(audio, audio_lens, tokens, is_target, self.window, *varied), is_target[:, 1:].sum()
+        varied = (self.window, self.augment, self._token_dropout, self._blank_padded(audio))
+        loss = network(audio, audio_lens, tokens, is_target, *varied, smoothing=self._label_smoothing)
+        return loss, is_target[:, 1:].sum()
 
     def validation_loss(
         self, model: Model, batch: PromptedAudioToTextMiniBatch, window: str
@@ -118,18 +137,23 @@ class Objective:
             loss, num_targets = self.text_loss(model.network, batch, rows, window)
         return float(loss), int(num_targets)
 
-    def training_loss(self, network: nn.Module, batch: PromptedAudioToTextMiniBatch) -> Summed:
+    def training_loss(self, network: nn.Module, batch: PromptedAudioToTextMiniBatch) -> Tensor:
+        """The mean over the batch's own targets."""
         if (distilled := getattr(batch, "distilled", None)) is not None:
             loss, num_targets = _lesson_loss(network, distilled, self.window, self.augment)
         else:
             loss, num_targets = self.text_loss(network, batch, list(range(len(batch.audio))))
+        return loss / num_targets
+
+    def with_replay(self, network: nn.Module, batch: PromptedAudioToTextMiniBatch, mean: Tensor) -> Summed:
+        """The whole batch's loss, from the `mean` over its own targets."""
+        distilled = getattr(batch, "distilled", None)
+        num_targets = (self.is_target(batch) if distilled is None else distilled.is_target)[:, 1:].sum()
         if (replayed := getattr(batch, "replayed", None)) is None:
-            return loss, num_targets
+            return mean * num_targets, num_targets
         # Other runtimes decode with the full window, so it stays in use whichever the run trains on.
         is_sampled = (
             self.window == "fit" and can_sample(self._model.network.encoder) and (batch.seed or 0) % 2
         )
-        replay_loss, num_replayed = _lesson_loss(
-            network, replayed, SAMPLED if is_sampled else self.window, None
-        )
-        return loss + getattr(batch, "replay_weight", 1.0) * replay_loss, num_targets + num_replayed
+        loss, num_replayed = _lesson_loss(network, replayed, SAMPLED if is_sampled else self.window, None)
+        return mean * num_targets + getattr(batch, "replay_weight", 1.0) * loss, num_targets + num_replayed

@@ -1,16 +1,17 @@
 """From a run's settings to its model, data and module. Only the cache is written."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from nemo_like.data.collection import Collection
 from nemo_like.data.input_files import source_files
-from nemo_like.data.rows import Row
 from nemo_like.files import PathLike
 from nemo_like.formats.models import load_model, model_files
 from nemo_like.model import Model
@@ -22,9 +23,9 @@ from nemo_like.training.datamodule import SpeechDataModule
 from nemo_like.training.identity import identify
 from nemo_like.training.module import SpeechModule
 from nemo_like.training.new_languages import add_languages, only_code
-from nemo_like.training.overlap import warn_of_overlap
 from nemo_like.training.scratch import new_model
 from nemo_like.training.settings import Settings
+from nemo_like.training.targets import TARGET, partial_of
 from nemo_like.training.teaching.course import Course
 from nemo_like.training.texts import sample_text, warn_of_text_faults
 
@@ -52,8 +53,16 @@ def _build_module(model: Model, settings: Settings) -> SpeechModule:
     usual = (
         optim.lr_scale * by_size(model.num_parameters) * (1 if lora.rank is None else LoraOptions.RATE_FACTOR)
     )
-    return SpeechModule(
+    scheduler = settings.scheduler
+    kind = partial_of("module", settings.module, SpeechModule) if settings.module else SpeechModule
+    return kind(
         model,
+        optimizer=partial_of("optim", {TARGET: optim._target_, **optim.options}, Optimizer),
+        scheduler=partial_of("scheduler", {TARGET: scheduler._target_, **scheduler.options}, LRScheduler)
+        if scheduler._target_
+        else scheduler.name,
+        label_smoothing=settings.model.label_smoothing,
+        dropout=settings.model.dropout,
         lr=float(f"{usual:.3g}") if optim.lr is None else optim.lr,
         warmup_steps=optim.warmup_steps,
         weight_decay=optim.weight_decay,
@@ -82,19 +91,18 @@ def _build_data(
     options: dict[str, Any] = dataclasses.asdict(settings.data)
     # The run does its labelling last, once all else has been checked.
     options |= {"replay": None, "style": "as_written"}
-    options |= {"train": rows, "val": val, "language": _default_language(settings)}
-    for name in ("test", "probe_memory", "general"):
+    options |= {"train": rows, "val": val, "test": tested, "language": _default_language(settings)}
+    for name in ("probe_memory", "general"):
         del options[name]
     if settings.model.pretrained is None and options["speed_change"] is None:
         options["speed_change"] = defaults.NEW_MODEL_SPEED_CHANGE
     distilled = None
     if rows is None:
         options["train"], options["val"], distilled = course.distilled()
-    scored: dict[str, Iterable[Row]] = {} if tested is None else {"data.test": tested}
     # A student's general speech may be its own validation clips.
     if (rows is not None or settings.data.general) and (general := course.general_rows()):
-        scored[course.general_setting] = general
-    data = SpeechDataModule(model, **options, scored=scored, seed=settings.seed)
+        options["general"] = {course.general_setting: general}
+    data = SpeechDataModule(model, **options, seed=settings.seed)
     data.distilled = distilled
     return data
 
@@ -146,10 +154,7 @@ def prepare(settings: Settings, device: torch.device, labels: Path | None, *, is
     if tested is not None:
         course.refuse_overlap(tested, "data.test")
     data = _build_data(model, settings, rows, val, tested, course)
-    is_detected = data.train_corpus.is_detected
-    test = None if tested is None else Corpus(tested, model, data.language, is_detected=is_detected)
-    if test is not None:
-        warn_of_overlap(data.train_corpus, data.train_rows, test, test.usable)
+    test = data.test_corpus
     held_out = "the rows held out of data.train (or set data.val)" if data.held_out_by else "data.val"
     course.refuse_overlap((data.val_corpus[row] for row in data.val_rows.tolist()), held_out)
     data.restyle(sources.style, course.store)

@@ -2,24 +2,25 @@
 
 import dataclasses
 import itertools
-import os
+import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lightning import Trainer
+from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.loggers import Logger
 
 from nemo_like.errors import InputError
-from nemo_like.files import PathLike, read_json, require_version, write_json
+from nemo_like.files import read_json, require_version, write_json
 from nemo_like.progress import clock, counted, is_first_process, notice, printable
 from nemo_like.training import defaults, ranks
 from nemo_like.training import report as reporting
 from nemo_like.training.best import KeepBest
 from nemo_like.training.conclusion import conclude
-from nemo_like.training.config import Command, Overrides, read_config_file
+from nemo_like.training.config import Command, Overrides, Paths, as_paths, config_layers
 from nemo_like.training.feed import Feed
 from nemo_like.training.folder import RunFolder
 from nemo_like.training.identity import LENGTH_SETTINGS, differences, inherited_settings, is_same_run
@@ -30,13 +31,15 @@ from nemo_like.training.preparation import Prepared, prepare
 from nemo_like.training.schedule import Schedule, epoch_limit, length_of, seconds_of
 from nemo_like.training.settings import Settings
 from nemo_like.training.steering import Steering
+from nemo_like.training.targets import make_callbacks, make_loggers
 from nemo_like.training.tracking import Tracker, require_logger
 from nemo_like.training.trainer import build_trainer, fill_defaults, lightning_session
 
 
 def train(
     *overrides: Overrides,
-    config: PathLike | Sequence[PathLike] | None = None,
+    config: Paths = None,
+    config_dir: Paths = None,
     overwrite: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
@@ -45,13 +48,16 @@ def train(
     Settings are `"key=value"` strings, mappings with dotted or nested keys, or keywords. They outrank those
     in the YAML file or files `config`. The same call again continues the run, or returns its report if it
     finished. A run that continues keeps the settings that it learns with, where the call leaves them out.
+    `config_dir` has config groups of your own.
     With `overwrite`, a run that differs from the one in `out` starts afresh in its place.
     """
-    named = [config] if isinstance(config, str | os.PathLike) else config or []
-    files = [Path(path).expanduser() for path in named]
-    with lightning_session():
-        command = Command(*map(read_config_file, files), *overrides, settings)
-        folder = RunFolder(Path(str(command.out or command.settings().out)).expanduser())
+    with lightning_session(), ExitStack() as stack:
+        command = Command(*config_layers(config), *overrides, settings, config_dir=config_dir)
+        if command.is_quick_trial:
+            out = stack.enter_context(tempfile.TemporaryDirectory(prefix="nemo_like-"))
+        else:
+            out = str(command.out or command.settings().out)
+        folder = RunFolder(Path(out).expanduser())
         if not overwrite:
             folder.require_ours()
         record = folder.read_record()
@@ -59,6 +65,10 @@ def train(
         earlier = None if overwrite else record
         composed, options, trial = _settle(command, earlier)
         require_logger(composed.logger.name)
+        callbacks, loggers = (
+            make_callbacks(composed.callbacks),
+            make_loggers(composed.logger.options, folder.path),
+        )
         if record is None:
             folder.require_writable()
         labels, is_unsifted = (folder.labels, earlier["is_unsifted"]) if earlier else (None, False)
@@ -67,9 +77,13 @@ def train(
         if overwrite and record is not None:
             is_resumed = folder.has_state() and is_same_run(record, prepared.identity)
         if not is_resumed:
-            folder.require_no_input(itertools.chain(files, prepared.files()))
-        report = _Run(prepared, folder, record, options, trial, is_resumed=is_resumed).carry_out()
-    if is_first_process():
+            folder.require_no_input(itertools.chain(as_paths(config), prepared.files()))
+        report = _Run(prepared, folder, record, options, trial, is_resumed=is_resumed).carry_out(
+            callbacks, loggers
+        )
+    if command.is_quick_trial:
+        notice("trainer.fast_dev_run: training and validation work. Nothing was saved.")
+    elif is_first_process():
         print("\n".join(map(printable, reporting.describe(report, folder.path))), flush=True)
     return report
 
@@ -279,7 +293,7 @@ class _Run:
             self.keeper.restore(self.module.model)
         return checkpoint["global_step"]
 
-    def carry_out(self) -> dict[str, Any]:
+    def carry_out(self, callbacks: list[Callback], loggers: list[Logger]) -> dict[str, Any]:
         started, folder = time.monotonic(), self.folder
         if (report := self._finished_report()) is not None:
             limit = "max_time" if report.get("stopped_by") == "max_time" else "max_steps or max_epochs"
@@ -292,11 +306,20 @@ class _Run:
                 stack.enter_context(self.tracker)
                 if folder.read_record() != self.found:
                     raise InputError(f"Another run wrote to {folder.path} while this one started. Try again.")
+                if callbacks or loggers:
+                    folder.mark_as_run()
             self.resumed_step = self._resume()
             is_fresh = self.resumed_step < 0
             trainer = build_trainer(
                 self.options,
-                callbacks=[LambdaCallback(on_fit_start=self._begin), self.meters, self.keeper, self.steering],
+                callbacks=[
+                    LambdaCallback(on_fit_start=self._begin),
+                    self.meters,
+                    self.keeper,
+                    *callbacks,
+                    self.steering,
+                ],
+                logger=loggers or False,
                 plugins=[folder.checkpoints],
                 default_root_dir=folder.path,
                 # The sanity check is the starting model's validation.
@@ -307,12 +330,9 @@ class _Run:
             finally:
                 self.meters.close()
                 self.steering.signals.close()
-            report = conclude(
-                self.prepared,
-                self.keeper,
-                folder,
-                trainer.strategy.root_device if trainer.is_global_zero else None,
-            )
+            scores_more = trainer.is_global_zero and not self.options.get("fast_dev_run")
+            device = trainer.strategy.root_device if scores_more else None
+            report = conclude(self.prepared, self.keeper, folder, device)
             report["stopped_by"] = self.steering.stopped_by
             report["loading"] = self.meters.profile() if self.data.profile else None
             report["seconds"] = round(time.monotonic() - started, 1)

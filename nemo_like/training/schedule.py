@@ -9,6 +9,7 @@ from typing import Any
 from nemo_like.errors import InputError
 from nemo_like.training import defaults
 from nemo_like.training.feed import Feed, Mark
+from nemo_like.training.sequential import SequentialFeed
 from nemo_like.training.settings import Settings
 
 # The Trainer options that the run carries out itself, since Lightning counts them on one rank, or acts
@@ -42,6 +43,11 @@ def length_of(settings: Settings, options: Mapping[str, Any], feed: Feed) -> tup
         raise InputError(
             "data.train has a sequential source, whose length is not known. "
             "Set trainer.max_steps, or data.tokens_per_epoch with trainer.max_epochs."
+        )
+    if isinstance(feed, SequentialFeed) and options.get("limit_train_batches") is not None:
+        raise InputError(
+            "data.train has a sequential source, which has no batches to count. "
+            "Set data.tokens_per_epoch in place of trainer.limit_train_batches."
         )
     if max_epochs < 0 and max_steps < 0:
         optim, is_new = settings.optim, settings.model.pretrained is None

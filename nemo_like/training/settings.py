@@ -6,16 +6,23 @@ from typing import Any
 
 from lightning import Trainer
 
-from nemo_like.errors import InputError, require_at_least, require_choice
+from nemo_like.errors import InputError, require_at_least, require_choice, suggest
 
-# The run supplies these itself, or cannot pick a best model under them.
-_RESERVED = {"self", "logger", "callbacks", "plugins", "default_root_dir", "enable_checkpointing"} | {
-    "barebones",
-    "fast_dev_run",
-    "overfit_batches",
-    "model_registry",
+# Lightning's arguments that a run cannot honour, and what to do instead.
+_REFUSED = {
+    "logger": "Use logger=NAME, or logger.NAME._target_.",
+    "callbacks": "Use callbacks.NAME._target_.",
+    "default_root_dir": "Set out.",
+    "enable_checkpointing": "Use checkpoint.*.",
+    "num_sanity_val_steps": "A run always validates its starting model in full.",
+    "use_distributed_sampler": "A run deals its batches to the ranks itself.",
+    **dict.fromkeys(("min_steps", "min_epochs"), "Only validation.patience ends a run early, so raise that."),
+    **dict.fromkeys(("limit_test_batches", "limit_predict_batches"), "Give a smaller data.test."),
+    **dict.fromkeys(
+        ("plugins", "barebones", "overfit_batches", "model_registry"), "Use a Trainer of your own."
+    ),
 }
-TRAINER_KEYS = frozenset(inspect.signature(Trainer.__init__).parameters) - _RESERVED
+TRAINER_KEYS = frozenset(inspect.signature(Trainer.__init__).parameters) - {"self"}
 
 
 @dataclass
@@ -38,6 +45,8 @@ class ModelSettings:
     loss_on_prompt: bool
     activation_checkpointing: bool
     compile: bool
+    label_smoothing: float
+    dropout: float | None
     token_dropout: float
     window: str
     decode_window: str
@@ -85,12 +94,22 @@ class DataSettings:
 
 @dataclass
 class OptimSettings:
+    _target_: str
     lr: float | None
     lr_scale: float
     target_steps: int | None
     max_passes: int | None
     warmup_steps: int | None
     weight_decay: float
+    # Here and below, the section's keys that are not fields.
+    options: dict[str, Any]
+
+
+@dataclass
+class SchedulerSettings:
+    name: str
+    _target_: str | None
+    options: dict[str, Any]
 
 
 @dataclass
@@ -123,6 +142,7 @@ class LoggerSettings:
     run_name: str | None
     offline: bool
     num_samples: int
+    options: dict[str, Any]
 
 
 @dataclass
@@ -130,6 +150,9 @@ class Settings:
     model: ModelSettings
     data: DataSettings
     optim: OptimSettings
+    scheduler: SchedulerSettings
+    module: dict[str, Any]
+    callbacks: dict[str, Any]
     validation: ValidationSettings
     checkpoint: CheckpointSettings
     teacher: TeacherSettings
@@ -175,12 +198,24 @@ def _settle_what_is_kept(settings: Settings) -> None:
         settings.model.blend, settings.validation.guard = 1.0, False
 
 
+def _settle_quick_trial(settings: Settings) -> None:
+    """`trainer.fast_dev_run` is a few steps and validation batches, with no labelling and no logger."""
+    if not (count := settings.trainer.get("fast_dev_run")):
+        return
+    if not isinstance(count, int) or count < 0:
+        raise InputError(f"trainer.fast_dev_run cannot be {count}. Give true, or a number of steps.")
+    settings.trainer |= {"max_steps": int(count), "max_epochs": None, "limit_val_batches": int(count)}
+    settings.data.replay, settings.data.style = "none", "as_written"
+    settings.logger.name, settings.logger.options = "csv", {}
+
+
 def check(settings: Settings) -> None:
     """The settings that only a run has. The Lightning modules check their own arguments."""
+    _settle_quick_trial(settings)
     required = {
         "model.pretrained=openai/whisper-tiny": settings.model.pretrained or settings.model.encoder,
         "data.train=train.jsonl": settings.data.train,
-        "out=run": settings.out,
+        "out=run": settings.out or settings.trainer.get("fast_dev_run") or None,
     }
     if missing := [example for example, value in required.items() if value in (None, "", [])]:
         names = " and ".join(example.split("=")[0] for example in missing)
@@ -202,7 +237,17 @@ def check(settings: Settings) -> None:
     require_at_least("checkpoint.keep_best", settings.checkpoint.keep_best, 1)
     require_at_least("validation.patience", settings.validation.patience, 1)
 
+    if settings.scheduler.options and not settings.scheduler._target_:
+        key = next(iter(settings.scheduler.options))
+        raise InputError(
+            f"scheduler.{key} is not a setting, unless scheduler._target_ names a class that takes it."
+        )
+
     trainer = settings.trainer
+    for key in sorted(trainer.keys() - TRAINER_KEYS):
+        raise InputError(f"trainer.{key} is not a setting.{suggest(key, TRAINER_KEYS)}")
+    for key in sorted(trainer.keys() & _REFUSED):
+        raise InputError(f"trainer.{key} does not apply to a run. {_REFUSED[key]}")
     require_choice("trainer.strategy", trainer.get("strategy", "auto"), ["auto", "ddp", "fsdp"])
     for key in ("max_epochs", "max_steps", "accumulate_grad_batches", "log_every_n_steps"):
         value = trainer.get(key)

@@ -33,7 +33,7 @@ class Steering(Callback):
         self._data, self._keeper, self._write = data, keeper, save
         self.signals = SignalNote()
         self.owes_validation = False
-        # `patience` or `max_time`, if it ended the run before its last step.
+        # `patience`, `max_time` or `callback`, if it ended the run before its last step.
         self.stopped_by: str | None = None
         self._max_seconds, self._seconds_trained = seconds_of(settings.trainer.get("max_time")), 0.0
 
@@ -52,6 +52,7 @@ class Steering(Callback):
         )
         still_holds = {
             "patience": self.schedule.total_steps <= state_dict["total_steps"],
+            "callback": self.schedule.total_steps <= state_dict["total_steps"],
             "max_time": self._seconds_trained >= self._max_seconds,
         }
         self.stopped_by = state_dict["stopped_by"] if still_holds.get(state_dict["stopped_by"]) else None
@@ -98,12 +99,13 @@ class Steering(Callback):
             now - self._saved_at >= self._seconds_between_saves,
             now - self._validated_at >= self.schedule.seconds_between,
             self._seconds_trained >= self._max_seconds,
+            trainer.should_stop,
         ]
         number, *is_due = ranks.reduce(trainer, [self.signals.number, *by_the_clock], "max")
-        is_save_due, is_validation_due, is_out_of_time = map(bool, is_due)
+        is_save_due, is_validation_due, is_out_of_time, is_asked_to_stop = map(bool, is_due)
 
-        if is_out_of_time and not self.schedule.is_over(batch.mark):
-            self.stopped_by = "max_time"
+        if (is_out_of_time or is_asked_to_stop) and not self.schedule.is_over(batch.mark):
+            self.stopped_by = "max_time" if is_out_of_time else "callback"
         is_over = self.schedule.is_over(batch.mark) or self.stopped_by is not None
         is_validated = self._keeper.history[-1]["step"] == trainer.global_step
         wants_validation = is_over or is_validation_due or self.schedule.validates_between(before, batch.mark)
@@ -122,8 +124,10 @@ class Steering(Callback):
             return
         self.owes_validation, self._validated_at = False, time.monotonic()
         is_stale = self._patience is not None and self._keeper.num_without_gain >= self._patience
-        if is_stale and not (self.schedule.is_over(self._mark) or self.stopped_by):
-            notice(f"Stopping early: {counted(self._keeper.num_without_gain, 'validation')} with no gain.")
-            self.stopped_by, trainer.fit_loop.epoch_loop.max_steps = "patience", trainer.global_step
+        if (is_stale or trainer.should_stop) and not (self.schedule.is_over(self._mark) or self.stopped_by):
+            stale = f"{counted(self._keeper.num_without_gain, 'validation')} with no gain"
+            notice(f"Stopping early: {stale if is_stale else 'a callback asked for it'}.")
+            self.stopped_by = "patience" if is_stale else "callback"
+            trainer.fit_loop.epoch_loop.max_steps = trainer.global_step
         self._save(trainer)
         self._stop_if(ranks.reduce(trainer, [self.signals.number], "max")[0], trainer)

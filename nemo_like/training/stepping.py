@@ -15,13 +15,15 @@ from nemo_like.progress import warn
 from nemo_like.training import ranks
 from nemo_like.training.sharding import whole
 
-# A batch's summed loss is divided by this until the step's true count is known, to stay in fp16's range.
-_NOMINAL_TARGETS = 256
 _MAX_BAD_STEPS = 10
 
 
 def _are_plain(gradients: list[Tensor]) -> bool:
     return all(type(g) is Tensor and g.is_cpu and g.dtype == torch.float32 for g in gradients)
+
+
+def _gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
 
 
 def total_norm(gradients: list[Tensor]) -> float:
@@ -46,7 +48,7 @@ class StepLedger:
         self._totals: list[Tensor] = []
         self._cuts: list[CutSet | None] = []
         self._statistics: list[tuple[Tensor, Tensor]] | None = None
-        self._num_bad = 0
+        self._num_targets, self._num_bad = 0.0, 0
 
     def open(self, network: nn.Module) -> None:
         """Before each batch. A bad one spoils batch norm's statistics as it passes, so they are copied."""
@@ -54,37 +56,44 @@ class StepLedger:
             norms = (module for module in network.modules() if isinstance(module, _BatchNorm))
             self._statistics = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
 
-    def enter(self, summed_loss: Tensor, num_targets: Tensor, cuts: CutSet | None) -> Tensor:
-        """Returns the loss to differentiate."""
-        self._totals.append(torch.stack([summed_loss.detach(), num_targets]))
+    def enter(
+        self, trainer: Trainer, summed_loss: Tensor, num_targets: Tensor, cuts: CutSet | None
+    ) -> Tensor:
+        """Returns the batch's mean loss, with a gradient that keeps the step's a mean over its targets.
+
+        Every rank must call it for every batch.
+        """
+        self._totals.append(torch.stack([summed_loss.detach().float(), num_targets.float()]))
         self._cuts.append(cuts)
-        return summed_loss / _NOMINAL_TARGETS
+        earlier = self._num_targets
+        self._num_targets += ranks.reduce(trainer, [float(num_targets)], "sum")[0]
+        if earlier and (gradients := _gradients(trainer.optimizers[0])):
+            torch._foreach_mul_(gradients, earlier / self._num_targets)
+        # Lightning will divide by the accumulation, and DDP or FSDP by the number of ranks.
+        share = trainer.world_size * trainer.accumulate_grad_batches / max(self._num_targets, 1)
+        weighted = summed_loss * share
+        return summed_loss.detach() / num_targets.clamp(min=1) + (weighted - weighted.detach())
 
     def close(
         self, trainer: Trainer, optimizer: torch.optim.Optimizer, max_norm: float | None, *, may_defer: bool
     ) -> StepResult:
-        """Turns the gradient into that of the mean over all the step's targets, clipped to `max_norm`.
+        """Clips the gradient to `max_norm`, or drops it if it is not finite.
 
         With `may_defer`, nothing reads the gradient before the optimiser. A fused one then scales it itself.
         """
         own = torch.stack(self._totals).tolist() if self._totals else []
         cuts, statistics = self._cuts, self._statistics or []
         self._totals, self._cuts, self._statistics = [], [], None
-        summed_loss, num_targets = ranks.reduce(trainer, [sum(t[i] for t in own) for i in (0, 1)], "sum")
+        num_targets, self._num_targets = self._num_targets, 0.0
+        [summed_loss] = ranks.reduce(trainer, [sum(loss for loss, _ in own)], "sum")
         lr, norm = optimizer.param_groups[0]["lr"], math.nan
         if num_targets and math.isfinite(summed_loss):
-            # Lightning has divided by the accumulation, and DDP or FSDP by the number of ranks.
-            num_batches = trainer.world_size * trainer.accumulate_grad_batches
-            gradients = [
-                p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None
-            ]
-            factor = _NOMINAL_TARGETS * num_batches / num_targets
             # The ranks have shared their gradients, so they agree on this.
-            norm = factor * total_norm(gradients)
-            factor *= min(1.0, (max_norm or math.inf) / (norm + 1e-6))
+            norm = total_norm(gradients := _gradients(optimizer))
+            factor = min(1.0, (max_norm or math.inf) / (norm + 1e-6))
             if may_defer and _are_plain(gradients) and all(g.get("fused") for g in optimizer.param_groups):
                 vars(optimizer)["grad_scale"] = torch.tensor(factor, dtype=torch.float32).reciprocal()
-            else:
+            elif factor < 1:
                 torch._foreach_mul_(gradients, factor)
         if math.isfinite(norm):
             self._num_bad = 0
@@ -99,7 +108,9 @@ class StepLedger:
         if num_targets and not is_overflow:
             is_loss = not math.isfinite(summed_loss)
             suspects = [
-                c for c, (loss, _) in zip(cuts, own, strict=True) if not (is_loss and math.isfinite(loss))
+                c
+                for c, (loss, count) in zip(cuts, own, strict=True)
+                if count and not (is_loss and math.isfinite(loss))
             ]
             self._count_bad(trainer.global_step + 1, "loss" if is_loss else "gradient", suspects)
         return StepResult(lr, int(num_targets))

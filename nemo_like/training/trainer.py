@@ -24,7 +24,13 @@ from nemo_like.training.schedule import OWN_OPTIONS
 from nemo_like.training.sharding import ShardedStrategy
 from nemo_like.training.signals import Stopped
 
-_LIGHTNING_LOGGERS = ("lightning.pytorch", "lightning.fabric")
+# The last two speak only if a setting asks them to.
+_LOG_LEVELS = {
+    **dict.fromkeys(("lightning.pytorch", "lightning.fabric"), logging.WARNING),
+    **dict.fromkeys(
+        ("lightning.pytorch.profilers", "lightning.pytorch.callbacks.model_summary"), logging.INFO
+    ),
+}
 # Lightning's advice on matters that the run has seen to.
 _ANSWERED_WARNINGS = (
     "It is recommended to use `self.log",
@@ -48,14 +54,14 @@ _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken p
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    levels = {name: logging.getLogger(name).level for name in _LIGHTNING_LOGGERS}
+    levels = {name: logging.getLogger(name).level for name in _LOG_LEVELS}
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PossibleUserWarning)
             for message in _ANSWERED_WARNINGS:
                 warnings.filterwarnings("ignore", message)
             for name in levels:
-                logging.getLogger(name).setLevel(logging.WARNING)
+                logging.getLogger(name).setLevel(_LOG_LEVELS[name])
             yield
     finally:
         for name, level in levels.items():
@@ -122,9 +128,15 @@ def _launched_shape() -> tuple[int, int] | None:
 def _construct(options: Mapping[str, Any]) -> Trainer:
     strategy = ShardedStrategy() if options.get("strategy") == "fsdp" else options.get("strategy", "auto")
     # The run has its own callbacks for these.
-    replaced: dict[str, Any] = {"enable_progress_bar": False, "enable_checkpointing": False, "logger": False}
+    replaced: dict[str, Any] = {
+        "enable_progress_bar": False,
+        "enable_checkpointing": False,
+        "fast_dev_run": False,
+    }
     try:
-        return Trainer(**{"enable_model_summary": False, **options, **replaced, "strategy": strategy})
+        return Trainer(
+            **{"enable_model_summary": False, "logger": False, **options, **replaced, "strategy": strategy}
+        )
     except (MisconfigurationException, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"A trainer setting is not valid: {first_line(error)}.") from None
 

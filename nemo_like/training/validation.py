@@ -10,7 +10,7 @@ from nemo_like.data.batch import PromptedAudioToTextMiniBatch
 from nemo_like.data.cuts import slots_of, text_of, where_is
 from nemo_like.errors import InputError, Problem
 from nemo_like.inference.evaluation import as_utterance
-from nemo_like.inference.transcriber import Clip, DecodeOptions, transcribe_clips
+from nemo_like.inference.transcriber import Clip, DecodeOptions, Transcript, transcribe_clips
 from nemo_like.model import Model
 from nemo_like.text.scoring import Utterance, score
 
@@ -40,25 +40,29 @@ def choosing_precision(model: Model) -> str:
     return "fp32" if model.device.type == "cpu" else "auto"
 
 
-def decode_batch(model: Model, batch: PromptedAudioToTextMiniBatch, window: str) -> list[Utterance]:
+def transcribe_batch(
+    model: Model, batch: PromptedAudioToTextMiniBatch, window: str
+) -> tuple[list[Clip], list[Transcript]]:
     if batch.cuts is None:
-        raise InputError("Validation needs the batch's cuts, for their references and languages.")
-    clips, references = [], []
+        raise InputError("Decoding needs the batch's cuts, for their references and languages.")
+    clips = []
     for index, cut in enumerate(batch.cuts):
         audio = batch.audio[index, : batch.audio_lens[index]].float().cpu().numpy()
         clips.append(Clip(where_is(cut), len(audio) / SAMPLE_RATE, audio.copy, slots_of(cut)))
-        text = text_of(cut)
-        if text is None:
-            text = model.tokenizer.decode(batch.transcript[index, : batch.transcript_lens[index]].tolist())
-        references.append(text)
-    utterances = []
-    outcomes = transcribe_clips(
-        model, clips, DecodeOptions(window=window, precision=choosing_precision(model))
-    )
-    for clip, reference, outcome in zip(clips, references, outcomes, strict=True):
+    transcripts, options = [], DecodeOptions(window=window, precision=choosing_precision(model))
+    for outcome in transcribe_clips(model, clips, options):
         if isinstance(outcome, Problem):
             raise InputError(str(outcome))
-        utterances.append(as_utterance(model, clip, reference, outcome))
+        transcripts.append(outcome)
+    return clips, transcripts
+
+
+def decode_batch(model: Model, batch: PromptedAudioToTextMiniBatch, window: str) -> list[Utterance]:
+    utterances, (clips, transcripts) = [], transcribe_batch(model, batch, window)
+    for index, cut in enumerate(batch.cuts or ()):
+        if (text := text_of(cut)) is None:
+            text = model.tokenizer.decode(batch.transcript[index, : batch.transcript_lens[index]].tolist())
+        utterances.append(as_utterance(model, clips[index], text, transcripts[index]))
     return utterances
 
 
@@ -82,10 +86,10 @@ def by_source(
     return {"sources": figures} if figures else {}
 
 
-def logged_figures(scores: dict[str, Any]) -> dict[str, float]:
-    figures = {f"val_{name}": scores[name] for name in METRICS if scores.get(name) is not None}
+def logged_figures(scores: dict[str, Any], stage: str = "val") -> dict[str, float]:
+    figures = {f"{stage}_{name}": scores[name] for name in METRICS if scores.get(name) is not None}
     for source, own in scores.get("sources", {}).items():
-        figures |= {f"val_{name}/{source}": own[name] for name in ("wer", "cer")}
+        figures |= {f"{stage}_{name}/{source}": own[name] for name in ("wer", "cer")}
     return figures
 
 

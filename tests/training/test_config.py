@@ -24,10 +24,11 @@ def test_every_config_composes(path):
 def test_the_classes_have_the_same_defaults_as_the_command():
     composed = dataclasses.asdict(compose_settings(REQUIRED))
     flat = composed | composed["model"] | composed["data"] | composed["optim"] | composed["validation"]
+    flat["scheduler"] = composed["scheduler"]["name"]
     assert SpecAugment(**flat["spec_augment"]) == SpecAugment()
     for kind in (SpeechModule, SpeechDataModule):
         for name, parameter in inspect.signature(kind).parameters.items():
-            if name not in ("model", "train", "spec_augment", "freeze", "lora"):
+            if name not in ("model", "train", "spec_augment", "freeze", "lora", "optimizer"):
                 assert flat[name] == parameter.default, name
     lora = compose_settings(REQUIRED, "recipe=lora").model.lora
     assert vars(lora) == vars(LoraOptions()) | {"layers": list(LoraOptions().layers)}
@@ -55,7 +56,13 @@ def test_strings_mappings_and_files_mean_the_same(tmp_path):
     ("override", "message"),
     [
         ("data.trian=x", "data.trian is not a setting. Did you mean data.train"),
-        ("+optim.momentum=1", "optim.momentum is not a setting"),
+        ("optim.warmup_step=1", "Did you mean optim.warmup_steps"),
+        ("optim.learning_rate=1", "Did you mean optim.lr"),
+        ("data.batch_size=8", "Did you mean data.batch_duration"),
+        ("max_epochs=8", "Did you mean trainer.max_epochs"),
+        ("scheduler.gamma=0.5", "unless scheduler._target_"),
+        ("trainer.min_epochs=2", "does not apply to a run"),
+        ("trainer.num_sanity_val_steps=0", "does not apply to a run"),
         ("trainer.max_epoch=1", "Did you mean trainer.max_epochs"),
         ("train.jsonl", "Write KEY=VALUE"),
         ("trainer=tpu", "Choose from: auto, cpu, ddp, fsdp, gpu"),

@@ -32,7 +32,7 @@ _LANGUAGE_TAG = re.compile(r"\.[a-z]{2,3}(-\w+)?", re.IGNORECASE)
 _TRANSCRIPT_TAG = ".transcript"
 _VIDEO_SIZE = re.compile(r"(_(avo|as|gallery|gvo))?_\d{3,4}x\d{3,4}$")
 _MANIFEST_SUFFIXES = (".jsonl", ".json", ".gz", ".csv", ".tsv", ".xlsx", ".parquet")
-_UNREAD_SUFFIXES = (".xls", ".ods", ".yaml", ".yml", ".zip", ".arrow")
+_UNREAD_SUFFIXES = (".xls", ".ods", ".zip", ".arrow")
 
 
 def _first_manifest(paths: Iterable[Path]) -> Path | None:

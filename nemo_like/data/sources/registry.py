@@ -18,6 +18,7 @@ from nemo_like.data.sources.lhotse_pairs import LhotsePairs
 from nemo_like.data.sources.manifest import Manifest
 from nemo_like.data.sources.media_files import MediaFiles
 from nemo_like.data.sources.metadata import MetadataFolder
+from nemo_like.data.sources.nemo_config import NemoConfig
 from nemo_like.data.sources.parquet import Parquet
 from nemo_like.data.sources.shar import Shar
 from nemo_like.data.sources.spec import Data, parse_source
@@ -28,6 +29,7 @@ from nemo_like.data.sources.tarred import Tarred
 # In the order in which they are tried.
 SOURCES: dict[str, type[Source]] = {
     "hub": Hub,
+    "nemo_config": NemoConfig,
     "shar": Shar,
     "tarred": Tarred,
     "kaldi": Kaldi,
