@@ -204,9 +204,9 @@ def test_replay_batches_count_their_padding(model):
         assert next(Replay(None, lessons, 0.5, 0).shapes(model.network.encoder, window, 120))[0] == num_rows
 
 
-def test_general_speech_that_is_trained_on_gets_a_warning(adapt, tmp_path, caplog):
-    adapt(f"data.general={tmp_path / 'new.jsonl'}", "trainer.max_steps=1")
-    assert "12 clips of the general speech that is scored" in caplog.text
+def test_general_speech_that_is_the_training_data_is_refused(adapt, tmp_path):
+    with pytest.raises(InputError, match=r"no row left without the audio that is also in data\.general"):
+        adapt(f"data.general={tmp_path / 'new.jsonl'}")
 
 
 def test_recipes_mean_the_same_in_any_order():

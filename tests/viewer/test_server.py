@@ -142,7 +142,7 @@ def test_what_cannot_be_started_gets_one_line(cli, url, manifest, tmp_path, monk
         ([manifest, plain, "--edits", "e.jsonl"], "one source"),
         ([manifest, "--augment", "echo=1"], "Choose from: speed_change"),
     ):
-        code, _, message = cli("view", "--port", 0, *arguments)
+        code, _, message = cli("view", *arguments, *([] if "--port" in arguments else ["--port", 0]))
         assert (code, len(message.strip().splitlines())) == (2, 1)
         assert remedy in message
     monkeypatch.setitem(sys.modules, "gradio", None)
