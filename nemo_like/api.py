@@ -108,7 +108,11 @@ class SpeechModel(Model):
 
     def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
         """Without `overwrite`, `folder` must be new, empty, or hold an unchanged earlier `save`."""
-        outputs = Outputs("save", overwrite=overwrite)
+        # A model of our own format may be loaded, trained and saved in one place.
+        is_saved = Path(folder, native.DESCRIPTION_FILE).expanduser().is_file()
+        outputs = Outputs(
+            "save", () if is_saved else files_read(self, [], [], with_text=False), overwrite=overwrite
+        )
         with outputs.folder(outputs.claim_folder(folder)) as staging:
             native.write_folder(self, staging)
 

@@ -46,7 +46,7 @@ def test_a_stored_run_is_recognised_and_continues_from_its_checkpoint(version, t
     run = shutil.copytree(version / "run", tmp_path / "run")
     command = json.loads((version / "expected.json").read_text())["command"]
     stored = json.loads((run / "report.json").read_text())
-    assert nemo_like.train(command) == stored
+    assert nemo_like.train(command) == nemo_like.train(command, overwrite=True) == stored
     (run / "report.json").unlink()
     assert nemo_like.train(command)["history"] == stored["history"]
     assert "Continuing from step 2" in capsys.readouterr().err

@@ -43,6 +43,8 @@ PATH_KEYS = (
     "data.noise",
     "data.codec",
 )
+# A resumed run keeps these, though a command may change them. The last two say which models are kept.
+KEPT_KEYS = (*(key for key in PATH_KEYS if key != "out"), "checkpoint.keep_best", "checkpoint.average")
 _LIST_KEYS = ("model.add_languages", "model.freeze", "model.lora.layers")
 _TAKE_LISTS = (*_LIST_KEYS, "recipe", "data.train", "data.val", "data.test", "data.replay", "data.general")
 # Their keys are the arguments of whichever part is chosen.
@@ -260,8 +262,10 @@ class Command:
 
     def sets(self, key: str) -> bool:
         """By its name, or through a recipe or another group."""
-        names = (override.partition("=")[0].lstrip("+~") for override in self._overrides)
-        return key in names or self._values.get(key, MISSING) != self._defaults.get(key, MISSING)
+        names = {override.partition("=")[0].lstrip("+~") for override in self._overrides}
+        group, _, name = key.partition(".")
+        is_named = key in names or (group in names and name in ("name", "_target_"))
+        return is_named or self._values.get(key, MISSING) != self._defaults.get(key, MISSING)
 
     def settings(self, inherited: Mapping[str, Any] | None = None) -> Settings:
         """`inherited` stands in for the defaults of the keys that it has."""

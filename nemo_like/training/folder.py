@@ -31,6 +31,11 @@ from nemo_like.training.migration import migrated
 from nemo_like.training.settings import Settings
 
 FORMAT_VERSION = 4
+_MODEL_FILES = (
+    *("nemo_like.json", "model.safetensors", "tokenizer.json", "tokenizer.[0-9]*.model", "attachment.*.bin"),
+    *("nemo_like_adapter.json", "adapter_config.json", "adapter_model.safetensors", "vocabulary.safetensors"),
+)
+_LABEL_FILES = ("lessons.json", "styles.json", "targets.safetensors")
 
 
 class RunFolder:
@@ -53,13 +58,20 @@ class RunFolder:
             return self._record.is_file() and read_json(self._record).keys() >= {"format_version", "contents"}
         return self.checkpoints.exist()  # Damage to the record is told when it is read.
 
-    def require_ours(self) -> None:
-        names = (child for child in self.path.glob("*") if child.name != LOCK_FILE and not is_staging(child))
+    def require_ours(self, *, overwrite: bool) -> None:
+        names = {
+            child.name for child in self.path.glob("*") if child.name != LOCK_FILE and not is_staging(child)
+        }
         # The record is the first thing written, and is looked for last: another rank may be writing it now.
-        if self.path.is_file() or (any(names) and not self._holds_run()):
+        if (not names and not self.path.is_file()) or self._holds_run():
+            return
+        # A run deletes from these folders as it goes.
+        own = (*self._models, self.labels, self.runners_up.parent, self.val_split.parent)
+        taken = [folder.name for folder in own if folder.name in names]
+        if taken or self.path.is_file() or not overwrite:
+            other = f" It has a {taken[0]} of its own." if taken else " Or add --overwrite." * bool(names)
             raise InputError(
-                f"{self.path} holds something other than a training run. Set out to a new folder, or write "
-                "among its files with --overwrite."
+                f"{self.path} holds something other than a training run. Set out to a new folder.{other}"
             )
 
     def has_state(self) -> bool:
@@ -72,6 +84,8 @@ class RunFolder:
             return None
         record = read_json(self._record)
         require_version(record, FORMAT_VERSION, self._record)
+        if record.get("contents", {}) is None:  # As `mark_as_run` leaves it.
+            return None
         with reading(self._record):
             record = migrated(record, self._config)
         # The starting model is saved before the first checkpoint.
@@ -84,21 +98,11 @@ class RunFolder:
     def _own_files(self) -> list[Path]:
         """All that a run writes and that is there now."""
         files = [self.report, self.checkpoints.last, self.checkpoints.previous, self.metrics.path]
-        files += [self._train_split, self.val_split, self.path / "wandb.json", self._config, self._record]
-        patterns = (
-            "nemo_like*.json",
-            "adapter_config.json",
-            "*.safetensors",
-            "*tokenizer*",
-            "attachment.*.bin",
-        )
+        files += [self._train_split, self.val_split, self._config, self._record]
+        files += [self.path / "wandb.json"] * self._is_run
         folders = (*self._models, *self.runners_up.glob("step-*"))
-        files += [path for folder in folders for pattern in patterns for path in folder.glob(pattern)]
-        files += [
-            path
-            for name in ("lessons.json", "styles.json", "targets.safetensors")
-            for path in self.labels.glob(f"*/{name}")
-        ]
+        files += [path for folder in folders for name in _MODEL_FILES for path in folder.glob(name)]
+        files += [path for name in _LABEL_FILES for path in self.labels.glob(f"*/{name}")]
         return [path for path in files if path.is_file()]
 
     def require_no_input(self, inputs: Iterable[PathLike]) -> None:

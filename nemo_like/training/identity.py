@@ -12,7 +12,7 @@ from nemo_like.data.caching import digest_of
 from nemo_like.files import to_json
 from nemo_like.model import Model
 from nemo_like.progress import clock, counted
-from nemo_like.training.config import PATH_KEYS, Command, flatten
+from nemo_like.training.config import KEPT_KEYS, Command, flatten
 from nemo_like.training.corpus import Corpus
 from nemo_like.training.datamodule import SpeechDataModule
 from nemo_like.training.settings import Settings
@@ -42,7 +42,7 @@ def _names_code(key: str, value: object) -> bool:
 
 def inherited_settings(record: Mapping[str, Any], command: Command) -> dict[str, Any]:
     """Those of a stored run that decide what it learns."""
-    stored = record["settings"] | record["paths"]
+    stored = record["settings"] | record["kept"]
     # A run ends at the first of its two limits, so a new one would be in vain beside the old other.
     is_resized = any(map(command.sets, LENGTH_SETTINGS))
     left_out = LENGTH_SETTINGS if is_resized else ()
@@ -93,7 +93,7 @@ def identify(settings: Settings, model: Model, data: SpeechDataModule, test: Cor
             for key, value in values.items()
             if key not in _FREE_SETTINGS and not key.startswith(_FREE_SECTIONS)
         },
-        "paths": {key: values[key] for key in PATH_KEYS if key != "out"},
+        "kept": {key: values[key] for key in KEPT_KEYS},
         "contents": contents,
         "summaries": {
             name: _summary(corpus, held_out if name == "data.train" else None)

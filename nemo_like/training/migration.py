@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_like.errors import InputError
-from nemo_like.training.config import PATH_KEYS, flatten, read_config_file
+from nemo_like.training.config import KEPT_KEYS, flatten, read_config_file
 
 _OLDEST_VERSION = 3
 _IGNORED = [
@@ -19,9 +19,9 @@ _IGNORED = [
 def _from_format_3(record: dict[str, Any], config: Path) -> dict[str, Any]:
     """Such a run has its text as written, screens and joins nothing, and replays only what it names."""
     stored = dict(flatten(read_config_file(config))) if config.exists() else {}
-    paths = {key: stored[key] for key in PATH_KEYS if key in stored and key != "out"}
+    kept = {key: stored[key] for key in KEPT_KEYS if key in stored}
     if record["contents"]["data.replay"] is None:
-        paths["data.replay"] = "none"
+        kept["data.replay"] = "none"
     began_with: dict[str, Any] = {
         "data.style": "as_written",
         "data.join_share": 0.0,
@@ -31,7 +31,7 @@ def _from_format_3(record: dict[str, Any], config: Path) -> dict[str, Any]:
     began_with |= {"optim._target_": "torch.optim.AdamW", "scheduler.name": "linear"}
     # It accepted these, and ignored them.
     settings = {key: value for key, value in record["settings"].items() if key not in _IGNORED}
-    added = {"paths": paths, "teacher_prompts": {}, "has_trained": True, "is_unsifted": True}
+    added = {"kept": kept, "teacher_prompts": {}, "has_trained": True, "is_unsifted": True}
     return record | added | {"format_version": 4, "settings": settings | began_with}
 
 

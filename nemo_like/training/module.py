@@ -97,6 +97,7 @@ class SpeechModule(LightningModule):
         if isinstance(scheduler, str):
             require_choice("scheduler.name", scheduler, optim.SCHEDULES)
         require_share("model.dropout", dropout or 0)
+        self.has_fixed_length = not isinstance(scheduler, str) and optim.takes_length(scheduler)
         self._optimizer, self._scheduler, self._dropout = optimizer, scheduler, dropout
         require_at_least("optim.lr", lr, 0)
         require_at_least("optim.warmup_steps", warmup_steps, 0)
@@ -326,7 +327,8 @@ class SpeechModule(LightningModule):
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
         # A resumed run may lead with an empty step, which an unbroken one did not have.
-        if self.last_step.num_targets and not isinstance(scheduler, ReduceLROnPlateau):
+        is_due = self.last_step.num_targets and not isinstance(scheduler, ReduceLROnPlateau)
+        if is_due and optim.has_steps_left(scheduler):
             scheduler.step()
 
     def configure_gradient_clipping(

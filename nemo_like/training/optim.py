@@ -64,6 +64,15 @@ def make_optimizer(
         raise InputError(f"The optimiser cannot be made ({first_line(error)}). Check optim.*.") from error
 
 
+def takes_length(make: MakeScheduler) -> bool:
+    return not inspect.signature(make).parameters.keys().isdisjoint(_LENGTH_ARGUMENTS)
+
+
+def has_steps_left(scheduler: LRScheduler) -> bool:
+    """Fewer ranks take more steps than were planned. Past its end, a schedule would fail or rise again."""
+    return all(scheduler.last_epoch + 1 < getattr(scheduler, name, math.inf) for name in _LENGTH_ARGUMENTS)
+
+
 def make_scheduler(make: MakeScheduler, optimizer: Optimizer, total_steps: float) -> LRScheduler:
     """One that needs the run's length is given it."""
     arguments, given = inspect.signature(make).parameters, getattr(make, "keywords", {})

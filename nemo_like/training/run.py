@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import LambdaCallback
@@ -36,6 +36,15 @@ from nemo_like.training.tracking import Tracker, require_logger
 from nemo_like.training.trainer import build_trainer, fill_defaults, lightning_session
 
 
+class _Plan(NamedTuple):
+    prepared: Prepared
+    # The Trainer's, and a Trainer that only shows what they mean.
+    options: dict[str, Any]
+    trial: Trainer
+    callbacks: list[Callback]
+    loggers: list[Logger]
+
+
 def train(
     *overrides: Overrides,
     config: Paths = None,
@@ -48,8 +57,8 @@ def train(
     Settings are `"key=value"` strings, mappings with dotted or nested keys, or keywords. They outrank those
     in the YAML file or files `config`. The same call again continues the run, or returns its report if it
     finished. A run that continues keeps the settings that it learns with, where the call leaves them out.
-    `config_dir` has config groups of your own.
-    With `overwrite`, a run that differs from the one in `out` starts afresh in its place.
+    With `overwrite`, a run that differs from the one in `out` starts afresh in its place. `config_dir` has
+    config groups of your own.
     """
     with lightning_session(), ExitStack() as stack:
         command = Command(*config_layers(config), *overrides, settings, config_dir=config_dir)
@@ -58,34 +67,39 @@ def train(
         else:
             out = str(command.out or command.settings().out)
         folder = RunFolder(Path(out).expanduser())
-        if not overwrite:
-            folder.require_ours()
-        record = folder.read_record()
-        # A run that may be replaced passes nothing on.
-        earlier = None if overwrite else record
-        composed, options, trial = _settle(command, earlier)
-        require_logger(composed.logger.name)
-        callbacks, loggers = (
-            make_callbacks(composed.callbacks),
-            make_loggers(composed.logger.options, folder.path),
-        )
-        if record is None:
-            folder.require_writable()
-        labels, is_unsifted = (folder.labels, earlier["is_unsifted"]) if earlier else (None, False)
-        prepared = prepare(composed, trial.strategy.root_device, labels, is_unsifted=is_unsifted)
-        is_resumed = record is not None
-        if overwrite and record is not None:
-            is_resumed = folder.has_state() and is_same_run(record, prepared.identity)
-        if not is_resumed:
-            folder.require_no_input(itertools.chain(as_paths(config), prepared.files()))
-        report = _Run(prepared, folder, record, options, trial, is_resumed=is_resumed).carry_out(
-            callbacks, loggers
-        )
+        folder.require_ours(overwrite=overwrite)
+        run = _open_run(command, folder, overwrite=overwrite)
+        if run.record is None:
+            folder.require_no_input(itertools.chain(as_paths(config), run.prepared.files()))
+        report = run.carry_out()
     if command.is_quick_trial:
         notice("trainer.fast_dev_run: training and validation work. Nothing was saved.")
     elif is_first_process():
         print("\n".join(map(printable, reporting.describe(report, folder.path))), flush=True)
     return report
+
+
+def _open_run(command: Command, folder: RunFolder, *, overwrite: bool) -> "_Run":
+    """The run in `folder`, or a new one if there is none, or if it differs and may be replaced."""
+    if (record := folder.read_record()) is None:
+        folder.require_writable()
+
+    def plan(earlier: dict[str, Any] | None) -> _Plan:
+        settings, options, trial = _settle(command, earlier)
+        require_logger(settings.logger.name)
+        added = make_callbacks(settings.callbacks), make_loggers(settings.logger.options, folder.path)
+        labels, is_unsifted = (folder.labels, earlier["is_unsifted"]) if earlier else (None, False)
+        prepared = prepare(settings, trial.strategy.root_device, labels, is_unsifted=is_unsifted)
+        return _Plan(prepared, options, trial, *added)
+
+    if record is None or not overwrite:
+        return _Run(plan(record), folder, record, is_resumed=record is not None)
+    # A run that may be replaced passes nothing on, unless it began with the defaults of another release.
+    for earlier in [record, None] if record["is_unsifted"] else [None]:
+        planned = plan(earlier)
+        if is_resumed := folder.has_state() and is_same_run(record, planned.prepared.identity):
+            break
+    return _Run(planned, folder, record, is_resumed=is_resumed)
 
 
 def _settle(command: Command, record: dict[str, Any] | None) -> tuple[Settings, dict[str, Any], Trainer]:
@@ -102,20 +116,13 @@ def _settle(command: Command, record: dict[str, Any] | None) -> tuple[Settings, 
 
 class _Run:
     def __init__(
-        self,
-        prepared: Prepared,
-        folder: RunFolder,
-        found: dict[str, Any] | None,
-        options: dict[str, Any],
-        trial: Trainer,
-        *,
-        is_resumed: bool,
+        self, plan: _Plan, folder: RunFolder, found: dict[str, Any] | None, *, is_resumed: bool
     ) -> None:
         """`found` is the record of the run in `folder`, which is either resumed or replaced."""
+        prepared, self.options, self.trial, self.callbacks, self.loggers = plan
         self.prepared, self.folder, self.found = prepared, folder, found
         self.record = record = found if is_resumed else None
         self.settings, self.module, self.data = prepared.settings, prepared.module, prepared.data
-        self.options, self.trial = options, trial
         if record is not None and (changes := differences(record, prepared.identity)):
             raise self._another_run(changes)
         self.pace = self._first_pace()
@@ -177,6 +184,11 @@ class _Run:
         if now < before:
             raise self._another_run(
                 [f"it has {before:,} steps, and max_steps or max_epochs now gives {now:,}"]
+            )
+        if now > before and self.module.has_fixed_length:
+            raise InputError(
+                f"The scheduler of the run in {self.folder.path} was made for {before:,} steps, so it cannot "
+                f"be extended. Start a new one from its model: set model.pretrained={self.folder.path}."
             )
         if now > before or not self.folder.report.exists():
             return None
@@ -293,7 +305,7 @@ class _Run:
             self.keeper.restore(self.module.model)
         return checkpoint["global_step"]
 
-    def carry_out(self, callbacks: list[Callback], loggers: list[Logger]) -> dict[str, Any]:
+    def carry_out(self) -> dict[str, Any]:
         started, folder = time.monotonic(), self.folder
         if (report := self._finished_report()) is not None:
             limit = "max_time" if report.get("stopped_by") == "max_time" else "max_steps or max_epochs"
@@ -306,7 +318,7 @@ class _Run:
                 stack.enter_context(self.tracker)
                 if folder.read_record() != self.found:
                     raise InputError(f"Another run wrote to {folder.path} while this one started. Try again.")
-                if callbacks or loggers:
+                if self.callbacks or self.loggers:
                     folder.mark_as_run()
             self.resumed_step = self._resume()
             is_fresh = self.resumed_step < 0
@@ -316,10 +328,10 @@ class _Run:
                     LambdaCallback(on_fit_start=self._begin),
                     self.meters,
                     self.keeper,
-                    *callbacks,
+                    *self.callbacks,
                     self.steering,
                 ],
-                logger=loggers or False,
+                logger=self.loggers or False,
                 plugins=[folder.checkpoints],
                 default_root_dir=folder.path,
                 # The sanity check is the starting model's validation.

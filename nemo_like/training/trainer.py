@@ -156,6 +156,8 @@ def fill_defaults(given: Mapping[str, Any]) -> tuple[dict[str, Any], Trainer]:
 def build_trainer(options: Mapping[str, Any], **own: Any) -> Trainer:
     passed = {key: value for key, value in options.items() if key not in OWN_OPTIONS}
     endless = {"max_epochs": -1, "check_val_every_n_epoch": None, "val_check_interval": 1}
+    # A callback's request to stop then waits for the run, which validates and saves first.
+    endless["min_steps"] = 2**62
     trainer = _construct(passed | endless | own)
     if trainer.strategy.root_device.type == "cpu":
         trainer.callbacks.insert(0, HeapTrimmer())  # type: ignore[attr-defined]

@@ -165,6 +165,8 @@ def test_a_saved_model_follows_the_rule(work, model):
     with pytest.raises(nemo_like.InputError, match="overwrite=True"):
         model.save("copied")
     model.save("copied", overwrite=True)
+    with pytest.raises(nemo_like.InputError, match="also an input"):
+        nemo_like.load("model").save("model", overwrite=True)
 
 
 @pytest.mark.parametrize(
@@ -237,6 +239,19 @@ def test_train_does_not_take_over_another_programs_folder(train):
     before = contents("run")
     assert train()[0] == 2 and contents("run") == before
     assert train("--overwrite")[0] == 0 and Path("run/notes.txt").read_text() == "mine"
+
+
+def test_train_does_not_write_in_another_programs_subfolders_even_with_overwrite(train):
+    Path("run/adapter").mkdir(parents=True)
+    Path("run/adapter/adapter_config.json").write_text("mine")
+    assert train("--overwrite")[0] == 2 and Path("run/adapter/adapter_config.json").read_text() == "mine"
+
+
+def test_a_failed_start_among_other_files_can_be_tried_again(train):
+    Path("run").mkdir()
+    Path("run/report.json").write_text("{}")
+    added = ["--overwrite", "callbacks.a._target_=lightning.Callback"]
+    assert [train(*added, "optim.betas=[2,2]")[0], train(*added)[0]] == [2, 0]
 
 
 def test_train_does_not_take_over_a_model_whose_checkpoints_were_deleted(train):

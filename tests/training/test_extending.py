@@ -176,6 +176,31 @@ class Stopping(lightning.Callback):
         trainer.should_stop = trainer.global_step == 3
 
 
+class StoppingBetweenEpochs(lightning.Callback):
+    def on_train_epoch_end(self, trainer, _):
+        trainer.should_stop = True
+
+
+def test_a_run_that_is_stopped_between_epochs_still_validates_its_last_step(train, tmp_path):
+    report = train(f"callbacks.stop._target_={__name__}.StoppingBetweenEpochs", "trainer.max_steps=30")
+    assert (
+        report["stopped_by"] == "callback"
+        and report["steps"] == int(read_metrics(tmp_path / "run")[-1]["step"]) < 30
+    )
+
+
+def test_what_a_run_began_with_is_neither_forgotten_nor_changed_in_silence(train, tmp_path):
+    began = [SCHEDULERS + "OneCycleLR", "scheduler.max_lr=1e-3", "checkpoint.keep_best=9"]
+    report = train(began)
+    assert json.loads((tmp_path / "run/run.json").read_text())["kept"]["checkpoint.keep_best"] == 9
+    with pytest.raises(InputError, match="cannot be extended"):
+        train("trainer.max_steps=9")
+    assert train() == report
+    train("scheduler=cosine", out="cosine")
+    with pytest.raises(InputError, match=r'scheduler\.name was "cosine"'):
+        train("scheduler=linear", out="cosine")
+
+
 def test_callbacks_and_several_loggers(train, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
