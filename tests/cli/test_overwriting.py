@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import nemo_like
+from nemo_like.files import is_staging
 from tests.helpers import ROOT, make_rows, read_jsonl, sound, write_rows, write_wav
 from tests.video_files import write_video
 
@@ -174,8 +175,9 @@ def test_a_saved_model_follows_the_rule(work, model):
 )
 @pytest.mark.parametrize("is_there", [True, False])
 def test_what_a_killed_command_left_is_cleared_by_the_next(command, is_there, work, cli, monkeypatch):
-    def die(*_):
-        raise KeyboardInterrupt
+    def die(path):
+        if is_staging(path.parent):  # The output's files, and not the cache's.
+            raise KeyboardInterrupt
 
     if is_there:
         Path("out").mkdir()

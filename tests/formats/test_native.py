@@ -31,7 +31,7 @@ def test_saving_over_a_model_keeps_other_files_and_the_model_loaded_from_it(mode
 
 def test_a_folder_with_something_else_is_never_written_to(model, tiny):
     before = {path: path.read_bytes() for path in tiny.iterdir()}
-    with pytest.raises(InputError, match="new or empty"):
+    with pytest.raises(InputError, match="also an input"):
         model.save(tiny)
     with pytest.raises(InputError, match="also an input"):
         nemo_like.export(model, tiny, to="transformers")

@@ -69,6 +69,6 @@ def test_only_a_piece_of_the_logits_is_made_at_a_time(monkeypatch):
 
 def test_the_operator_keeps_torchs_rules():
     hidden, weight, bias, targets = case(0)
-    arguments = (hidden[0].requires_grad_(), weight.requires_grad_(), bias, targets[0], torch.float32)
+    arguments = (hidden[0].requires_grad_(), weight.requires_grad_(), bias, targets[0], 0.1, torch.float32)
     outcomes = torch.library.opcheck(loss._loss_and_gradients, (*arguments, [True, True, False]))
     assert set(outcomes.values()) == {"SUCCESS"}

@@ -37,11 +37,11 @@ def small_card(monkeypatch):
     """Stands in for a GPU that holds 2.5 s of audio, or twice that with activation checkpointing."""
     forward = EncoderDecoder.forward
 
-    def limited(self, audio, *arguments):
+    def limited(self, audio, *arguments, **options):
         limit = 80_000 if "forward" in vars(self.encoder.layers[0]) else 40_000
         if torch.is_grad_enabled() and audio.numel() > limit:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return forward(self, audio, *arguments)
+        return forward(self, audio, *arguments, **options)
 
     monkeypatch.setattr(EncoderDecoder, "forward", limited)
     monkeypatch.setattr(defaults, "has_own_memory", lambda device: True)
