@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from nemo_like.errors import InputError
     from nemo_like.inference.align import align
     from nemo_like.inference.check import check
-    from nemo_like.inference.transcriber import Transcript
+    from nemo_like.inference.passages import Transcript
     from nemo_like.nn.encoder import Encoder
     from nemo_like.parts import register_encoder, register_prompt_format
     from nemo_like.text.incremental import IncrementalDecoder

@@ -35,12 +35,13 @@ from nemo_like.inference.outputs import (
     format_lines,
     write_results,
 )
+from nemo_like.inference.passages import Transcript
 from nemo_like.inference.ranks import joined_ranks
 from nemo_like.inference.results import Result, transcribe_rows
 from nemo_like.inference.segment_sheets import claim_sheets, save_sheets
 from nemo_like.inference.statistics import Statistics
 from nemo_like.inference.streaming import TextStream
-from nemo_like.inference.transcriber import Transcript, transcribe_clips
+from nemo_like.inference.transcriber import transcribe_clips
 from nemo_like.model import Model
 from nemo_like.overwriting import Outputs
 from nemo_like.progress import notice, quietly, warn

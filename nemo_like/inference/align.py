@@ -20,9 +20,9 @@ from nemo_like.inference.inputs import input_rows, is_lasting_file, plain_source
 from nemo_like.inference.journal import open_journal
 from nemo_like.inference.options import DecodeOptions, named_files, requested_slots, take_options
 from nemo_like.inference.outputs import claim_text_file, files_read
+from nemo_like.inference.passages import Transcript
 from nemo_like.inference.ranks import joined_ranks
 from nemo_like.inference.results import Result, transcribe_rows
-from nemo_like.inference.transcriber import Transcript
 from nemo_like.model import Model
 from nemo_like.overwriting import Outputs
 from nemo_like.progress import quietly, warn

@@ -10,9 +10,11 @@ from nemo_like.data.cuts import slots_of
 from nemo_like.data.rows import Row
 from nemo_like.data.screening import require_reference
 from nemo_like.errors import InputError, Problem
+from nemo_like.inference.clips import Clip
+from nemo_like.inference.options import DecodeOptions
+from nemo_like.inference.passages import Transcript
 from nemo_like.inference.ranks import ALONE, Ranks
 from nemo_like.inference.results import Result, transcribe_rows
-from nemo_like.inference.transcriber import Clip, DecodeOptions, Transcript
 from nemo_like.model import Model
 from nemo_like.progress import warn
 from nemo_like.text.protocols import Slots, asks_translation

@@ -16,8 +16,10 @@ from nemo_like.data.loading import load_audio
 from nemo_like.data.rows import Row
 from nemo_like.data.screening import screen
 from nemo_like.errors import InputError, Problem
+from nemo_like.inference.clips import Clip
 from nemo_like.inference.evaluation import reference_language
-from nemo_like.inference.transcriber import Clip, DecodeOptions, transcribe_clips
+from nemo_like.inference.options import DecodeOptions
+from nemo_like.inference.transcriber import transcribe_clips
 from nemo_like.model import Model
 from nemo_like.text.scoring import Utterance, words_of
 

@@ -6,12 +6,15 @@ from typing import Any
 
 from nemo_like.data.rows import Row
 from nemo_like.errors import Problem
+from nemo_like.inference.clips import Clip
 from nemo_like.inference.inputs import clip_of
 from nemo_like.inference.journal import Journal, row_key
+from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.outputs import format_lines
+from nemo_like.inference.passages import Transcript
 from nemo_like.inference.ranks import ALONE, Ranks
 from nemo_like.inference.statistics import Statistics
-from nemo_like.inference.transcriber import Clip, DecodeOptions, Step, Transcript, transcribe_clips
+from nemo_like.inference.transcriber import Step, transcribe_clips
 from nemo_like.model import Model
 from nemo_like.progress import counted, notice, warn
 from nemo_like.text.protocols import Slots

@@ -9,10 +9,13 @@ from typing import Any
 from nemo_like.data.cuts import text_of
 from nemo_like.data.rows import Row
 from nemo_like.errors import Problem
+from nemo_like.inference.clips import Clip
 from nemo_like.inference.evaluation import as_utterance
 from nemo_like.inference.inputs import clip_of
+from nemo_like.inference.options import DecodeOptions
+from nemo_like.inference.passages import Transcript
 from nemo_like.inference.statistics import Statistics
-from nemo_like.inference.transcriber import Clip, DecodeOptions, Transcript, transcribe_clips
+from nemo_like.inference.transcriber import transcribe_clips
 from nemo_like.model import Model
 from nemo_like.nn.sampled_window import cheapest_like
 from nemo_like.text.scoring import Utterance, count_errors, percent, score, words_of

@@ -25,7 +25,7 @@ from nemo_like.data.table import portable_line
 from nemo_like.errors import InputError, Problem
 from nemo_like.files import to_json
 from nemo_like.inference.evaluation import DETECTED_FIELD
-from nemo_like.inference.transcriber import detect_languages
+from nemo_like.inference.listening import detect_languages
 from nemo_like.model import Model
 from nemo_like.progress import Progress, counted, is_first_process, notice, warn
 from nemo_like.text.protocols import PromptFormat

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from nemo_like.inference.evaluation import Evaluation, evaluate_rows
-from nemo_like.inference.transcriber import DecodeOptions, Transcript
+from nemo_like.inference.options import DecodeOptions
+from nemo_like.inference.passages import Transcript
 from nemo_like.model import Model
 from nemo_like.text.scoring import Utterance
 from nemo_like.training.comparing import Comparison, written_scores

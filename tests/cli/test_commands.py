@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from nemo_like.inference.results import format_lines
+from nemo_like.inference.outputs import format_lines
 from tests.helpers import make_rows, read_jsonl, sound, write_rows, write_wav
 
 COMMAND = [sys.executable, "-m", "nemo_like"]

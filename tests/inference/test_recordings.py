@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from nemo_like.audio.levelling import levelled
+from nemo_like.inference.clips import Clip
+from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.passages import Transcript
-from nemo_like.inference.transcriber import Clip, DecodeOptions, transcribe_clips
+from nemo_like.inference.transcriber import transcribe_clips
 from nemo_like.text.scoring import Utterance, score
 from tests.audio.test_media import load
 from tests.helpers import RATE, read_jsonl
