@@ -25,8 +25,7 @@ import torch
 from machine import processor_name
 
 import nemo_like
-from nemo_like.data.stream import BatchStream
-from nemo_like.training.feed import IndexedFeed, Layout, Mark
+from nemo_like.data.sampler import BucketedBatches, IndexedFeed, RankLayout, SamplerState
 from nemo_like.training.module import SpeechModule
 
 WORDS = "the quick brown fox jumps over a lazy dog while seven wizards box".split()  # noqa: SIM905
@@ -158,9 +157,9 @@ def ranks() -> None:
     for num_rows in (1_000_000, 10_000_000):
         seconds = np.random.default_rng(0).uniform(1, 15, num_rows)
         started = time.perf_counter()
-        feed = IndexedFeed(BatchStream(seconds, 600, 0), np.arange(num_rows, dtype=np.int32), 0, 512)
+        feed = IndexedFeed(BucketedBatches(seconds, 600, 0), np.arange(num_rows, dtype=np.int32), 0, 512)
         built = time.perf_counter()
-        num_steps = sum(1 for _ in feed.orders(Mark(), Layout(7, 512)))
+        num_steps = sum(1 for _ in feed.orders(SamplerState(), RankLayout(7, 512)))
         dealt = time.perf_counter() - built
         print(
             f"{num_rows:,} rows, 600 s batches, one rank of 512: {built - started:.1f} s to start, "

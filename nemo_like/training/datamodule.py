@@ -11,10 +11,13 @@ from lightning import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 
 from nemo_like.data.augmentation import Augmentation
+from nemo_like.data.batching import Batching, BatchingOptions
 from nemo_like.data.collection import Collection, Sources
+from nemo_like.data.loader import BatchDataset, Dealer, SampledBatch, start_worker
 from nemo_like.data.overlap import AudioIndex
 from nemo_like.data.parallel import chunked
 from nemo_like.data.rows import Row
+from nemo_like.data.sampler import BatchIndices, Feed, IndexedFeed, RankLayout, SamplerState, empty_step
 from nemo_like.data.split import hold_out
 from nemo_like.errors import InputError, Problem, require_at_least, require_choice
 from nemo_like.files import PathLike
@@ -24,10 +27,7 @@ from nemo_like.progress import notice
 from nemo_like.text.languages import resolve_language
 from nemo_like.text.splitting import TokenSplitter
 from nemo_like.training import defaults, ranks
-from nemo_like.training.batching import Batching, BatchingOptions
 from nemo_like.training.corpus import Corpus
-from nemo_like.training.feed import Feed, IndexedFeed, Layout, Mark, Order, empty_step
-from nemo_like.training.loader import Batches, Dealer, FedBatch, start_worker
 from nemo_like.training.overlap import warn_of_overlap, warn_of_validating_on
 from nemo_like.training.survey import Filters
 from nemo_like.training.teaching.batches import TaughtBatches
@@ -152,7 +152,7 @@ class SpeechDataModule(LightningDataModule):
             self.replay = shipped_replay(
                 store, self.batching.seconds, replay_ratio, seed, defaults.TEACHER_HOURS
             )
-        self.mark = Mark()
+        self.sampler_state = SamplerState()
         # A run sets its own feed, and may ask for a step of no rows to come first.
         self.feed: Feed | None = None
         self.leads_with_empty_step = False
@@ -199,11 +199,11 @@ class SpeechDataModule(LightningDataModule):
         yield from ([int(token)] for token in facts.first_tokens)
         yield [int(next(iter(facts.first_tokens))), *map(int, facts.answer_tokens)]
 
-    def _layout(self) -> Layout:
+    def _layout(self) -> RankLayout:
         trainer = self.trainer
         if trainer is None:
-            return Layout()
-        return Layout(trainer.global_rank, trainer.world_size, trainer.accumulate_grad_batches)
+            return RankLayout()
+        return RankLayout(trainer.global_rank, trainer.world_size, trainer.accumulate_grad_batches)
 
     def plan(self, window: str, batch_duration: float, step_size: int, **options: Any) -> Feed:
         """Fixes the feed, for a caller who also decides when epochs and validations end."""
@@ -224,7 +224,7 @@ class SpeechDataModule(LightningDataModule):
         return self.feed
 
     def _loader(
-        self, batches: Dataset, deal: Callable[[], Iterator[Order]], length: int | None
+        self, batches: Dataset, deal: Callable[[], Iterator[BatchIndices]], length: int | None
     ) -> DataLoader:
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
         workers = defaults.num_workers(device) if self._num_workers is None else self._num_workers
@@ -242,13 +242,13 @@ class SpeechDataModule(LightningDataModule):
     def train_dataloader(self) -> DataLoader:
         feed, layout = self.current_feed(), self._layout()
 
-        def deal() -> Iterator[Order]:
+        def deal() -> Iterator[BatchIndices]:
             if self.leads_with_empty_step:
                 self.leads_with_empty_step = False
-                yield from empty_step(self.mark, layout)
-            for order in feed.orders(self.mark, layout):
+                yield from empty_step(self.sampler_state, layout)
+            for order in feed.orders(self.sampler_state, layout):
                 if self.trainer is None:  # Nothing will say which batches were used.
-                    self.mark = order.mark or self.mark
+                    self.sampler_state = order.sampler_state or self.sampler_state
                 yield dataclasses.replace(order, texts=self.train_style.texts(order.rows))
 
         length = None
@@ -259,7 +259,7 @@ class SpeechDataModule(LightningDataModule):
         ):
             length = -(-feed.stream.batches_per_pass // layout.step_size) * layout.accumulation
         reader = self.train_corpus.reader()
-        batches: Dataset = Batches(
+        batches: Dataset = BatchDataset(
             self._model,
             reader,
             self.augmentation,
@@ -281,20 +281,20 @@ class SpeechDataModule(LightningDataModule):
             batches += long + [rows[start : start + size] for start in range(len(long), len(rows), size)]
         return batches
 
-    def _val_orders(self) -> list[Order]:
+    def _val_orders(self) -> list[BatchIndices]:
         batches = self._scored_batches(self.val_corpus, self.val_rows)
-        return [Order(batch, texts=self._val_style.texts(batch)) for batch in batches]
+        return [BatchIndices(batch, texts=self._val_style.texts(batch)) for batch in batches]
 
-    def val_batches(self, most: int) -> list[FedBatch]:
+    def val_batches(self, most: int) -> list[SampledBatch]:
         """An even sample of them, whatever the rank."""
-        batches, orders = Batches(self._model, self.val_corpus.reader()), self._val_orders()
+        batches, orders = BatchDataset(self._model, self.val_corpus.reader()), self._val_orders()
         return [batches[order] for order in orders[:: -(-len(orders) // most)]]
 
-    def _scoring_loader(self, corpus: Corpus, orders: list[Order]) -> DataLoader:
+    def _scoring_loader(self, corpus: Corpus, orders: list[BatchIndices]) -> DataLoader:
         rank, num_ranks, _ = self._layout()
         # Fillers, not repeated rows, give every rank as many batches.
-        own = (orders + [Order()] * (-len(orders) % num_ranks))[rank::num_ranks]
-        return self._loader(Batches(self._model, corpus.reader()), lambda: iter(own), len(own))
+        own = (orders + [BatchIndices()] * (-len(orders) % num_ranks))[rank::num_ranks]
+        return self._loader(BatchDataset(self._model, corpus.reader()), lambda: iter(own), len(own))
 
     def val_dataloader(self) -> DataLoader:
         return self._scoring_loader(self.val_corpus, self._val_orders())
@@ -306,25 +306,25 @@ class SpeechDataModule(LightningDataModule):
 
     def test_dataloader(self) -> DataLoader:
         corpus = self._tested()
-        return self._scoring_loader(corpus, [*map(Order, self._scored_batches(corpus, corpus.usable))])
+        return self._scoring_loader(corpus, [*map(BatchIndices, self._scored_batches(corpus, corpus.usable))])
 
     def predict_dataloader(self) -> DataLoader:
         """The usable rows of `test`, in their order."""
         corpus, size = self._tested(), default_batch_size(self._model)
-        return self._scoring_loader(corpus, [*map(Order, chunked(corpus.usable.tolist(), size))])
+        return self._scoring_loader(corpus, [*map(BatchIndices, chunked(corpus.usable.tolist(), size))])
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         trainer = self.trainer
         if trainer is not None and (trainer.testing or trainer.predicting):
-            if self.test_corpus is not None and isinstance(batch, FedBatch):
+            if self.test_corpus is not None and isinstance(batch, SampledBatch):
                 self.test_corpus.count_skipped(batch.skipped)
             return batch
         corpus = self.train_corpus if trainer is None or trainer.training else self.val_corpus
         corpus.count_skipped(batch.skipped)
-        if isinstance(batch, FedBatch):
+        if isinstance(batch, SampledBatch):
             self._failed_rows[corpus.setting].update(batch.skipped_rows)
             # Here, and not as batches are dealt, since workers run ahead.
-            self.mark = batch.mark or self.mark
+            self.sampler_state = batch.sampler_state or self.sampler_state
         return batch
 
     def setup(self, stage: str) -> None:
@@ -334,7 +334,7 @@ class SpeechDataModule(LightningDataModule):
             and self.trainer is not None
             and not self.trainer.global_step
         ):
-            self.mark, self.feed, self._stored = Mark(), None, {}
+            self.sampler_state, self.feed, self._stored = SamplerState(), None, {}
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank must call it: each has met its own unreadable rows, and has read its own shards."""
@@ -345,10 +345,16 @@ class SpeechDataModule(LightningDataModule):
         }
         corpus, is_sequential = self.train_corpus, self.batching.is_sequential
         streamed = corpus.skipped_elsewhere | corpus.skipped if is_sequential else {}
-        own = (failed, {where: problem.reason for where, problem in streamed.items()}, self.mark.shards)
+        own = (
+            failed,
+            {where: problem.reason for where, problem in streamed.items()},
+            self.sampler_state.shards,
+        )
         all_failed, all_streamed, all_shards = zip(*ranks.gather(self.trainer, own), strict=True)
         state = {
-            "mark": self.mark._replace(shards=tuple(map(min, zip(*all_shards, strict=True))))._asdict(),
+            "mark": self.sampler_state._replace(
+                shards=tuple(map(min, zip(*all_shards, strict=True)))
+            )._asdict(),
             "step_size": self.current_feed().step_size,
             "failed_rows": {name: dict(ChainMap(*(rank[name] for rank in all_failed))) for name in failed},
             "failed_streamed": dict(ChainMap(*all_streamed)),
@@ -368,6 +374,6 @@ class SpeechDataModule(LightningDataModule):
         self.train_corpus.skipped_elsewhere = {where: Problem(where, why) for where, why in streamed.items()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._stored, self.mark = dict(state_dict), Mark(**state_dict["mark"])
+        self._stored, self.sampler_state = dict(state_dict), SamplerState(**state_dict["mark"])
         self.feed = self.feed if self._is_planned else None
         self._take_failed(state_dict)

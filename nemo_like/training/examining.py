@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nemo_like.data.loader import SampledBatch
 from nemo_like.inference.evaluation import Evaluation, evaluate_rows
 from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.passages import Transcript
@@ -17,7 +18,6 @@ from nemo_like.text.scoring import Utterance
 from nemo_like.training.comparing import Comparison, written_scores
 from nemo_like.training.corpus import Corpus
 from nemo_like.training.keeping import Keeping
-from nemo_like.training.loader import FedBatch
 from nemo_like.training.preparation import Prepared
 from nemo_like.training.validation import Validation, by_source, choosing_precision
 
@@ -81,7 +81,7 @@ class Examiner:
             return self.score(model, data.val_corpus, data.val_rows, stage, precision)
 
     @cached_property
-    def _loss_batches(self) -> list[FedBatch]:
+    def _loss_batches(self) -> list[SampledBatch]:
         with without_warnings():
             return self._run.data.val_batches(_NUM_LOSS_BATCHES)
 

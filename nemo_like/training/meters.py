@@ -12,10 +12,10 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 
 from nemo_like.audio import SAMPLE_RATE
+from nemo_like.data.loader import SampledBatch
 from nemo_like.progress import Progress
 from nemo_like.training import ranks, validation
 from nemo_like.training.datamodule import SpeechDataModule
-from nemo_like.training.loader import FedBatch
 from nemo_like.training.module import SpeechModule
 
 STAGES = ("read", "decode", "resample", "augment", "tokenise", "collate")
@@ -59,7 +59,7 @@ class Meters(Callback):
         assert self._module.progress is not None
         step, total = self._module.progress()
         self._training = Progress("Training", int(total), done=int(step), enabled=self._shows)
-        self._mark, self._since = self._data.mark, time.monotonic()
+        self._mark, self._since = self._data.sampler_state, time.monotonic()
 
     def _lap(self) -> float:
         earlier, self._since = self._since, time.monotonic()
@@ -84,13 +84,17 @@ class Meters(Callback):
             "peak_memory_gb": ranks.reduce(trainer, [_peak_memory_gb(self._module.device)], "max")[0],
             **{name: sums[name] / max(num_rows, 1) for name in self._sources},
         }
-        row = {"step": trainer.global_step, "epoch": self._mark.epoch, "batches": self._data.mark.position}
+        row = {
+            "step": trainer.global_step,
+            "epoch": self._mark.epoch,
+            "batches": self._data.sampler_state.position,
+        }
         trained = {} if step.loss is None else {"train_loss": step.loss, "grad_norm": step.grad_norm}
         counted = {"lr": step.lr, "tokens": sums["tokens"]}
         return row | trained | counted | {name: float(f"{value:.4g}") for name, value in measured.items()}
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: FedBatch, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: SampledBatch, batch_idx: int
     ) -> None:
         own, lengths = self._own, batch.audio_lens
         if len(lengths):
@@ -100,7 +104,7 @@ class Meters(Callback):
         for name, amount in [*batch.seconds.items(), *((self._sources[index], 1) for index in batch.sources)]:
             own[name] += amount
         self._lap()
-        if batch.mark is None or batch.mark.position == self._mark.position:
+        if batch.sampler_state is None or batch.sampler_state.position == self._mark.position:
             return
         sums = dict(zip(own, ranks.reduce(trainer, list(own.values()), "sum"), strict=True))
         self._own = dict.fromkeys(self._names, 0.0)
@@ -110,8 +114,8 @@ class Meters(Callback):
             row, self._unlogged = self._row(trainer), Counter()
             if trainer.is_global_zero:
                 self._log(row)
-        self._show(int(batch.mark.step) - int(self._mark.step), trainer.world_size)
-        self._mark = batch.mark
+        self._show(int(batch.sampler_state.step) - int(self._mark.step), trainer.world_size)
+        self._mark = batch.sampler_state
 
     def _show(self, num_steps: int, num_ranks: int) -> None:
         assert self._training is not None and self._module.progress is not None
@@ -134,7 +138,7 @@ class Meters(Callback):
         assert self._validating is not None and self._module.last_validation is not None
         self._validating.close()
         if trainer.is_global_zero:
-            mark = self._data.mark
+            mark = self._data.sampler_state
             epoch = mark.epoch - (mark.epoch > 0 and not mark.epoch_step)  # That of the step before.
             row = {"step": trainer.global_step, "epoch": epoch, "batches": mark.position}
             self._log(row | validation.logged_figures(self._module.last_validation.scores))

@@ -13,24 +13,23 @@ from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import Logger
 
+from nemo_like.data.sampler import Feed
 from nemo_like.errors import InputError
 from nemo_like.files import read_json, require_version, write_json
 from nemo_like.progress import clock, counted, is_first_process, notice, printable
 from nemo_like.training import defaults, ranks
 from nemo_like.training import report as reporting
 from nemo_like.training.best import KeepBest
+from nemo_like.training.callbacks import Schedule, Steering, epoch_limit, length_of, seconds_of
 from nemo_like.training.conclusion import conclude
 from nemo_like.training.config import Command, Overrides, Paths, as_paths, config_layers
-from nemo_like.training.feed import Feed
 from nemo_like.training.folder import RunFolder
 from nemo_like.training.identity import LENGTH_SETTINGS, differences, inherited_settings, is_same_run
 from nemo_like.training.lock import RunLock
 from nemo_like.training.memory import MemoryProbe
 from nemo_like.training.meters import Meters
 from nemo_like.training.preparation import Prepared, prepare
-from nemo_like.training.schedule import Schedule, epoch_limit, length_of, seconds_of
 from nemo_like.training.settings import Settings
-from nemo_like.training.steering import Steering
 from nemo_like.training.targets import make_callbacks, make_loggers
 from nemo_like.training.tracking import Tracker, require_logger
 from nemo_like.training.trainer import build_trainer, fill_defaults, lightning_session
@@ -170,7 +169,7 @@ class _Run:
         self.max_epochs, total = length_of(self.settings, options, feed)
         feed.last_step = total
         self.steering.schedule = Schedule.of(options, feed, total, pace["accumulation"])
-        self.module.progress = lambda: (self.data.mark.step, total)
+        self.module.progress = lambda: (self.data.sampler_state.step, total)
         if self.settings.model.pretrained is None and self.settings.optim.warmup_steps is None:
             self.module.warmup_steps = defaults.warmup_steps(total, most=5_000)
         return feed
@@ -298,7 +297,7 @@ class _Run:
         self.data.load_state_dict(checkpoint[type(self.data).__qualname__])
         steering = self.steering
         steering.load_state_dict(checkpoint["callbacks"][steering.state_key])
-        is_over = steering.schedule.is_over(self.data.mark) or steering.stopped_by is not None
+        is_over = steering.schedule.is_over(self.data.sampler_state) or steering.stopped_by is not None
         # Lightning validates, and ends, only after a batch.
         self.data.leads_with_empty_step = is_over or steering.owes_validation
         if self.trial.is_global_zero:

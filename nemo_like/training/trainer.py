@@ -18,11 +18,10 @@ from torch import distributed
 from nemo_like.data.parallel import end_with_parent
 from nemo_like.errors import InputError, first_line
 from nemo_like.training import defaults
+from nemo_like.training.callbacks import OWN_OPTIONS, Stopped
 from nemo_like.training.heap import HeapTrimmer
 from nemo_like.training.memory import is_out_of_memory
-from nemo_like.training.schedule import OWN_OPTIONS
 from nemo_like.training.sharding import ShardedStrategy
-from nemo_like.training.signals import Stopped
 
 # The last two speak only if a setting asks them to.
 _LOG_LEVELS = {

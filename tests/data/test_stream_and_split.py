@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nemo_like.data.sampler import BucketedBatches, batch_seed
 from nemo_like.data.split import hold_out
-from nemo_like.data.stream import BatchStream, batch_seed
 
 
 def one_pass(stream, number=0):
@@ -22,16 +22,16 @@ def one_pass(stream, number=0):
 )
 def test_each_pass_has_every_row_once_within_the_budget(seconds, budget, seed, window):
     seconds = np.array(seconds)
-    stream = BatchStream(seconds, budget, seed, shuffle_window=window)
+    stream = BucketedBatches(seconds, budget, seed, shuffle_window=window)
     for number in (2, 0):
         batches = one_pass(stream, number)
         assert sorted(row for batch in batches for row in batch) == list(range(len(seconds)))
         assert all(len(batch) == 1 or len(batch) * seconds[batch].max() <= budget + 1e-9 for batch in batches)
-    assert batches == one_pass(BatchStream(seconds, budget, seed, shuffle_window=window))
+    assert batches == one_pass(BucketedBatches(seconds, budget, seed, shuffle_window=window))
 
 
 def test_the_order_is_the_one_that_stored_runs_continue_in():
-    assert one_pass(BatchStream(np.arange(1.0, 9.0) / 100 + 1, 3.3, seed=0), 1) == [
+    assert one_pass(BucketedBatches(np.arange(1.0, 9.0) / 100 + 1, 3.3, seed=0), 1) == [
         [2, 4, 7],
         [3, 6, 5],
         [1, 0],
@@ -40,10 +40,10 @@ def test_the_order_is_the_one_that_stored_runs_continue_in():
 
 def test_passes_and_seeds_differ_and_padding_is_small():
     seconds = np.random.default_rng(0).uniform(1, 30, 2000)
-    stream = BatchStream(seconds, 120, seed=0)
+    stream = BucketedBatches(seconds, 120, seed=0)
     first = one_pass(stream)
     assert len({frozenset(batch) for batch in first} & {frozenset(b) for b in one_pass(stream, 1)}) < 10
-    assert first != one_pass(BatchStream(seconds, 120, seed=1))
+    assert first != one_pass(BucketedBatches(seconds, 120, seed=1))
     assert sum(len(batch) * seconds[batch].max() for batch in first) < 1.1 * seconds.sum()
     assert len({batch_seed(0, index) for index in range(100)}) == 100
 
@@ -52,7 +52,7 @@ def test_passes_and_seeds_differ_and_padding_is_small():
 def test_ten_rows_and_a_thousand_at_equal_weights_are_drawn_equally_throughout(small):
     generator = np.random.default_rng(0)
     seconds = np.concatenate([generator.uniform(*small, 10), generator.uniform(1, 15, 1000)])
-    stream = BatchStream(seconds, 60, seed=0, mixture=[(10, 0.5), (1000, 0.5)])
+    stream = BucketedBatches(seconds, 60, seed=0, mixture=[(10, 0.5), (1000, 0.5)])
     rows = [row for number in range(10) for batch in one_pass(stream, number) for row in batch]
     assert abs(np.mean(np.array(rows) < 10) - 0.5) < 0.02
     assert max(len(list(run)) for _, run in itertools.groupby(rows, lambda row: row < 10)) < 100
@@ -67,7 +67,7 @@ def test_ten_rows_and_a_thousand_at_equal_weights_are_drawn_equally_throughout(s
 def test_any_mixture_keeps_its_shares_and_the_budget(sources, budget):
     counts, weights = (np.array(values) for values in zip(*sources, strict=True))
     shares, seconds = weights / weights.sum(), np.random.default_rng(0).uniform(1, 5, counts.sum())
-    stream = BatchStream(seconds, budget, 0, mixture=list(zip(counts, shares, strict=True)))
+    stream = BucketedBatches(seconds, budget, 0, mixture=list(zip(counts, shares, strict=True)))
     batches = [batch for number in range(8) for batch in one_pass(stream, number)]
     assert all(len(batch) * seconds[batch].max(initial=0) <= budget + 1e-9 for batch in batches)
     drawn = np.histogram([row for batch in batches for row in batch], [0, *np.cumsum(counts)])[0]
@@ -79,7 +79,7 @@ def test_a_large_corpus_is_read_a_few_blocks_at_a_time():
     seconds = np.random.default_rng(0).uniform(1, 15, 64_000)
 
     def blocks_touched(window):
-        batches = one_pass(BatchStream(seconds, 60, 0, shuffle_window=window))
+        batches = one_pass(BucketedBatches(seconds, 60, 0, shuffle_window=window))
         return {row // 64 for batch in batches[: len(batches) // 20] for row in batch}
 
     near = blocks_touched(6_400)

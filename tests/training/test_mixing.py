@@ -12,9 +12,9 @@ import nemo_like
 from nemo_like import InputError, SpeechModule
 from nemo_like.data import collection, parallel
 from nemo_like.data.cuts import leaves, training_texts
+from nemo_like.data.sampler import RankLayout, SamplerState
 from nemo_like.data.sources import Source, register_source
 from nemo_like.data.table import StoredTable
-from nemo_like.training.feed import Layout, Mark
 from tests.helpers import (
     make_rows,
     plain_data,
@@ -133,17 +133,17 @@ def test_padding_is_under_a_tenth_on_librispeech(whisper_tiny, test_data):
 @pytest.mark.parametrize("layout", [(1, 1), (3, 1), (2, 2)])
 def test_an_epoch_is_a_budget_of_tokens_over_all_ranks_and_the_stream_carries_on(model, sources, layout):
     data = plain_data(model, sources, sources[0], batch_duration=4, tokens_per_epoch=130)
-    feed, mark, seen = data.current_feed(), Mark(), []
+    feed, mark, seen = data.current_feed(), SamplerState(), []
     targets = data.train_corpus.survey.columns["num_targets"]
     for epoch in range(4):
-        dealt = [list(feed.orders(mark, Layout(rank, *layout))) for rank in range(layout[0])]
+        dealt = [list(feed.orders(mark, RankLayout(rank, *layout))) for rank in range(layout[0])]
         batches = [order.rows for step in zip(*dealt, strict=True) for order in step if order.rows]
         assert (
             sum(targets[rows].sum() for rows in batches[:-1])
             < 130
             <= sum(targets[rows].sum() for rows in batches)
         )
-        seen, mark = seen + batches, dealt[0][-1].mark
+        seen, mark = seen + batches, dealt[0][-1].sampler_state
         assert mark.epoch == epoch + 1
     assert seen == [feed.stream[index] for index in range(len(seen))]
 
@@ -254,20 +254,20 @@ def streamed(model, tape, val, layout, mark, num_steps):
     data = plain_data(model, tape, val, batch_duration=5, shuffle_buffer=5)
     orders = data.current_feed().orders(mark, layout)
     taken = [next(orders) for _ in range(num_steps)]
-    return [row.cut.supervisions[0].text for order in taken for _, row in order.rows], taken[-1].mark
+    return [row.cut.supervisions[0].text for order in taken for _, row in order.rows], taken[-1].sampler_state
 
 
 def test_a_sequential_source_is_split_by_shard_shuffled_and_resumed_at_a_shard(model, tape, manifest):
     (first, mark), (second, _) = (
-        streamed(model, tape, manifest, Layout(rank, 2), Mark(), 3) for rank in (0, 1)
+        streamed(model, tape, manifest, RankLayout(rank, 2), SamplerState(), 3) for rank in (0, 1)
     )
     assert len(set(first + second)) == 30 and not {text[0] for text in first} & {text[0] for text in second}
     assert first[:5] != sorted(first[:5]) or second[:5] != sorted(second[:5])
-    _, mark = streamed(model, tape, manifest, Layout(0, 2), Mark(), 4)
-    resumed, _ = streamed(model, tape, manifest, Layout(0, 2), mark, 1)
+    _, mark = streamed(model, tape, manifest, RankLayout(0, 2), SamplerState(), 4)
+    resumed, _ = streamed(model, tape, manifest, RankLayout(0, 2), mark, 1)
     assert {text[0] for text in resumed} == {first[-1][0]} != {first[0][0]} and f"{first[-1][0]}0" in resumed
     # With more ranks than shards, they share each shard's rows.
-    shares = [streamed(model, tape, manifest, Layout(rank, 5), Mark(), 1)[0] for rank in (0, 2)]
+    shares = [streamed(model, tape, manifest, RankLayout(rank, 5), SamplerState(), 1)[0] for rank in (0, 2)]
     assert {text[1] for text in shares[0]} == set("05") and {text[1] for text in shares[1]} == set("27")
 
 

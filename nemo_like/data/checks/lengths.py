@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nemo_like.data.stream import BatchStream, default_batch_duration
+from nemo_like.data.sampler import BucketedBatches, default_batch_duration
 
 _EDGES = (0, 1, 2, 3, 5, 7, 10, 15, 20, 25, 30, 40, 60, 300, np.inf)
 
@@ -25,7 +25,7 @@ def padding_percent(seconds: np.ndarray) -> float | None:
     """In one pass of the batches that training would make by default."""
     if not len(seconds):
         return None
-    stream = BatchStream(seconds, default_batch_duration(seconds), seed=0)
+    stream = BucketedBatches(seconds, default_batch_duration(seconds), seed=0)
     batches = (seconds[stream[index]] for index in range(stream.batches_per_pass))
     padded = sum(len(batch) * float(batch.max()) for batch in batches if len(batch))
     return max(0.0, 100 * (1 - float(seconds.sum()) / padded))

@@ -11,11 +11,11 @@ from torch.utils.data import Dataset
 
 from nemo_like.data.cuts import custom_fields
 from nemo_like.data.dataset import collate
+from nemo_like.data.loader import SampledBatch
+from nemo_like.data.sampler import BatchIndices
 from nemo_like.errors import InputError
 from nemo_like.model import Model
 from nemo_like.progress import warn
-from nemo_like.training.feed import Order
-from nemo_like.training.loader import FedBatch
 from nemo_like.training.teaching.lessons import Lessons, target_mask
 from nemo_like.training.teaching.replay import Replay
 
@@ -41,7 +41,7 @@ class LessonBatch(NamedTuple):
 
 
 @dataclass
-class TaughtBatch(FedBatch):
+class TaughtBatch(SampledBatch):
     # The batch's own rows with the teacher's targets, which then replace their text.
     distilled: LessonBatch | None = None
     replayed: LessonBatch | None = None
@@ -85,7 +85,7 @@ class TaughtBatches(Dataset):
             return None
         return LessonBatch.of(lessons, list(audio), *collate(list(audio.values()), 0.0, torch.float32))
 
-    def __getitem__(self, order: Order) -> TaughtBatch:
+    def __getitem__(self, order: BatchIndices) -> TaughtBatch:
         batch = TaughtBatch(**vars(self._batches[order]))
         if not len(batch.audio):
             return batch

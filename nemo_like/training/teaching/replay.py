@@ -9,7 +9,7 @@ import torch
 
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.data.collection import Collection
-from nemo_like.data.stream import BatchStream
+from nemo_like.data.sampler import BucketedBatches
 from nemo_like.nn.encoder import Encoder
 from nemo_like.progress import warn
 from nemo_like.training import defaults
@@ -39,12 +39,12 @@ class Replay:
     seed: int
     weight: float = defaults.REPLAY_WEIGHT
 
-    def stream(self, encoder: Encoder, window: str, batch_duration: float) -> BatchStream:
+    def stream(self, encoder: Encoder, window: str, batch_duration: float) -> BucketedBatches:
         """Bounded in padded seconds and in tokens, as the run's own batches are."""
         lengths = torch.tensor([round(lesson.seconds * SAMPLE_RATE) for lesson in self.lessons])
         seconds = encoder.padded_samples(lengths, window).numpy() / SAMPLE_RATE
         tokens = np.array([len(lesson.tokens) for lesson in self.lessons]) / defaults.batch_tokens(1)
-        return BatchStream(np.maximum(seconds, tokens), batch_duration * self.ratio, self.seed)
+        return BucketedBatches(np.maximum(seconds, tokens), batch_duration * self.ratio, self.seed)
 
     def shapes(self, encoder: Encoder, window: str, batch_duration: float) -> Iterator[tuple[int, int, int]]:
         """The rows, samples and tokens of each bucket's largest batch."""

@@ -21,19 +21,23 @@ from nemo_like.data.dataset import PromptedAudioToTextLhotseDataset, collate
 from nemo_like.data.joining import join_rows
 from nemo_like.data.loading import load_each
 from nemo_like.data.rows import Row
+from nemo_like.data.sampler import BatchIndices, SamplerState
 from nemo_like.errors import InputError
 from nemo_like.model import Model
 from nemo_like.text.splitting import TokenSplitter
 from nemo_like.training.corpus import RowReader
-from nemo_like.training.feed import Mark, Order
-from nemo_like.training.signals import STOP_SIGNALS
+
+# SIGUSR1 is the usual choice for SLURM's warning.
+STOP_SIGNALS = frozenset(
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
+)
 
 
 @dataclass
-class FedBatch(PromptedAudioToTextMiniBatch):
+class SampledBatch(PromptedAudioToTextMiniBatch):
     """A batch from a SpeechDataModule."""
 
-    mark: Mark | None = None
+    sampler_state: SamplerState | None = None
     # The number of each clip's source. A row holds several clips if they were joined.
     sources: list[int] = field(default_factory=list)
     # The corpus's number for each of `skipped`, unless its rows are streamed.
@@ -57,7 +61,7 @@ def _screened(row: Row, samples: np.ndarray | InputError) -> np.ndarray | InputE
     return samples
 
 
-class Batches(Dataset):
+class BatchDataset(Dataset):
     def __init__(
         self,
         model: Model,
@@ -74,7 +78,7 @@ class Batches(Dataset):
         self._reader, self._augmentation, self._splitter = reader, augmentation, splitter
         self._join_share, self._is_screened, self._profile = join_share, is_screened, profile
 
-    def _augment(self, batch: FedBatch, augmentation: Augmentation) -> None:
+    def _augment(self, batch: SampledBatch, augmentation: Augmentation) -> None:
         generator, clips = np.random.default_rng(batch.seed), []
         for padded, length, cut in zip(batch.audio.numpy(), batch.audio_lens, batch.cuts or (), strict=True):
             # A change of speed would make the times in the text untrue.
@@ -84,7 +88,7 @@ class Batches(Dataset):
             )
         batch.audio, batch.audio_lens = collate(clips, 0.0, torch.float32)
 
-    def _split_tokens(self, batch: FedBatch, splitter: TokenSplitter) -> None:
+    def _split_tokens(self, batch: SampledBatch, splitter: TokenSplitter) -> None:
         generator, rows = np.random.default_rng([batch.seed or 0, 1]), []
         lengths = zip(batch.prompt_lens.tolist(), batch.prompted_transcript_lens.tolist(), strict=True)
         for tokens, (start, end) in zip(batch.prompted_transcript.tolist(), lengths, strict=True):
@@ -95,7 +99,7 @@ class Batches(Dataset):
         answers = [row[start:-1] for row, start in zip(rows, batch.prompt_lens.tolist(), strict=True)]
         batch.transcript, batch.transcript_lens = collate(answers, pad_id, torch.long)
 
-    def _load(self, order: Order) -> FedBatch:
+    def _load(self, order: BatchIndices) -> SampledBatch:
         reader = self._reader
         with stopwatch.timed("read"):
             rows = [
@@ -107,10 +111,13 @@ class Batches(Dataset):
             if self._is_screened:
                 loaded = [_screened(row, samples) for (_, row), samples in zip(rows, loaded, strict=True)]
         cuts = list(map(with_styled_texts, cuts, order.texts)) if order.texts else cuts
-        batch = FedBatch(**vars(self._dataset.batch_of(cuts, loaded)))
+        batch = SampledBatch(**vars(self._dataset.batch_of(cuts, loaded)))
         batch.seed = order.seed
         failed = {problem.where for problem in batch.skipped}
-        batch.mark, batch.sources = order.mark, [source for source, row in rows if row.where not in failed]
+        batch.sampler_state, batch.sources = (
+            order.sampler_state,
+            [source for source, row in rows if row.where not in failed],
+        )
         pairs = zip(order.rows, rows, strict=True)
         batch.skipped_rows = [n for n, (_, row) in pairs if isinstance(n, int) and row.where in failed]
         if self._augmentation is not None and self._augmentation != Augmentation():
@@ -125,7 +132,7 @@ class Batches(Dataset):
                 self._split_tokens(batch, self._splitter)
         return batch
 
-    def __getitem__(self, order: Order) -> FedBatch:
+    def __getitem__(self, order: BatchIndices) -> SampledBatch:
         if not self._profile:
             return self._load(order)
         # What no other stage claims is collating.
@@ -138,7 +145,7 @@ class Batches(Dataset):
 class Dealer(DistributedSampler):
     """Already deals to one rank. Being a DistributedSampler stops Lightning from wrapping it in another."""
 
-    def __init__(self, deal: Callable[[], Iterator[Order]], length: int | None) -> None:
+    def __init__(self, deal: Callable[[], Iterator[BatchIndices]], length: int | None) -> None:
         self._deal, self._length, self.shuffle = deal, length, False
 
     def __iter__(self) -> Iterator[Any]:

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.data.stream import SHUFFLE_WINDOW, BatchStream, default_batch_duration
+from nemo_like.data.sampler import SHUFFLE_WINDOW, BucketedBatches, Feed, IndexedFeed, default_batch_duration
+from nemo_like.data.streaming import Buffering, SequentialFeed
 from nemo_like.errors import InputError, require_at_least
 from nemo_like.nn.encoder import Encoder
 from nemo_like.training import defaults
 from nemo_like.training.corpus import Corpus
-from nemo_like.training.feed import Feed, IndexedFeed
-from nemo_like.training.sequential import Buffering, SequentialFeed
 
 _ROWS_AT_ONCE = 65_536
 
@@ -102,9 +101,9 @@ class Batching:
 
         return measure
 
-    def stream(self, window: str, batch_duration: float) -> BatchStream:
+    def stream(self, window: str, batch_duration: float) -> BucketedBatches:
         """For sequential sources, it is of their first rows."""
-        return BatchStream(
+        return BucketedBatches(
             self._measure(window, batch_duration)(self.durations, self.num_tokens),
             batch_duration,
             self.options.seed,

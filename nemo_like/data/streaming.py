@@ -11,12 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from nemo_like.data.rows import Row
-from nemo_like.data.stream import BatchStream, batch_seed
+from nemo_like.data.sampler import BatchIndices, BucketedBatches, Feed, RankLayout, SamplerState, batch_seed
 from nemo_like.data.windows import into_windows
 from nemo_like.errors import InputError, Problem
 from nemo_like.progress import warn
 from nemo_like.training.corpus import Corpus
-from nemo_like.training.feed import Feed, Layout, Mark, Order
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,9 @@ class Buffering:
 class _Reader:
     """One rank's endless batches. It fills the shuffle buffer, deals all of it, and fills it again."""
 
-    def __init__(self, corpus: Corpus, buffering: Buffering, seed: int, mark: Mark, layout: Layout) -> None:
+    def __init__(
+        self, corpus: Corpus, buffering: Buffering, seed: int, mark: SamplerState, layout: RankLayout
+    ) -> None:
         self._corpus, self._buffering, self._seed, self._layout = corpus, buffering, seed, layout
         self._generator = np.random.default_rng([seed, mark.position, layout.rank])
         self._shards = list(mark.shards or [0] * len(corpus.collection.parts))
@@ -96,7 +97,7 @@ class _Reader:
         choices = self._generator.choice(len(self._sources), buffering.size, p=buffering.shares).tolist()
         rows, num_tokens, num_targets = zip(*(next(self._sources[choice]) for choice in choices), strict=True)
         lengths = buffering.measure(np.array([row.cut.duration for row in rows]), np.array(num_tokens))
-        stream = BatchStream(lengths, buffering.batch_duration, int(self._generator.integers(2**32)))
+        stream = BucketedBatches(lengths, buffering.batch_duration, int(self._generator.integers(2**32)))
         batches = [
             _Batch([(choices[n], rows[n]) for n in stream[i]], sum(num_targets[n] for n in stream[i]), shards)
             for i in range(stream.batches_per_pass)
@@ -137,7 +138,7 @@ class SequentialFeed(Feed):
     def steps_in(self, num_epochs: int) -> float:
         return num_epochs * self._steps_per_epoch
 
-    def _read(self, mark: Mark, layout: Layout) -> Iterator[_Batch]:
+    def _read(self, mark: SamplerState, layout: RankLayout) -> Iterator[_Batch]:
         wanted: queue.SimpleQueue = queue.SimpleQueue()
         filled: queue.SimpleQueue = queue.SimpleQueue()
         reader = _Reader(self._corpus, self._buffering, self._seed, mark, layout)
@@ -156,16 +157,16 @@ class SequentialFeed(Feed):
             self._corpus.count_skipped(problems)
             yield from batches
 
-    def _after(self, mark: Mark, batches: list[_Batch], layout: Layout) -> Mark:
+    def _after(self, mark: SamplerState, batches: list[_Batch], layout: RankLayout) -> SamplerState:
         position, shards = mark.position + layout.step_size, batches[-1].shards
         if self._tokens_per_epoch is None:
-            return Mark(position, position / self.step_size, 0, position / self.step_size, 0, shards)
+            return SamplerState(position, position / self.step_size, 0, position / self.step_size, 0, shards)
         tokens = mark.tokens + self._sum_over_ranks(sum(batch.num_targets for batch in batches))
         epoch, tokens = (mark.epoch + 1, 0) if tokens >= self._tokens_per_epoch else (mark.epoch, tokens)
         epoch_step = tokens / self._tokens_per_epoch * self._steps_per_epoch
-        return Mark(position, self.steps_in(epoch) + epoch_step, epoch, epoch_step, tokens, shards)
+        return SamplerState(position, self.steps_in(epoch) + epoch_step, epoch, epoch_step, tokens, shards)
 
-    def orders(self, mark: Mark, layout: Layout) -> Iterator[Order]:
+    def orders(self, mark: SamplerState, layout: RankLayout) -> Iterator[BatchIndices]:
         self._batches = self._batches or self._read(mark, layout)
         epoch = mark.epoch
         while mark.epoch == epoch and mark.step < self.last_step:
@@ -173,4 +174,4 @@ class SequentialFeed(Feed):
             first, mark = mark.position + layout.rank, self._after(mark, batches, layout)
             for place, batch in enumerate(batches):
                 seed = batch_seed(self._seed, first + place * layout.num_ranks)
-                yield Order(batch.rows, seed, mark if batch is batches[-1] else None)
+                yield BatchIndices(batch.rows, seed, mark if batch is batches[-1] else None)
