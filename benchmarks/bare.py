@@ -23,7 +23,7 @@ from nemo_like.nn.decoder import Decoder, DecoderConfig
 from nemo_like.nn.lowering import lowered
 from nemo_like.nn.network import EncoderDecoder
 from nemo_like.nn.whisper_encoder import FFT_SIZE, WhisperEncoder
-from nemo_like.training.compiling import set_compiling
+from nemo_like.training.parallelize import compile_layers
 
 # Width, heads and layers.
 SIZES = {
@@ -94,7 +94,7 @@ class Contest:
         ours, theirs = our_network(*self.sizes), their_network(*self.sizes)
         inputs, labels, is_target = self.tokens[:, :-1], self.tokens[:, 1:].contiguous(), self.tokens >= 0
         if self.compiles:
-            set_compiling(ours, recomputing=False)
+            compile_layers(ours, checkpointing=False)
             theirs.compile()
 
         def our_loss() -> torch.Tensor:

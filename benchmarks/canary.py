@@ -21,8 +21,8 @@ def write_archive(archive: str, data: str) -> None:
         return
     import nemo_like
     from nemo_like.data.collection import Collection
-    from nemo_like.training.config import Command
-    from nemo_like.training.scratch import new_model
+    from nemo_like.training.build_model import new_model
+    from nemo_like.training.compose import Command
 
     settings = Command("model=canary_180m", {"data.train": data, "out": archive}).settings()
     model = new_model(settings.model, Collection.open("data.train", data, None), "en", seed=0)

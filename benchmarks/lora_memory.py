@@ -14,7 +14,7 @@ from machine import processor_name
 RUNS = {
     "Every weight": ["recipe=plain"],
     "recipe=lora": ["recipe=[lora,plain]"],
-    "recipe=lora, recomputing": ["recipe=[lora,plain]", "model.activation_checkpointing=true"],
+    "recipe=lora, checkpointing": ["recipe=[lora,plain]", "model.activation_checkpointing=true"],
 }
 
 

@@ -118,7 +118,7 @@ def unpacked_wheel(tmp_path):
 def test_a_wheel_holds_its_configs_and_trains(unpacked_wheel, tiny, manifest, tmp_path):
     """With this environment's dependencies. `make check-install` uses fresh ones."""
     program = (
-        "import sys, nemo_like; from nemo_like.training.config import conf_folder; "
+        "import sys, nemo_like; from nemo_like.training.compose import conf_folder; "
         "nemo_like.train(sys.argv[1:]); print(conf_folder())"
     )
     settings = [f"model.pretrained={tiny}", f"data.train={manifest}", "trainer.max_steps=1", "out=run"]

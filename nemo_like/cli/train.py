@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.cfg:
         from omegaconf import OmegaConf
 
-        from nemo_like.training.config import Command, config_layers
+        from nemo_like.training.compose import Command, config_layers
 
         composed = Command(*config_layers(config), settings, config_dir=config_dir).composed
         print("\n".join(map(printable, OmegaConf.to_yaml(composed).splitlines())), flush=True)

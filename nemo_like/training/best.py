@@ -101,7 +101,7 @@ class KeepBest(Callback):
             self._before_writing()
             if (step := result.scores["step"]) in self._ranked_steps(self.history)[: self._count]:
                 # Attachments can be gigabytes, so only the best model has them.
-                adapter = None if pl_module.adapting is None else pl_module.adapting.merged
+                adapter = None if pl_module.lora is None else pl_module.lora.merged
                 save(dataclasses.replace(model, attachments={}), self.path(step), adapter)
             if is_best and not (self._is_taught and result is self.first):
                 save(model, self._folder.model)

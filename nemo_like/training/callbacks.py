@@ -20,8 +20,8 @@ from nemo_like.errors import InputError
 from nemo_like.progress import counted, notice
 from nemo_like.training import defaults, ranks
 from nemo_like.training.best import KeepBest
+from nemo_like.training.config import Settings
 from nemo_like.training.datamodule import SpeechDataModule
-from nemo_like.training.settings import Settings
 
 # The Trainer options that the run carries out itself, since Lightning counts them on one rank, or acts
 # on them in mid-step.

@@ -54,7 +54,7 @@ def conclude(
         "num_trained_parameters": run.module.num_trained_parameters,
         "train_seconds": run.course.student_seconds() or seconds,
         "replay_seconds": data.replay and data.replay.speech.seconds,
-        "has_adapter": run.module.adapting is not None and bool(kept["step"]),
+        "has_adapter": run.module.lora is not None and bool(kept["step"]),
         "history": [
             {key: scores[key] for key in reporting.HISTORY_KEYS if key in scores} for scores in history
         ],

@@ -1,280 +1,267 @@
-"""Composes conf/ with a user's overrides through Hydra, and refuses keys that nothing would read."""
+"""The types and allowed values of a run's settings. Their defaults are in conf/."""
 
-import json
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from difflib import get_close_matches
-from pathlib import Path
+import inspect
+from dataclasses import dataclass
 from typing import Any
 
-import yaml
-from hydra import compose, initialize_config_dir
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException, OverrideParseException
-from omegaconf import MISSING, DictConfig, ListConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from lightning import Trainer
 
-from nemo_like.errors import InputError, first_line, require_choice, suggest
-from nemo_like.files import PathLike, read_text
-from nemo_like.progress import warn
-from nemo_like.training.settings import (
-    TRAINER_KEYS,
-    LoggerSettings,
-    OptimSettings,
-    SchedulerSettings,
-    Settings,
-    check,
-)
+from nemo_like.errors import InputError, require_at_least, require_choice, suggest
 
-Overrides = str | Sequence[str] | Mapping[str, Any]
-Paths = PathLike | Sequence[PathLike] | None
-
-PATH_KEYS = (
-    "out",
-    "model.pretrained",
-    "model.tokenizer",
-    "data.train",
-    "data.val",
-    "data.test",
-    "data.replay",
-    "data.general",
-    "data.noise",
-    "data.codec",
-)
-# A resumed run keeps these, though a command may change them. The last two say which models are kept.
-KEPT_KEYS = (*(key for key in PATH_KEYS if key != "out"), "checkpoint.keep_best", "checkpoint.average")
-_LIST_KEYS = ("model.add_languages", "model.freeze", "model.lora.layers")
-_TAKE_LISTS = (*_LIST_KEYS, "recipe", "data.train", "data.val", "data.test", "data.replay", "data.general")
-# Their keys are the arguments of whichever part is chosen.
-_OPEN_SECTIONS = (
-    "model.encoder.",
-    "model.decoder.",
-    "module.",
-    "callbacks.",
-    "optim.",
-    "scheduler.",
-    "logger.",
-)
-# These have keys of their own beside such arguments.
-_MIXED_SECTIONS = {"optim": OptimSettings, "scheduler": SchedulerSettings, "logger": LoggerSettings}
-# What people call a setting elsewhere.
-_MEANT = {
-    **dict.fromkeys(("batch_size", "per_device_train_batch_size"), "data.batch_duration"),
-    **dict.fromkeys(("lr", "learning_rate"), "optim.lr"),
-    **dict.fromkeys(("epochs", "num_epochs", "num_train_epochs"), "trainer.max_epochs"),
-    **dict.fromkeys(("output", "output_dir", "exp_dir"), "out"),
-    **dict.fromkeys(("manifest_filepath", "train_ds"), "data.train"),
-    **dict.fromkeys(("model_name_or_path", "init_from_pretrained_model"), "model.pretrained"),
-    "gradient_accumulation_steps": "trainer.accumulate_grad_batches",
-    "gradient_checkpointing": "model.activation_checkpointing",
-    "lr_scheduler_type": "scheduler",
-    "lang": "data.language",
+# Lightning's arguments that a run cannot honour, and what to do instead.
+_REFUSED = {
+    "logger": "Use logger=NAME, or logger.NAME._target_.",
+    "callbacks": "Use callbacks.NAME._target_.",
+    "default_root_dir": "Set out.",
+    "enable_checkpointing": "Use checkpoint.*.",
+    "num_sanity_val_steps": "A run always validates its starting model in full.",
+    "use_distributed_sampler": "A run deals its batches to the ranks itself.",
+    **dict.fromkeys(("min_steps", "min_epochs"), "Only validation.patience ends a run early, so raise that."),
+    **dict.fromkeys(("limit_test_batches", "limit_predict_batches"), "Give a smaller data.test."),
+    **dict.fromkeys(
+        ("plugins", "barebones", "overfit_batches", "model_registry"), "Use a Trainer of your own."
+    ),
 }
+TRAINER_KEYS = frozenset(inspect.signature(Trainer.__init__).parameters) - {"self"}
 
 
-def conf_folder() -> Path:
-    """Inside the package when installed from a wheel, and beside it in a checkout."""
-    package = Path(__file__).resolve().parents[1]
-    return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
+@dataclass
+class LoraSettings:
+    rank: int | None
+    alpha: float | None
+    dropout: float
+    layers: list[str]
 
 
-def flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        key = f"{prefix}{name}"
-        if isinstance(value, Mapping) and key not in PATH_KEYS:
-            yield from flatten(value, f"{key}.")
-        else:
-            yield key, value
+@dataclass
+class ModelSettings:
+    pretrained: str | None
+    add_languages: list[Any]
+    encoder: dict[str, Any] | None
+    decoder: dict[str, Any] | None
+    prompt: str
+    tokenizer: str | None
+    vocab_size: int
+    loss_on_prompt: bool
+    activation_checkpointing: bool
+    compile: bool
+    label_smoothing: float
+    dropout: float | None
+    token_dropout: float
+    window: str
+    decode_window: str
+    spec_augment: dict[str, float]
+    freeze: list[str]
+    lora: LoraSettings
+    blend: Any
 
 
-def _quoted(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
+@dataclass
+class DataSettings:
+    train: Any
+    val: Any
+    test: Any
+    replay: Any
+    replay_ratio: float | None
+    style: str
+    join_share: float
+    screen: bool
+    general: Any
+    language: str | None
+    codec: str | None
+    batch_duration: Any
+    batch_tokens: int | None
+    temperature: float
+    tokens_per_epoch: int | None
+    shuffle_buffer: int | None
+    min_duration: float | None
+    max_duration: float | None
+    min_tokens_per_second: float | None
+    max_tokens_per_second: float | None
+    speed_change: float | None
+    gain_db: float
+    noise: str | None
+    noise_share: float
+    reverb_share: float
+    telephone_share: float
+    token_splitting: float
+    num_workers: int | None
+    pin_memory: bool | None
+    prefetch_factor: int
+    profile: bool
+    probe_memory: bool | None
 
 
-def _literal(value: Any) -> str:
-    """A Python value in Hydra's override grammar."""
-    if isinstance(value, DictConfig | ListConfig):
-        value = OmegaConf.to_container(value, resolve=True)
-    if isinstance(value, str | os.PathLike):
-        return _quoted(os.fspath(value))
-    if isinstance(value, Mapping):
-        return "{" + ",".join(f"{key}:{_literal(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ",".join(map(_literal, value)) + "]"
-    if isinstance(value, int | float | None):
-        return json.dumps(value)
-    raise InputError(f"A setting cannot be a {type(value).__name__}. Give a path, text, a number or a list.")
+@dataclass
+class OptimSettings:
+    _target_: str
+    lr: float | None
+    lr_scale: float
+    target_steps: int | None
+    max_passes: int | None
+    warmup_steps: int | None
+    weight_decay: float
+    # Here and below, the section's keys that are not fields.
+    options: dict[str, Any]
 
 
-def _as_strings(overrides: Overrides) -> list[str]:
-    if isinstance(overrides, Mapping):
-        return [f"{key}={_literal(value)}" for key, value in flatten(overrides)]
-    return [overrides] if isinstance(overrides, str) else list(overrides)
+@dataclass
+class SchedulerSettings:
+    name: str
+    _target_: str | None
+    options: dict[str, Any]
 
 
-def _unknown(key: str, known: set[str]) -> InputError:
-    last = key.rpartition(".")[2]
-    elsewhere = sorted(name for name in known if name.rpartition(".")[2] == last)
-    meant = _MEANT.get(last) or next(iter(elsewhere), None)
-    hint = f" Did you mean {meant}?" if meant else suggest(key, known)
-    return InputError(f"{key} is not a setting.{hint} See `nemo-like train --help`.")
+@dataclass
+class ValidationSettings:
+    metric: str
+    normalizer: str
+    patience: int | None
+    guard: bool
 
 
-def _is_argument(key: str, known: set[str]) -> bool:
-    """Of a class that a section names, as opposed to a slip for a setting of ours."""
-    section, _, name = key.partition(".")
-    if section not in _MIXED_SECTIONS or "." in name:
-        return key.startswith(_OPEN_SECTIONS)
-    own = (other.partition(".")[2] for other in known if other.startswith(f"{section}."))
-    return bool(name) and name not in _MEANT and not get_close_matches(name, list(own), cutoff=0.85)
+@dataclass
+class CheckpointSettings:
+    every_n_steps: int | None
+    every_minutes: float | None
+    keep_best: int
+    average: bool
 
 
-def _groups(folders: Sequence[Path]) -> dict[str, list[str]]:
-    """The options of each config group, in conf/ and in the user's `folders`."""
-    found: dict[tuple[str, str], Path] = {}
-    for folder in (conf_folder(), *folders):
-        if not folder.is_dir():
-            raise InputError(f"The config folder {folder} does not exist. Check the path.")
-        for path in sorted(folder.glob("*/*.yaml")):
-            if (first := found.setdefault((path.parent.name, path.stem), path)) != path:
-                raise InputError(f"{path} has the name of {first}, so Hydra would not read it. Rename it.")
-    return {group: sorted(name for own, name in found if own == group) for group, _ in found}
+@dataclass
+class TeacherSettings:
+    labels_train: bool
+    max_hours: float
 
 
-def _prepare(override: str, known: set[str], groups: Mapping[str, list[str]]) -> str:
-    written, equals, value = override.partition("=")
-    key = written.lstrip("+~")
-    if not equals and not written.startswith("~"):
-        raise InputError(f"{override} is not a setting. Write KEY=VALUE, such as data.train=train.jsonl.")
-    if key in groups and not value.startswith("{"):
-        # Sorted, so that recipes mean the same in any order, and adapt's length gives way to the others'.
-        chosen = sorted({option.strip("'\" ") for option in value.strip("[]").split(",")})
-        for option in chosen:
-            require_choice(key, option, groups[key])
-        added = "" if (conf_folder() / key).is_dir() else "+"
-        return f"{added}{key}=[{','.join(chosen)}]" if len(chosen) > 1 else f"{added}{key}={chosen[0]}"
-    is_section = f"{key}." in _OPEN_SECTIONS or any(name.startswith(f"{key}.") for name in known)
-    if key not in known and not is_section and not _is_argument(key, known):
-        raise _unknown(key, known)
-    if written.startswith("~"):
-        return override
-    is_grammar = value == "null" or (value[:1] + value[-1:]) in ("[]", "{}", "''", '""')
-    if key in _LIST_KEYS and not value.startswith("["):
-        value = "[]" if value == "null" else f"[{value}]"
-    if key in PATH_KEYS and not is_grammar:
-        # Hydra's grammar refuses spaces, commas, brackets and letters beyond ASCII unless they are quoted.
-        value = _quoted(value)
-    return f"++{key}={value}"
+@dataclass
+class LoggerSettings:
+    name: str
+    project: str | None
+    entity: str | None
+    run_name: str | None
+    offline: bool
+    num_samples: int
+    options: dict[str, Any]
 
 
-def _warn_of_repeats(overrides: list[str]) -> None:
-    """As in Hydra, the last one holds. For a setting that takes a list, both may have been meant."""
-    values: dict[str, str] = {}
-    for key, _, value in (override.lstrip("+").partition("=") for override in overrides):
-        if key in _TAKE_LISTS and values.get(key, value) != value:
-            warn(f"{key} is set twice, and {value} holds. For both, write '{key}=[{values[key]},{value}]'.")
-        values[key] = value
+@dataclass
+class Settings:
+    model: ModelSettings
+    data: DataSettings
+    optim: OptimSettings
+    scheduler: SchedulerSettings
+    module: dict[str, Any]
+    callbacks: dict[str, Any]
+    validation: ValidationSettings
+    checkpoint: CheckpointSettings
+    teacher: TeacherSettings
+    logger: LoggerSettings
+    trainer: dict[str, Any]
+    seed: int
+    out: str | None
 
 
-def _compose(overrides: list[str], folders: Sequence[Path]) -> DictConfig:
-    # A caller inside @hydra.main has initialised Hydra already, and must get its own back.
-    callers = GlobalHydra.instance().hydra
-    GlobalHydra.instance().clear()
-    try:
-        with initialize_config_dir(str(conf_folder()), version_base="1.3"):
-            searched = _literal([f"file://{folder}" for folder in folders])
-            return compose("config", [f"hydra.searchpath={searched}", *overrides])
-    finally:
-        GlobalHydra.instance().hydra = callers
-
-
-def read_config_file(path: Path) -> Mapping[str, Any]:
-    try:
-        content = OmegaConf.to_container(OmegaConf.create(read_text(path)))
-    except (yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f" at line {mark.line + 1}" if mark else ""
-        cause = getattr(error, "problem", None) or first_line(error)
-        raise InputError(f"{path} is not valid YAML{place} ({cause}). Mend it.") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{path} does not hold settings. Write lines such as `out: run`.")
-    return {str(key): value for key, value in content.items()}
-
-
-def as_paths(given: Paths) -> list[Path]:
-    listed = [given] if isinstance(given, str | os.PathLike) else given or []
-    return [Path(path).expanduser() for path in listed]
-
-
-def config_layers(files: Paths) -> list[Mapping[str, Any]]:
-    return [read_config_file(path) for path in as_paths(files)]
-
-
-def _with_options(composed: DictConfig) -> dict[str, Any]:
-    """With the keys of a section that are no fields of its dataclass under its `options`."""
-    values: Any = OmegaConf.to_container(composed, resolve=True)
-    for name, kind in _MIXED_SECTIONS.items():
-        section = values[name]
-        others = {key: section.pop(key) for key in list(section) if key not in kind.__annotations__}
-        section["options"] = (section.get("options") or {}) | others
-    return values
-
-
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except OverrideParseException as error:
+def _check_recipes(settings: Settings) -> None:
+    model, data, is_distilled = settings.model, settings.data, settings.teacher.labels_train
+    if model.blend != "auto" and not (type(model.blend) in (int, float) and 0 < model.blend <= 1):
+        raise InputError(f"model.blend cannot be {model.blend}. Give auto, or a share above 0 and up to 1.")
+    require_choice("data.style", data.style, ("auto", "as_written", "model"))
+    require_at_least("data.replay_ratio", data.replay_ratio, 0.01)
+    require_at_least("teacher.max_hours", settings.teacher.max_hours, 0.001)
+    needs_start = {
+        "data.replay": data.replay not in (None, "auto", "none"),
+        "data.style=model": data.style == "model",
+        "model.blend": model.blend not in (1, "auto"),
+        "model.lora.rank (recipe=lora)": model.lora.rank is not None,
+        "teacher.labels_train (recipe=short_window)": is_distilled,
+    }
+    if model.pretrained is None and (asked := [name for name, is_set in needs_start.items() if is_set]):
+        raise InputError(f"{asked[0]} needs a trained model to start from. Set model.pretrained.")
+    if is_distilled and (model.decode_window != "fit" or model.window not in ("fit", "own")):
         raise InputError(
-            f"{error.override.lstrip('+')} cannot be parsed ({first_line(error)}). "
-            "Inside a list, put each path in quotes."
-        ) from None
-    except (HydraException, OmegaConfBaseException) as error:
-        key = getattr(error, "full_key", None) or "A setting"
-        raise InputError(f"{key} is not valid: {first_line(error)}. See `nemo-like train --help`.") from None
+            "recipe=short_window makes a fit model. Remove model.window and model.decode_window."
+        )
+    if is_distilled and model.add_languages:
+        raise InputError("The teacher cannot label a language that it lacks. Remove model.add_languages.")
 
 
-class Command:
-    """The settings that a user gave. Later layers outrank earlier ones, and all outrank conf/."""
+def _settle_what_is_kept(settings: Settings) -> None:
+    """A new model has nothing to keep, and a student learns all from its teacher."""
+    data = settings.data
+    data.replay = "none" if data.replay is None else data.replay
+    if settings.validation.metric == "raw_wer" and data.style == "auto":
+        data.style = "as_written"  # That metric asks for the text as it is written.
+    if settings.model.pretrained is None or settings.teacher.labels_train:
+        data.replay = "none" if data.replay == "auto" else data.replay
+        data.style, data.join_share = "as_written", 0.0
+        settings.model.blend, settings.validation.guard = 1.0, False
 
-    def __init__(self, *layers: Overrides, config_dir: Paths = None) -> None:
-        self._folders = [folder.absolute() for folder in as_paths(config_dir)]
-        self._groups = _groups(self._folders)
-        self._defaults = dict(flatten(_compose([], [])))
-        self._known = self._defaults.keys() | {f"trainer.{key}" for key in TRAINER_KEYS}
-        with _explained():
-            self._overrides = self._prepared(layers)
-            self.composed = _compose(self._overrides, self._folders)
-            self._values = dict(flatten(self.composed))
-        self.out = self._values.get("out")
-        self.is_quick_trial = bool(self._values.get("trainer.fast_dev_run"))
 
-    def _prepared(self, layers: Sequence[Overrides]) -> list[str]:
-        for layer in map(_as_strings, layers):
-            _warn_of_repeats(layer)
-        return [
-            _prepare(override, self._known, self._groups)
-            for layer in layers
-            for override in _as_strings(layer)
-        ]
+def _settle_quick_trial(settings: Settings) -> None:
+    """`trainer.fast_dev_run` is a few steps and validation batches, with no labelling and no logger."""
+    if not (count := settings.trainer.get("fast_dev_run")):
+        return
+    if not isinstance(count, int) or count < 0:
+        raise InputError(f"trainer.fast_dev_run cannot be {count}. Give true, or a number of steps.")
+    settings.trainer |= {"max_steps": int(count), "max_epochs": None, "limit_val_batches": int(count)}
+    settings.data.replay, settings.data.style = "none", "as_written"
+    settings.logger.name, settings.logger.options = "csv", {}
 
-    def sets(self, key: str) -> bool:
-        """By its name, or through a recipe or another group."""
-        names = {override.partition("=")[0].lstrip("+~") for override in self._overrides}
-        group, _, name = key.partition(".")
-        is_named = key in names or (group in names and name in ("name", "_target_"))
-        return is_named or self._values.get(key, MISSING) != self._defaults.get(key, MISSING)
 
-    def settings(self, inherited: Mapping[str, Any] | None = None) -> Settings:
-        """`inherited` stands in for the defaults of the keys that it has."""
-        with _explained():
-            left_out = {key: value for key, value in (inherited or {}).items() if not self.sets(key)}
-            composed = _compose(self._prepared([left_out]) + self._overrides, self._folders)
-            settings = OmegaConf.to_object(
-                OmegaConf.merge(OmegaConf.structured(Settings), _with_options(composed))
-            )
-        assert isinstance(settings, Settings)
-        check(settings)
-        return settings
+def check(settings: Settings) -> None:
+    """The settings that only a run has. The Lightning modules check their own arguments."""
+    _settle_quick_trial(settings)
+    required = {
+        "model.pretrained=openai/whisper-tiny": settings.model.pretrained or settings.model.encoder,
+        "data.train=train.jsonl": settings.data.train,
+        "out=run": settings.out or settings.trainer.get("fast_dev_run") or None,
+    }
+    if missing := [example for example, value in required.items() if value in (None, "", [])]:
+        names = " and ".join(example.split("=")[0] for example in missing)
+        raise InputError(f"{names} must be set. Add, for example: {' '.join(missing)}")
+    for name in ("target_steps", "max_passes"):
+        require_at_least(f"optim.{name}", getattr(settings.optim, name), 1)
+    require_at_least("optim.lr_scale", settings.optim.lr_scale, 0)
+    require_at_least("model.vocab_size", settings.model.vocab_size, 1)
+    if settings.model.pretrained and settings.model.tokenizer:
+        raise InputError(
+            "A pretrained model keeps its tokenizer. Remove model.tokenizer, or use model.add_languages."
+        )
+    _check_recipes(settings)
+    _settle_what_is_kept(settings)
+    require_choice("logger.name", settings.logger.name, ["csv", "wandb"])
+    require_at_least("logger.num_samples", settings.logger.num_samples, 0)
+    require_at_least("checkpoint.every_n_steps", settings.checkpoint.every_n_steps, 1)
+    require_at_least("checkpoint.every_minutes", settings.checkpoint.every_minutes, 0.001)
+    require_at_least("checkpoint.keep_best", settings.checkpoint.keep_best, 1)
+    require_at_least("validation.patience", settings.validation.patience, 1)
+
+    if settings.scheduler.options and not settings.scheduler._target_:
+        key = next(iter(settings.scheduler.options))
+        raise InputError(
+            f"scheduler.{key} is not a setting, unless scheduler._target_ names a class that takes it."
+        )
+
+    trainer = settings.trainer
+    for key in sorted(trainer.keys() - TRAINER_KEYS):
+        raise InputError(f"trainer.{key} is not a setting.{suggest(key, TRAINER_KEYS)}")
+    for key in sorted(trainer.keys() & _REFUSED):
+        raise InputError(f"trainer.{key} does not apply to a run. {_REFUSED[key]}")
+    require_choice("trainer.strategy", trainer.get("strategy", "auto"), ["auto", "ddp", "fsdp"])
+    for key in ("max_epochs", "max_steps", "accumulate_grad_batches", "log_every_n_steps"):
+        value = trainer.get(key)
+        is_unset = key.startswith("max_") and value in (None, -1)
+        if key in trainer and not is_unset and not (type(value) is int and value >= 1):
+            raise InputError(f"trainer.{key} cannot be {value}. Give a whole number of 1 or more.")
+    for key in ("limit_val_batches", "limit_train_batches", "val_check_interval"):
+        if trainer.get(key) == 0:
+            raise InputError(f"trainer.{key} cannot be 0: a run trains, then validates to pick its model.")
+    if settings.data.tokens_per_epoch and trainer.get("limit_train_batches") is not None:
+        raise InputError(
+            "data.tokens_per_epoch and trainer.limit_train_batches both end an epoch. Remove one."
+        )
+    if settings.data.batch_duration == "auto" and trainer.get("strategy") == "fsdp":
+        raise InputError(
+            "FSDP cannot carry on after running out of memory. Give data.batch_duration in seconds."
+        )

@@ -23,7 +23,7 @@ def _save(run: Prepared, keeper: KeepBest, folder: RunFolder, chosen: Candidate,
     if (chosen.step, chosen.share) != (keeper.best.scores["step"], 1):
         save(model, folder.model)
         model = load_model(folder.model)
-    if run.module.adapting is not None and chosen.step:
+    if run.module.lora is not None and chosen.step:
         adapter = peft.read_adapter(keeper.path(chosen.step), model)[0].blended(chosen.share, model)
         save(model, folder.adapter, dataclasses.replace(adapter, base=str(run.module.model.origin)))
     return model

@@ -24,11 +24,11 @@ from nemo_like.formats.native import RUN_MODEL_FOLDER
 from nemo_like.formats.weights import reading
 from nemo_like.overwriting import Outputs
 from nemo_like.training.checkpoints import Checkpoints
+from nemo_like.training.config import Settings
 from nemo_like.training.corpus import Corpus
 from nemo_like.training.lock import LOCK_FILE
 from nemo_like.training.metrics_file import MetricsFile
 from nemo_like.training.migration import migrated
-from nemo_like.training.settings import Settings
 
 FORMAT_VERSION = 4
 _MODEL_FILES = (

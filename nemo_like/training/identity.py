@@ -12,11 +12,10 @@ from nemo_like.data.caching import digest_of
 from nemo_like.files import to_json
 from nemo_like.model import Model
 from nemo_like.progress import clock, counted
-from nemo_like.training.config import KEPT_KEYS, Command, flatten
+from nemo_like.training.compose import KEPT_KEYS, TARGET, Command, flatten
+from nemo_like.training.config import Settings
 from nemo_like.training.corpus import Corpus
 from nemo_like.training.datamodule import SpeechDataModule
-from nemo_like.training.settings import Settings
-from nemo_like.training.targets import TARGET
 
 LENGTH_SETTINGS = ("trainer.max_epochs", "trainer.max_steps")
 # These change where or how fast a run goes, and not what it learns. Paths are compared by content.

@@ -12,7 +12,7 @@ from nemo_like.errors import InputError
 from nemo_like.training import ranks
 from nemo_like.training.datamodule import SpeechDataModule
 from nemo_like.training.module import SpeechModule
-from nemo_like.training.recomputing import set_recomputing
+from nemo_like.training.parallelize import set_activation_checkpointing
 
 # For the allocator's fragments, and DDP's buckets.
 _SPARE_SHARE = 0.1
@@ -107,13 +107,13 @@ class MemoryProbe:
 
         remedies = [smaller(divisor)] if divisor else []
         if not module.activation_checkpointing:
-            set_recomputing(module.network, True)
+            set_activation_checkpointing(module.network, True)
             if divisor := self._divisor_that_fits(batch_duration):
                 remedies.append(
                     "model.activation_checkpointing=true" + f" {smaller(divisor)}" * (divisor > 1)
                 )
         advice = f"This fits: {'. So does this: '.join(remedies)}."
-        if remedies and module.adapting is None and not is_resumed:
+        if remedies and module.lora is None and not is_resumed:
             advice += " recipe=lora also needs less."
         if not remedies:
             advice = f"Not even one clip fits. {_LAST_RESORTS}"

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_like.errors import InputError
-from nemo_like.training.config import KEPT_KEYS, flatten, read_config_file
+from nemo_like.training.compose import KEPT_KEYS, flatten, read_config_file
 
 _OLDEST_VERSION = 3
 _IGNORED = [

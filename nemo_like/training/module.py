@@ -22,15 +22,18 @@ from nemo_like.formats import native
 from nemo_like.model import Model
 from nemo_like.nn.dropout import Dropout
 from nemo_like.text.normalizers import NORMALIZERS
-from nemo_like.training import defaults, optim, ranks, sharding, validation
-from nemo_like.training.adapting import Adapting, LoraOptions
-from nemo_like.training.compiling import set_compiling
+from nemo_like.training import defaults, optim, parallelize, ranks, validation
 from nemo_like.training.corpus import Corpus
 from nemo_like.training.datamodule import SpeechDataModule
-from nemo_like.training.freezing import hold_frozen_statistics, set_frozen, to_freeze
-from nemo_like.training.objective import Objective, require_share, why_rows_are_too_long
-from nemo_like.training.recomputing import set_recomputing, steady_statistics
-from nemo_like.training.stepping import StepLedger, StepResult
+from nemo_like.training.lora import LoraOptions, LoraTraining, hold_frozen_statistics, set_frozen, to_freeze
+from nemo_like.training.objective import (
+    GradientNormalizer,
+    Objective,
+    StepResult,
+    require_share,
+    why_rows_are_too_long,
+)
+from nemo_like.training.parallelize import compile_layers, set_activation_checkpointing, steady_statistics
 
 _HALF_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 # Short, since the whole run may be.
@@ -110,9 +113,9 @@ class SpeechModule(LightningModule):
         require_choice("validation.metric", metric, validation.METRICS)
         require_choice("validation.normalizer", normalizer, NORMALIZERS)
         self.model = model
-        self.adapting = None if lora is None else Adapting(model, LoraOptions.of(lora), freeze)
+        self.lora = None if lora is None else LoraTraining(model, LoraOptions.of(lora), freeze)
         # What is trained: the model's own network, or a copy of it that has adapters or is sharded.
-        self.network = model.network if self.adapting is None else self.adapting.network
+        self.network = model.network if self.lora is None else self.lora.network
         self._frozen = to_freeze(self.network, freeze if lora is None else ())
         self.num_trained_parameters = sum(
             p.numel()
@@ -137,7 +140,7 @@ class SpeechModule(LightningModule):
         self._is_trained = self._is_in_step = self._is_fused = False
         self._total_steps, self._usual_warmup = math.inf, 0
         self._own_dropouts: dict[Dropout, float] = {}
-        self._ledger = StepLedger()
+        self._ledger = GradientNormalizer()
         self._tallies: dict[str, validation.Tally] = {}
 
     @classmethod
@@ -166,10 +169,10 @@ class SpeechModule(LightningModule):
 
     def _update_model(self) -> None:
         """Gives the model what a copy of its network has learnt."""
-        if self.adapting is not None:
-            self.adapting.merge(self.network)
+        if self.lora is not None:
+            self.lora.merge(self.network)
         elif self._is_sharded:
-            sharding.copy_weights(self.network, self.model.network)
+            parallelize.copy_weights(self.network, self.model.network)
 
     def made_up_loss(self, num_rows: int, num_samples: int, num_tokens: int) -> Tensor:
         """The loss of a silent batch of this shape. It leaves no trace in the network."""
@@ -190,19 +193,19 @@ class SpeechModule(LightningModule):
 
     def configure_model(self) -> None:
         if self.device_mesh is not None and not self._is_sharded:
-            self.network = sharding.sharded_copy(self.network, self.device_mesh["data_parallel"])
+            self.network = parallelize.sharded_copy(self.network, self.device_mesh["data_parallel"])
             self._is_sharded = True
-        elif self.adapting is not None and (dtype := _HALF_TYPES.get(self.trainer.precision)):
-            self.adapting.halve_frozen(dtype)
+        elif self.lora is not None and (dtype := _HALF_TYPES.get(self.trainer.precision)):
+            self.lora.halve_frozen(dtype)
         if self._compiles:
-            set_compiling(self.network, recomputing=self.activation_checkpointing)
+            compile_layers(self.network, checkpointing=self.activation_checkpointing)
         else:
-            set_recomputing(self.network, self.activation_checkpointing)
+            set_activation_checkpointing(self.network, self.activation_checkpointing)
 
     def teardown(self, stage: str) -> None:
         for layer, share in self._own_dropouts.items():
             layer.p = share
-        set_recomputing(self.network, False)
+        set_activation_checkpointing(self.network, False)
         set_frozen(self.model.network, self._frozen, False)
 
     def on_train_start(self) -> None:
@@ -407,22 +410,22 @@ class SpeechModule(LightningModule):
         ]
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if self.adapting is not None:
-            self.adapting.unmerge()
+        if self.lora is not None:
+            self.lora.unmerge()
 
     def _trained_names(self) -> set[str]:
         return {name for name, parameter in self.named_parameters() if parameter.requires_grad}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._share_allowed_tokens()
-        adapter = None if self.adapting is None else self.adapting.adapter(self.network)
+        adapter = None if self.lora is None else self.lora.adapter(self.network)
         checkpoint[native.CHECKPOINT_KEY] = native.checkpoint_entry(self.model, adapter)
-        if self.adapting is not None:
+        if self.lora is not None:
             trained, weights = self._trained_names(), checkpoint["state_dict"]
             checkpoint["state_dict"] = {name: tensor for name, tensor in weights.items() if name in trained}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self.adapting is not None and checkpoint["state_dict"].keys() != self._trained_names():
+        if self.lora is not None and checkpoint["state_dict"].keys() != self._trained_names():
             raise InputError(
                 "The checkpoint has other adapters than this module. Give it the same lora and freeze."
             )

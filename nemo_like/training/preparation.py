@@ -17,17 +17,21 @@ from nemo_like.formats.models import load_model, model_files
 from nemo_like.model import Model
 from nemo_like.progress import warn
 from nemo_like.training import defaults
-from nemo_like.training.adapting import LoraOptions
+from nemo_like.training.build_model import (
+    add_languages,
+    new_model,
+    only_code,
+    sample_text,
+    warn_of_text_faults,
+)
+from nemo_like.training.compose import TARGET, partial_of
+from nemo_like.training.config import Settings
 from nemo_like.training.corpus import Corpus
 from nemo_like.training.datamodule import SpeechDataModule
 from nemo_like.training.identity import identify
+from nemo_like.training.lora import LoraOptions
 from nemo_like.training.module import SpeechModule
-from nemo_like.training.new_languages import add_languages, only_code
-from nemo_like.training.scratch import new_model
-from nemo_like.training.settings import Settings
-from nemo_like.training.targets import TARGET, partial_of
 from nemo_like.training.teaching.course import Course
-from nemo_like.training.texts import sample_text, warn_of_text_faults
 
 
 def _default_language(settings: Settings) -> str | None:

@@ -21,16 +21,23 @@ from nemo_like.training import defaults, ranks
 from nemo_like.training import report as reporting
 from nemo_like.training.best import KeepBest
 from nemo_like.training.callbacks import Schedule, Steering, epoch_limit, length_of, seconds_of
+from nemo_like.training.compose import (
+    Command,
+    Overrides,
+    Paths,
+    as_paths,
+    config_layers,
+    make_callbacks,
+    make_loggers,
+)
 from nemo_like.training.conclusion import conclude
-from nemo_like.training.config import Command, Overrides, Paths, as_paths, config_layers
+from nemo_like.training.config import Settings
 from nemo_like.training.folder import RunFolder
 from nemo_like.training.identity import LENGTH_SETTINGS, differences, inherited_settings, is_same_run
 from nemo_like.training.lock import RunLock
 from nemo_like.training.memory import MemoryProbe
 from nemo_like.training.meters import Meters
 from nemo_like.training.preparation import Prepared, prepare
-from nemo_like.training.settings import Settings
-from nemo_like.training.targets import make_callbacks, make_loggers
 from nemo_like.training.tracking import Tracker, require_logger
 from nemo_like.training.trainer import build_trainer, fill_defaults, lightning_session
 

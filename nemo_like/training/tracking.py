@@ -15,9 +15,9 @@ from nemo_like.data.cuts import where_is
 from nemo_like.data.loading import load_audio
 from nemo_like.errors import InputError, first_line
 from nemo_like.files import read_json, require_version, write_json
+from nemo_like.training.config import LoggerSettings, Settings
 from nemo_like.training.datamodule import SpeechDataModule
 from nemo_like.training.module import SpeechModule
-from nemo_like.training.settings import LoggerSettings, Settings
 
 FORMAT_VERSION = 1
 _ADDRESS_FILE = "wandb.json"

@@ -21,7 +21,7 @@ from nemo_like.training import defaults
 from nemo_like.training.callbacks import OWN_OPTIONS, Stopped
 from nemo_like.training.heap import HeapTrimmer
 from nemo_like.training.memory import is_out_of_memory
-from nemo_like.training.sharding import ShardedStrategy
+from nemo_like.training.parallelize import ShardedStrategy
 
 # The last two speak only if a setting asks them to.
 _LOG_LEVELS = {

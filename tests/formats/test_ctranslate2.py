@@ -11,7 +11,7 @@ from faster_whisper import WhisperModel
 import nemo_like
 from nemo_like import InputError
 from nemo_like.formats import ctranslate2_export
-from nemo_like.training.new_languages import add_languages
+from nemo_like.training.build_model import add_languages
 from tests.helpers import RATE, make_whisper, sound
 
 V3 = {"num_mel_bins": 128, "languages": ("en", "de", "ja", "hi", "yue"), "text_vocab": 270}

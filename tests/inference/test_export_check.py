@@ -13,7 +13,7 @@ from nemo_like.formats import whisper_export
 from nemo_like.inference import check_audio, export_report
 from nemo_like.inference.comparison import is_same_text
 from nemo_like.inference.runtimes import Runtime
-from nemo_like.training.new_languages import add_languages
+from nemo_like.training.build_model import add_languages
 from tests.formats.test_ctranslate2 import random_whisper
 from tests.helpers import DEMO, make_rows, read_jsonl, sound, write_rows, write_wav
 

@@ -3,7 +3,7 @@
 import torch
 
 import nemo_like
-from nemo_like.training.config import Command
+from nemo_like.training.compose import Command
 from tests.helpers import (
     read_metrics,
     same_weights,

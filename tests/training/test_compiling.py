@@ -8,8 +8,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from nemo_like.errors import InputError
-from nemo_like.training.compiling import set_compiling
-from nemo_like.training.recomputing import set_recomputing
+from nemo_like.training.parallelize import compile_layers, set_activation_checkpointing
 from tests.helpers import read_metrics
 from tests.nn.networks import FAMILIES, make_batch, make_network, outcome
 
@@ -45,7 +44,7 @@ def test_the_encoder_and_the_loss_are_one_graph_for_every_length(family):
 
 
 @pytest.mark.parametrize(
-    ("family", "recomputing", "backend"),
+    ("family", "checkpointing", "backend"),
     [
         ("whisper", True, "eager"),
         ("canary", False, "eager"),
@@ -53,10 +52,10 @@ def test_the_encoder_and_the_loss_are_one_graph_for_every_length(family):
         pytest.param("canary", True, "inductor", marks=pytest.mark.slow),
     ],
 )
-def test_compiled_layers_share_a_graph_and_train_as_the_plain_ones(family, recomputing, backend):
+def test_compiled_layers_share_a_graph_and_train_as_the_plain_ones(family, checkpointing, backend):
     network, counter = make_network(family, num_layers=2), CompileCounterWithBackend(backend)
     plain = copy.deepcopy(network)
-    set_compiling(network, recomputing=recomputing, backend=counter)
+    compile_layers(network, checkpointing=checkpointing, backend=counter)
     counts = set()
     for batch in (make_batch(*shape) for shape in SHAPES):
         assert_same(*(outcome(each, each(*batch, "fit")) for each in (network, plain)))
@@ -66,7 +65,7 @@ def test_compiled_layers_share_a_graph_and_train_as_the_plain_ones(family, recom
 
     alone = make_batch(1, 5_000, 3)
     assert_same(network.eval()(*alone, "fit"), plain.eval()(*alone, "fit"))
-    set_recomputing(network.train(), False)
+    set_activation_checkpointing(network.train(), False)
     network(*alone, "fit")
     assert counts == {counter.frame_count}
 
@@ -75,14 +74,14 @@ def test_a_compiler_that_fails_is_named_with_the_remedy():
     def broken(graph, inputs):
         raise OSError("no C++ compiler")
 
-    set_compiling(network := make_network("whisper"), recomputing=False, backend=broken)
+    compile_layers(network := make_network("whisper"), checkpointing=False, backend=broken)
     with pytest.raises(InputError, match=r"EncoderLayer .*no C\+\+ compiler.* model.compile=false"):
         network(*make_batch(*SHAPES[0]), "fit")
 
 
 def test_a_compiled_run_has_the_losses_of_a_plain_one(train, tmp_path, monkeypatch):
     counter = CompileCounterWithBackend("eager")
-    monkeypatch.setattr("nemo_like.training.module.set_compiling", partial(set_compiling, backend=counter))
+    monkeypatch.setattr("nemo_like.training.module.compile_layers", partial(compile_layers, backend=counter))
     losses = []
     for is_on in (False, True):
         train(f"model.compile={is_on}", "model.lora.rank=2", "trainer.max_steps=3", out=str(is_on))

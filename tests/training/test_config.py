@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from nemo_like import InputError, SpeechDataModule, SpeechModule
 from nemo_like.nn.spec_augment import SpecAugment
-from nemo_like.training.adapting import LoraOptions
-from nemo_like.training.config import conf_folder, read_config_file
+from nemo_like.training.compose import conf_folder, read_config_file
+from nemo_like.training.lora import LoraOptions
 from tests.training.runs import compose_settings
 
 REQUIRED = ["model.pretrained=m", "data.train=t", "out=o"]

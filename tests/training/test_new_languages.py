@@ -4,7 +4,7 @@ import transformers
 
 import nemo_like
 from nemo_like import InputError
-from nemo_like.training.new_languages import add_languages
+from nemo_like.training.build_model import add_languages
 from tests.helpers import PLAIN_TRAINING, RATE, make_rows, make_whisper, sound, write_rows
 
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_like.training.stepping import total_norm
+from nemo_like.training.objective import total_norm
 
 
 @given(

@@ -1,20 +1,58 @@
-"""Trains adapters on a copy of a model that shares its weights, and merges them into the model on demand."""
+"""Chooses parts of a network by name, and holds some still."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import parametrize
 
-from nemo_like.errors import InputError, require_at_least, require_choice
+from nemo_like.errors import InputError, require_at_least, require_choice, suggest
 from nemo_like.formats.adapters import Adapter
 from nemo_like.model import VOCABULARY_TABLES, Model
 from nemo_like.nn.lora import LoraLinear, TrainedRows
-from nemo_like.training.freezing import matching
-from nemo_like.training.sharding import whole
+from nemo_like.training.parallelize import whole
+
+
+def matching(names: Iterable[str], patterns: Sequence[str], setting: str) -> set[str]:
+    """A pattern is whole parts of a dotted name, with `*` for anything. Each must match something."""
+    names, found = list(names), set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        own = {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
+        if not own:
+            parts = sorted({part for name in names for part in name.split(".") if not part.isdigit()})
+            raise InputError(
+                f"{setting} has {pattern}, which matches nothing.{suggest(str(pattern), parts)} "
+                f"Names are like {names[len(names) // 2]}, and are made of: {', '.join(parts)}."
+            )
+        found |= own
+    return found
+
+
+def to_freeze(network: nn.Module, patterns: Sequence[str]) -> set[str]:
+    """The names of the parameters, apart from any that are frozen already."""
+    parameters = dict(network.named_parameters())
+    trained = {name for name, parameter in parameters.items() if parameter.requires_grad}
+    if (frozen := matching(parameters, patterns, "model.freeze") & trained) == trained and patterns:
+        raise InputError("model.freeze leaves nothing to train. Freeze less.")
+    return frozen
+
+
+def set_frozen(network: nn.Module, names: Iterable[str], is_frozen: bool) -> None:
+    for name in names:
+        network.get_parameter(name).requires_grad_(not is_frozen)
+
+
+def hold_frozen_statistics(network: nn.Module) -> None:
+    """A frozen batch norm would otherwise go on learning its mean and variance."""
+    for module in network.modules():
+        if isinstance(module, _BatchNorm) and module.affine and not module.weight.requires_grad:
+            module.eval()
+
 
 _ROWS_NAME = "decoder.parametrizations.{}.0.values"
 
@@ -48,7 +86,7 @@ class LoraOptions:
         return 2.0 if self.alpha is None else self.alpha / self.rank
 
 
-class Adapting:
+class LoraTraining:
     """`network` is what trains. The model's own weights stay on the host, in full precision."""
 
     def __init__(self, model: Model, options: LoraOptions, frozen: Sequence[str]) -> None:

@@ -1,7 +1,9 @@
-"""FSDP2: each rank trains a shard of the weights. Checkpoints are whole, and the same as any other run's."""
+"""Activation checkpointing: a layer keeps only its input, and is run again in the backward pass."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +12,96 @@ from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.checkpoint import checkpoint
 
+from nemo_like.errors import InputError, first_line
 from nemo_like.nn.decoder import DecoderLayer
 from nemo_like.nn.network import EncoderDecoder
-from nemo_like.training.recomputing import layers_of
+
+
+def layers_of(network: nn.Module) -> list[nn.Module]:
+    """The members of every list named `layers`."""
+    lists = (module for name, module in network.named_modules() if name.endswith(".layers"))
+    return [layer for layers in lists if isinstance(layers, nn.ModuleList) for layer in layers]
+
+
+@contextmanager
+def steady_statistics(module: nn.Module) -> Iterator[None]:
+    """Batch norm computes as usual, and its running statistics learn nothing."""
+    norms = {norm: norm.momentum for norm in module.modules() if isinstance(norm, _BatchNorm)}
+    for norm in norms:
+        norm.momentum = 0.0
+    try:
+        yield
+    finally:
+        for norm, momentum in norms.items():
+            norm.momentum = momentum
+
+
+def _checkpointed_forward(layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    forward = partial(type(layer).forward, layer, **keywords)
+    if not torch.is_grad_enabled():
+        return forward(*arguments)
+    contexts = lambda: (nullcontext(), steady_statistics(layer))  # noqa: E731
+    return checkpoint(forward, *arguments, use_reentrant=False, context_fn=contexts)
+
+
+def set_activation_checkpointing(network: nn.Module, is_on: bool) -> None:
+    """The layers are not wrapped, so the weights keep their names."""
+    for layer in layers_of(network):
+        vars(layer).pop("forward", None)
+        if is_on:
+            vars(layer)["forward"] = partial(_checkpointed_forward, layer)
+
+
+# A kind of layer has a graph for one row and for several, for each kind of mask, and frozen and not.
+# A decoder layer's index is a constant in its graph, so each has its own.
+_GRAPHS_PER_LAYER = 32
+
+
+def _plain(layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    return type(layer).forward(layer, *arguments, **keywords)
+
+
+def _recomputed(layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    """The compiler repeats only the arithmetic, so batch norm's statistics move once."""
+    return checkpoint(_plain, layer, *arguments, use_reentrant=False, **keywords)
+
+
+def _compiled_forward(
+    layer: nn.Module, compiled: Callable[..., Any], limit: int, *arguments: Any, **keywords: Any
+) -> Any:
+    # Validation decodes, a token at a time, in shapes that training never has.
+    if not (layer.training and torch.is_grad_enabled()):
+        return _plain(layer, *arguments, **keywords)
+    from torch._dynamo import config, exc
+    from torch.fx.experimental import _config as shape_config
+
+    try:
+        with (
+            # DDP would cut up the graphs to overlap them with its transfers, which a layer is too small for.
+            config.patch(cache_size_limit=limit, accumulated_cache_size_limit=limit, optimize_ddp=False),
+            # Sizes that happen to be equal in the first batch must not be taken to be so always.
+            shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        ):
+            return compiled(layer, *arguments, **keywords)
+    except exc.TorchDynamoException as error:
+        cause = first_line(getattr(error, "inner_exception", error))
+        raise InputError(
+            f"{type(layer).__name__} could not be compiled ({cause}). Set model.compile=false."
+        ) from error
+
+
+def compile_layers(network: nn.Module, *, checkpointing: bool, backend: Any = "inductor") -> None:
+    """It takes the place of `set_activation_checkpointing`, which also undoes it."""
+    set_activation_checkpointing(network, False)
+    layers = layers_of(network)
+    compiled = torch.compile(
+        _recomputed if checkpointing else _plain, backend=backend, fullgraph=True, dynamic=True
+    )
+    for layer in layers:
+        vars(layer)["forward"] = partial(_compiled_forward, layer, compiled, _GRAPHS_PER_LAYER * len(layers))
 
 
 def sharded_copy(network: EncoderDecoder, mesh: DeviceMesh) -> EncoderDecoder:
