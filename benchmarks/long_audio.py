@@ -20,7 +20,8 @@ import numpy as np
 import soundfile
 
 import nemo_like
-from nemo_like.audio import SAMPLE_RATE, media
+from nemo_like.audio import SAMPLE_RATE
+from nemo_like.audio.io import read_audio
 from nemo_like.audio.samples import from_array
 from nemo_like.cli.allocator import keep_freed_memory
 from nemo_like.data.loading import load_audio
@@ -64,7 +65,7 @@ class Benchmark:
         self.precision, self.speakers = arguments.precision, join_speakers(arguments.speakers)
         self.num_starts = arguments.starts
         self.path, self.cues = arguments.audio, read_cues(arguments.srt)
-        self.audio, self.texts = from_array(*media.read(self.path)), [text for _, _, text in self.cues]
+        self.audio, self.texts = from_array(*read_audio(self.path)), [text for _, _, text in self.cues]
         self.clips = [self.audio[round(a * SAMPLE_RATE) : round(b * SAMPLE_RATE)] for a, b, _ in self.cues]
 
     def hear(self, audio, **options):

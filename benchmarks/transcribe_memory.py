@@ -14,7 +14,7 @@ from pathlib import Path
 
 import soundfile
 
-from nemo_like.audio import media
+from nemo_like.audio.io import read_audio
 
 TINY = Path(__file__).parents[1] / "tests/stored/1/whisper"
 
@@ -25,7 +25,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, nargs="+", default=[10, 180])
     parser.add_argument("--model", default=TINY)
     arguments, flags = parser.parse_known_args()
-    samples, rate = media.read(arguments.audio)
+    samples, rate = read_audio(arguments.audio)
     for minutes in arguments.minutes:
         with tempfile.TemporaryDirectory() as folder:
             path, total = Path(folder, "long.flac"), round(minutes * 60 * rate)

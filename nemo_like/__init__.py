@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nemo_like.api import SpeechModel, evaluate, export, load, transcribe
-    from nemo_like.audio.sheets import tile_images
-    from nemo_like.audio.video import video_steps
+    from nemo_like.audio.video import tile_images, video_steps
     from nemo_like.data.batch import PromptedAudioToTextMiniBatch
     from nemo_like.data.dataset import PromptedAudioToTextLhotseDataset
     from nemo_like.data.shard import shard
@@ -76,7 +75,7 @@ _HOMES = {
     "register_prompt_format": "parts",
     "register_source": "data.sources",
     "shard": "data.shard",
-    "tile_images": "audio.sheets",
+    "tile_images": "audio.video",
     "train": "training.run",
     "transcribe": "api",
     "video_steps": "audio.video",

@@ -42,9 +42,9 @@ from nemo_like.inference.segment_sheets import claim_sheets, save_sheets
 from nemo_like.inference.statistics import Statistics
 from nemo_like.inference.streaming import TextStream
 from nemo_like.inference.transcriber import transcribe_clips
+from nemo_like.logging import notice, quietly, warn
 from nemo_like.model import Model
 from nemo_like.overwriting import Outputs
-from nemo_like.progress import notice, quietly, warn
 from nemo_like.text.normalizers import NORMALIZERS
 from nemo_like.text.terms import read_terms, score_terms
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from nemo_like.errors import InputError, first_line
-from nemo_like.progress import notice
+from nemo_like.logging import notice
 
 PathLike = str | os.PathLike[str]
 

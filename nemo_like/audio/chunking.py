@@ -1,6 +1,12 @@
 """Splits audio that is too long for a model into equal, overlapping chunks."""
 
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
 from nemo_like.audio import SAMPLE_RATE
+from nemo_like.audio.vad import FRAME, SpeechDetector, is_silent, levelled, loud_level, runs_of
 
 OVERLAP = SAMPLE_RATE
 
@@ -21,3 +27,171 @@ def plan_chunks(num_samples: int, chunk_seconds: tuple[int, int]) -> list[tuple[
     sizes = (seconds * SAMPLE_RATE for seconds in range(smallest, largest + 1))
     size = min(sizes, key=lambda size: starts(size)[-1])
     return [(start, min(start + size, num_samples)) for start in starts(size)]
+
+
+class Tape:
+    def __init__(self, blocks: Iterable[np.ndarray]) -> None:
+        self._blocks = iter(blocks)
+        self._start, self._held = 0, np.zeros(0, dtype=np.float32)
+
+    def read(self, start: int, end: int) -> np.ndarray:
+        """A copy of those samples. It is shorter than asked where the recording ends."""
+        pieces, reached = [self._held], self._start + len(self._held)
+        while reached < end and (block := next(self._blocks, None)) is not None:
+            pieces.append(block)
+            reached += len(block)
+        if len(pieces) > 1:
+            self._held = np.concatenate(pieces, dtype=np.float32)
+        assert start >= self._start, "those samples were forgotten"
+        return self._held[start - self._start : end - self._start].copy()
+
+    def forget(self, before: int) -> None:
+        count = min(before - self._start, len(self._held))
+        self._start, self._held = self._start + count, self._held[count:]
+
+
+def _frames(seconds: float) -> int:
+    return round(seconds * SAMPLE_RATE / FRAME)
+
+
+# A pause this long always ends a window: models invent text in silence, or stop at it.
+_LONG_PAUSE = _frames(3.0)
+_SHORT_PAUSE, _AMPLE_PAUSE = _frames(0.1), _frames(0.32)
+# Kept on each side of speech, whose soft edges the detector misses.
+_MARGIN = _frames(0.4)
+_MIN_SPEECH = _frames(0.1)
+_DETECTOR_BLOCK, _LEVELLING_CONTEXT = _frames(2.0), _frames(1.0)
+# What is left of a loud level a block later. It outlasts the peak by which the detector sets its own gain.
+_LOUDNESS_MEMORY = 0.9
+
+
+@dataclass(frozen=True)
+class Window:
+    # In samples from the start of the clip.
+    start: int
+    samples: np.ndarray
+    overlaps_previous: bool = False
+    overlaps_next: bool = False
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) / SAMPLE_RATE
+
+    @property
+    def span(self) -> tuple[float, float]:
+        return self.start / SAMPLE_RATE, (self.start + len(self.samples)) / SAMPLE_RATE
+
+    def halves(self, point: int) -> tuple["Window", "Window"]:
+        return (
+            Window(self.start, self.samples[:point], overlaps_previous=self.overlaps_previous),
+            Window(self.start + point, self.samples[point:], overlaps_next=self.overlaps_next),
+        )
+
+    def divided(self, points: Sequence[int]) -> list["Window"]:
+        parts = [self]
+        for point in sorted(points, reverse=True):
+            parts[:1] = parts[0].halves(point)
+        return parts
+
+
+class _Speech:
+    """Which frames of a tape are speech, worked out only as far as is asked."""
+
+    def __init__(self, tape: Tape) -> None:
+        self._tape, self._detector = tape, SpeechDetector()
+        self._first, self._mask = 0, np.zeros(0, dtype=bool)
+        self._before, self._loud = np.zeros(0, dtype=np.float32), 0.0
+
+    def _next_block(self, start: int) -> np.ndarray:
+        """A quiet speaker is raised in it, which takes some of the audio on each side to tell."""
+        ahead = self._tape.read(start * FRAME, (start + _DETECTOR_BLOCK + _LEVELLING_CONTEXT) * FRAME)
+        if not len(block := ahead[: _DETECTOR_BLOCK * FRAME]):
+            return block
+        raised = levelled(np.concatenate([self._before, ahead]), self._loud)[len(self._before) :]
+        self._before = block[-_LEVELLING_CONTEXT * FRAME :]
+        self._loud = max(self._loud * _LOUDNESS_MEMORY, loud_level(block))
+        return raised[: len(block)]
+
+    def between(self, start: int, end: int) -> np.ndarray:
+        """Shorter than asked where the recording ends. Frames before `start` are forgotten."""
+        while (known := self._first + len(self._mask)) < end:
+            block = self._next_block(known)
+            if not len(block):
+                break
+            self._mask = np.concatenate([self._mask, self._detector.speech(block)])
+        self._first, self._mask = start, self._mask[start - self._first :]
+        return self._mask[: end - start]
+
+    def until_long_pause(self, start: int, limit: int) -> tuple[np.ndarray, bool]:
+        """At most `limit` frames, and whether the speech ends there."""
+        for size in range(_DETECTOR_BLOCK, limit + _LONG_PAUSE + _DETECTOR_BLOCK, _DETECTOR_BLOCK):
+            mask = self.between(start, start + size)
+            pauses = [first for first, last in runs_of(~mask) if last - first >= _LONG_PAUSE]
+            if pauses or len(mask) < size:
+                end = min(pauses[0] + _MARGIN, len(mask)) if pauses else len(mask)
+                spoken = np.flatnonzero(mask[:end]).max(initial=0) + 1
+                return mask[: min(end, spoken + _MARGIN, limit)], spoken <= limit
+        return mask[:limit], False
+
+
+def _best_pause(mask: np.ndarray) -> int | None:
+    """A late pause makes for fewer windows, but a very short one may lie inside a word."""
+    pauses = [(a, b) for a, b in runs_of(~mask) if b - a >= _SHORT_PAUSE and a * FRAME > OVERLAP]
+    if not pauses:
+        return None
+    start, end = max(pauses, key=lambda pause: min(pause[1] - pause[0], _AMPLE_PAUSE) * pause[0])
+    return (start + end) // 2
+
+
+def _at_pauses(tape: Tape, chunk_seconds: tuple[int, int]) -> Iterator[Window]:
+    speech, limit = _Speech(tape), chunk_seconds[1] * SAMPLE_RATE // FRAME
+    start, is_overlapped, is_contiguous = 0, False, False
+    while len(ahead := speech.between(start, start + _LONG_PAUSE)):
+        tape.forget(start * FRAME)
+        lead = int(ahead.argmax()) if ahead.any() else _LONG_PAUSE
+        if lead > _MARGIN and not is_contiguous:
+            start += min(lead - _MARGIN, len(ahead))
+            continue
+        mask, is_finished = speech.until_long_pause(start, limit)
+        size = len(mask) if is_finished else _best_pause(mask)
+        if size is None:
+            length = len(speech.until_long_pause(start, 2 * limit)[0]) * FRAME
+            end = start * FRAME + plan_chunks(length, chunk_seconds)[0][1]
+            # The overlap is whole frames here, so it is a little over the dataset's second.
+            following = (end - OVERLAP) // FRAME
+        else:
+            end, following = (start + size) * FRAME, start + size
+        window = Window(start * FRAME, tape.read(start * FRAME, end), is_overlapped, size is None)
+        if (
+            is_overlapped
+            or size is None
+            or (mask[:size].sum() >= _MIN_SPEECH and not is_silent(window.samples))
+        ):
+            yield window
+        start, is_overlapped, is_contiguous = following, size is None, not is_finished
+
+
+def _chunks(tape: Tape, size: int) -> Iterator[Window]:
+    start, has_more = 0, True
+    while has_more:
+        tape.forget(start)
+        samples = tape.read(start, start + size + 1)
+        has_more = len(samples) > size
+        yield Window(start, samples[:size], start > 0, has_more)
+        start += size - OVERLAP
+
+
+def cut_windows(
+    blocks: Iterable[np.ndarray], chunk_seconds: tuple[int, int], *, vad: bool, seconds: float | None
+) -> Iterator[Window]:
+    """`seconds` is the length that the recording should have, if that is known."""
+    tape, limit = Tape(blocks), chunk_seconds[1] * SAMPLE_RATE
+    if len(whole := tape.read(0, limit + 1)) <= limit:
+        windows: Iterable[Window] = [] if vad and is_silent(whole) else [Window(0, whole)]
+    elif vad:
+        windows = _at_pauses(tape, chunk_seconds)
+    else:
+        expected = max(round(seconds * SAMPLE_RATE), limit + 1) if seconds else limit
+        windows = _chunks(tape, plan_chunks(expected, chunk_seconds)[0][1])
+    for window in windows:
+        yield replace(window, samples=levelled(window.samples))

@@ -15,10 +15,9 @@ import soundfile
 from av.container import InputContainer
 
 from nemo_like.audio import joins
-from nemo_like.audio.packets import MAX_JUMP_SECONDS
+from nemo_like.audio.ffmpeg import MAX_JUMP_SECONDS
 from nemo_like.errors import InputError, first_line
-from nemo_like.progress import counted
-from nemo_like.stopwatch import timed_file
+from nemo_like.logging import counted, timed_file
 
 _UNKNOWN_LENGTH = 2**62
 _PLAYLISTS = (b"#EXTM3U", b"ffconcat", b"[playlist]")

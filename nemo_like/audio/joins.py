@@ -14,7 +14,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
 
-from nemo_like.stopwatch import timed
+from nemo_like.logging import timed
 
 _SIZE_BYTES, _HEAD_BYTES, _SEARCH_BYTES = 28, 128, 1 << 20
 # No part is shorter, and no signature longer.

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import soxr
 import torch
+from torch import Tensor
 
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.errors import InputError
-from nemo_like.stopwatch import timed
+from nemo_like.logging import timed
 
 # Below this a header is wrong, and resampling would blow a small file up to fill the memory.
 MIN_SAMPLE_RATE = 1_000
@@ -129,3 +130,11 @@ def from_array(samples: Any, sample_rate: int, channel: int | None = None) -> np
         half_range = 2.0 ** (8 * array.itemsize - 1)
         channels = channels / half_range - (array.dtype.kind == "u")
     return to_model_audio([channels], sample_rate)
+
+
+def mel_filters(num_mels: int, fft_size: int) -> Tensor:
+    """(mels, fft_size // 2 + 1), on Slaney's scale and with his normalisation."""
+    # librosa takes a second to import, and our own model folders store their filters.
+    from librosa.filters import mel
+
+    return torch.from_numpy(mel(sr=SAMPLE_RATE, n_fft=fft_size, n_mels=num_mels))

@@ -9,7 +9,7 @@ from typing import Any
 import nemo_like
 from nemo_like.cli import data_options, options
 from nemo_like.files import to_json
-from nemo_like.progress import clock, counted, printable
+from nemo_like.logging import clock, counted, printable
 
 _NUM_SHOWN = {"error": 10, "warning": 3}
 _NUM_NAMES_SHOWN = 8

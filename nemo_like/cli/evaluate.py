@@ -8,7 +8,7 @@ import nemo_like
 from nemo_like.cli import data_options, options
 from nemo_like.errors import InputError
 from nemo_like.files import to_json
-from nemo_like.progress import clock, counted, printable
+from nemo_like.logging import clock, counted, printable
 
 _NUM_TERMS_SHOWN = 10
 

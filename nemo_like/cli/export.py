@@ -5,7 +5,7 @@ from typing import Any
 
 import nemo_like
 from nemo_like.cli import options
-from nemo_like.progress import printable
+from nemo_like.logging import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 
 import nemo_like
 from nemo_like.cli import data_options, options
-from nemo_like.progress import clock, counted, printable
+from nemo_like.logging import clock, counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

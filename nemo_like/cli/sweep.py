@@ -14,7 +14,7 @@ from hydra.errors import HydraException
 from nemo_like.errors import InputError
 from nemo_like.files import read_json
 from nemo_like.inference.ranks import is_launched
-from nemo_like.progress import notice, printable
+from nemo_like.logging import notice, printable
 from nemo_like.training.compose import Command, config_layers
 
 _MAX_JOBS = 1_000

@@ -3,7 +3,7 @@
 import argparse
 
 import nemo_like
-from nemo_like.progress import printable
+from nemo_like.logging import printable
 
 _SETTINGS = """\
 example:

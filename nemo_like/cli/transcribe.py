@@ -6,7 +6,7 @@ from typing import Any
 import nemo_like
 from nemo_like.cli import data_options, options
 from nemo_like.errors import InputError
-from nemo_like.progress import counted, notice, printable, quietly, warn
+from nemo_like.logging import counted, notice, printable, quietly, warn
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,7 +13,7 @@ from nemo_like.data.loading import load_audio
 from nemo_like.data.sources import read_rows
 from nemo_like.errors import InputError
 from nemo_like.files import PathLike
-from nemo_like.progress import warn
+from nemo_like.logging import warn
 
 _NOISE_SNR_DB = (5, 25)
 _REVERB_SECONDS = (0.15, 0.8)

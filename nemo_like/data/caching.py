@@ -16,7 +16,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from nemo_like.files import cache_folder, staged_folder
-from nemo_like.progress import warn
+from nemo_like.logging import warn
 
 # Raise it when the layout changes, or how a row is read, screened or tokenised.
 FORMAT_VERSION = 2

@@ -13,7 +13,7 @@ from lhotse import AudioSource, Recording
 
 from nemo_like.audio.codecs import Codec, decode, find_codec
 from nemo_like.errors import InputError
-from nemo_like.progress import warn
+from nemo_like.logging import warn
 
 TOKENS_FIELD = "audio_tokens"
 # The codes travel inside the cut: this line, the codec's name as a line of JSON, and an .npy array.

@@ -12,14 +12,14 @@ from typing import TypeAlias
 import numpy as np
 from lhotse import CutSet
 
-from nemo_like.data.parallel import ROWS_PER_CHUNK, chunked, map_in_order
 from nemo_like.data.rows import Row
 from nemo_like.data.sources import Data, Source, SourceSpec, open_source, parse_source
 from nemo_like.data.sources.nemo_config import NemoConfig
 from nemo_like.data.table import Chunk, MemoryTable, Table, has_audio_in_memory, stored_table
 from nemo_like.data.windows import into_windows
 from nemo_like.errors import InputError
-from nemo_like.progress import notice
+from nemo_like.logging import notice
+from nemo_like.parallel import ROWS_PER_CHUNK, chunked, map_in_order
 
 Sources: TypeAlias = Data | Sequence[Data]
 

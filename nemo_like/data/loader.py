@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, DistributedSampler
 
-from nemo_like import stopwatch
 from nemo_like.data.augmentation import Augmentation
 from nemo_like.data.batch import PromptedAudioToTextMiniBatch
 from nemo_like.data.checks import require_usable
@@ -23,6 +22,7 @@ from nemo_like.data.loading import load_each
 from nemo_like.data.rows import Row
 from nemo_like.data.sampler import BatchIndices, SamplerState
 from nemo_like.errors import InputError
+from nemo_like.logging import recording, timed
 from nemo_like.model import Model
 from nemo_like.text.splitting import TokenSplitter
 from nemo_like.training.corpus import RowReader
@@ -101,12 +101,12 @@ class BatchDataset(Dataset):
 
     def _load(self, order: BatchIndices) -> SampledBatch:
         reader = self._reader
-        with stopwatch.timed("read"):
+        with timed("read"):
             rows = [
                 (reader.collection.part_of(r), reader[r]) if isinstance(r, int) else r for r in order.rows
             ]
         cuts = [row.cut for _, row in rows]
-        with stopwatch.timed("decode"):
+        with timed("decode"):
             loaded = load_each(cuts)
             if self._is_screened:
                 loaded = [_screened(row, samples) for (_, row), samples in zip(rows, loaded, strict=True)]
@@ -121,14 +121,14 @@ class BatchDataset(Dataset):
         pairs = zip(order.rows, rows, strict=True)
         batch.skipped_rows = [n for n, (_, row) in pairs if isinstance(n, int) and row.where in failed]
         if self._augmentation is not None and self._augmentation != Augmentation():
-            with stopwatch.timed("augment"):
+            with timed("augment"):
                 self._augment(batch, self._augmentation)
         # All of a batch or none, so that its rows stay alike in length.
         generator = np.random.default_rng([batch.seed or 0, 2])
         if len(batch.audio) > 1 and generator.random() < self._join_share:
             batch = join_rows(batch, self._dataset.prompt, self._max_samples, self._max_tokens, generator)
         if self._splitter is not None:
-            with stopwatch.timed("tokenise"):
+            with timed("tokenise"):
                 self._split_tokens(batch, self._splitter)
         return batch
 
@@ -136,7 +136,7 @@ class BatchDataset(Dataset):
         if not self._profile:
             return self._load(order)
         # What no other stage claims is collating.
-        with stopwatch.recording() as seconds, stopwatch.timed("collate"):
+        with recording() as seconds, timed("collate"):
             batch = self._load(order)
         batch.seconds = dict(seconds)
         return batch

@@ -10,14 +10,14 @@ from lhotse.audio import backend
 from lhotse.cut import Cut, MonoCut
 from lhotse.cut.data import DataCut
 
-from nemo_like.audio import media
+from nemo_like.audio.io import probe_audio, read_audio
 from nemo_like.audio.samples import to_model_audio
 from nemo_like.cores import on_cores
 from nemo_like.data import members
 from nemo_like.data.codec_rows import is_token_audio, read_token_audio
 from nemo_like.data.cuts import audio_sources
 from nemo_like.errors import InputError, first_line
-from nemo_like.stopwatch import is_recording
+from nemo_like.logging import is_recording
 
 # Long recordings are read in blocks, so that only their 16 kHz mono form is ever whole in memory.
 _BLOCK_SECONDS = 300
@@ -41,11 +41,11 @@ class NemoLikeBackend(backend.LibsndfileBackend):
         with _opened(path_or_fd) as source:
             if isinstance(source, io.BytesIO | io.BufferedReader) and is_token_audio(source):
                 return read_token_audio(source, offset, duration)
-            return media.read(source, offset, duration)
+            return read_audio(source, offset, duration)
 
     def info(self, path_or_fd: Any, force_opus_sampling_rate: int | None = None) -> Any:
         with _opened(path_or_fd) as source:
-            info = media.probe(source)
+            info = probe_audio(source)
         return backend.LibsndfileCompatibleAudioInfo(
             info.num_channels, info.num_samples, info.sample_rate, info.duration
         )

@@ -25,8 +25,8 @@ from nemo_like.data.sources import Data, open_source, parse_source
 from nemo_like.data.sources.reading import with_progress
 from nemo_like.errors import InputError, Problem, require_at_least, require_choice
 from nemo_like.files import PathLike, is_unicode
+from nemo_like.logging import warn
 from nemo_like.overwriting import Outputs
-from nemo_like.progress import warn
 
 _FORMATS = {"flac": ("FLAC", "PCM_16"), "wav": ("WAV", "PCM_16"), "opus": ("OGG", "OPUS")}
 # An id becomes a file's name in a tar.

@@ -14,7 +14,7 @@ from nemo_like.data.rows import Row
 from nemo_like.data.sampler import BatchIndices, BucketedBatches, Feed, RankLayout, SamplerState, batch_seed
 from nemo_like.data.windows import into_windows
 from nemo_like.errors import InputError, Problem
-from nemo_like.progress import warn
+from nemo_like.logging import warn
 from nemo_like.training.corpus import Corpus
 
 

@@ -19,10 +19,10 @@ from nemo_like.data.cuts import audio_sources, slots_of
 from nemo_like.data.identity import Identity, identity_of
 from nemo_like.data.input_files import audio_files
 from nemo_like.data.members import member_source
-from nemo_like.data.parallel import map_in_order
 from nemo_like.data.rows import Row
 from nemo_like.files import read_json, stamp, to_json, write_json
-from nemo_like.progress import Progress
+from nemo_like.logging import Progress
+from nemo_like.parallel import map_in_order
 
 # What is known of every row without reading it. A broken row has zeros.
 _COLUMNS = {"duration": "f8", "is_divisible": "?", "lacks_language": "?"} | dict.fromkeys(

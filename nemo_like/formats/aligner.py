@@ -16,9 +16,9 @@ from nemo_like.formats import canary_names as names
 from nemo_like.formats import nemo_config
 from nemo_like.formats.attachments import open_attachment
 from nemo_like.formats.weights import reading
+from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.nn.fastconformer import FastConformer
-from nemo_like.progress import warn
 from nemo_like.text import pieces
 from nemo_like.text.timed import is_spoken
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.audio.mel import mel_filters
+from nemo_like.audio.samples import mel_filters
 from nemo_like.errors import InputError
 from nemo_like.files import write_json
 from nemo_like.formats import canary_names as names

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.audio.mel import mel_filters
+from nemo_like.audio.samples import mel_filters
 from nemo_like.files import read_json
 from nemo_like.formats import canary_names as names
 from nemo_like.formats import pieces_json, transformers_folder
 from nemo_like.formats.sections import Section
 from nemo_like.formats.weights import build_network, drop_tied_output, reading
+from nemo_like.logging import warn
 from nemo_like.model import Model, SearchRules
 from nemo_like.nn.decoder import CANARY_STYLE, DecoderConfig, fixed_positions
 from nemo_like.nn.fastconformer import FastConformer
-from nemo_like.progress import warn
 from nemo_like.text.canary_prompt import Canary2Prompt, CanaryPrompt
 from nemo_like.text.canary_tokenizer import CanaryTokenizer
 

@@ -9,7 +9,7 @@ from nemo_like.errors import InputError, first_line
 from nemo_like.files import read_json
 from nemo_like.formats import native, transformers_folder
 from nemo_like.formats.transformers_folder import CONFIG_FILE, GENERATION_FILE, files_in
-from nemo_like.progress import notice, warn
+from nemo_like.logging import notice, warn
 
 _ADAPTER_CONFIG, _OUR_ADAPTER = "adapter_config.json", "nemo_like_adapter.json"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w.+-]*(/\w[\w.+-]*)*)?", flags=re.ASCII)

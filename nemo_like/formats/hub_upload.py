@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from nemo_like.errors import InputError, first_line
-from nemo_like.progress import notice
+from nemo_like.logging import notice
 
 # The repository exists, or the token may write to it but not make one.
 _MAY_EXIST = (403, 409)

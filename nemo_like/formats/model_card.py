@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 
 from nemo_like.formats.provenance import Provenance
+from nemo_like.logging import clock, counted
 from nemo_like.model import Model
-from nemo_like.progress import clock, counted
 
 CARD_FILE = "README.md"
 _TASK = "automatic-speech-recognition"

@@ -14,9 +14,9 @@ from nemo_like.formats import canary_names as names
 from nemo_like.formats import nemo_config
 from nemo_like.formats.sections import Section
 from nemo_like.formats.weights import build_network, drop_tied_output, reading
+from nemo_like.logging import warn
 from nemo_like.model import Attachment, Model, SearchRules
 from nemo_like.nn.fastconformer import FastConformer
-from nemo_like.progress import warn
 from nemo_like.text import pieces
 from nemo_like.text.canary_tokenizer import UNIFIED, CanaryTokenizer
 

@@ -12,7 +12,7 @@ import yaml
 from nemo_like.errors import InputError
 from nemo_like.files import PathLike, read_json, read_text
 from nemo_like.formats import hub, native
-from nemo_like.progress import warn
+from nemo_like.logging import warn
 
 # From these models' cards, which a cache filled by another tool seldom holds.
 _KNOWN_LICENCES = {

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.audio.mel import mel_filters
+from nemo_like.audio.samples import mel_filters
 from nemo_like.errors import InputError
 from nemo_like.files import cache_folder, read_json, read_text, staged_file
 from nemo_like.formats import transformers_folder
@@ -19,10 +19,10 @@ from nemo_like.formats import whisper_names as names
 from nemo_like.formats.sections import Section
 from nemo_like.formats.transformers_folder import GENERATION_FILE
 from nemo_like.formats.weights import build_network, drop_tied_output, read_tensors, reading, write_tensors
+from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.nn.decoder import DecoderConfig
 from nemo_like.nn.whisper_encoder import FFT_SIZE, WhisperEncoder
-from nemo_like.progress import warn
 from nemo_like.text.languages import resolve_language
 from nemo_like.text.protocols import PromptFormat, asks_translation
 from nemo_like.text.whisper_prompt import WhisperPrompt

@@ -23,9 +23,9 @@ from nemo_like.inference.outputs import claim_text_file, files_read
 from nemo_like.inference.passages import Transcript
 from nemo_like.inference.ranks import joined_ranks
 from nemo_like.inference.results import Result, transcribe_rows
+from nemo_like.logging import quietly, warn
 from nemo_like.model import Model
 from nemo_like.overwriting import Outputs
-from nemo_like.progress import quietly, warn
 from nemo_like.text.matching import match_words
 from nemo_like.text.timed import Word, joined, spaced_words
 

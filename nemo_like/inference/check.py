@@ -24,9 +24,9 @@ from nemo_like.files import PathLike
 from nemo_like.inference.devices import ready_model
 from nemo_like.inference.fit import NUM_RANKED, Ranking, model_faults
 from nemo_like.inference.outputs import claim_text_file, files_read
+from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.overwriting import Outputs
-from nemo_like.progress import warn
 
 FORMAT_VERSION = 1
 # Whisper's, for when no model is given.

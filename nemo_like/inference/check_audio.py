@@ -15,8 +15,8 @@ from nemo_like.errors import InputError, Problem
 from nemo_like.inference.clips import Clip
 from nemo_like.inference.inputs import as_clip, clip_of
 from nemo_like.inference.options import DecodeOptions
+from nemo_like.logging import warn
 from nemo_like.model import Model
-from nemo_like.progress import warn
 from nemo_like.text.protocols import Slots
 from nemo_like.text.scripts import with_leading_space
 

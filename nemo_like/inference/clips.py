@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.audio.activity import is_tonal
-from nemo_like.audio.windows import Window, cut_windows
+from nemo_like.audio.chunking import Window, cut_windows
+from nemo_like.audio.vad import is_tonal
 from nemo_like.data.screening import require_decodable
 from nemo_like.inference.drafts import Draft
 from nemo_like.inference.listening import Encoded, detect_languages

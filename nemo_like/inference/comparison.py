@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nemo_like.audio.windows import Window
+from nemo_like.audio.chunking import Window
 from nemo_like.errors import InputError, Problem, first_line
 from nemo_like.inference.check_audio import Case, CheckAudio
 from nemo_like.inference.drafts import Draft
@@ -17,8 +17,8 @@ from nemo_like.inference.runtimes import Runtime
 from nemo_like.inference.searching import Searcher
 from nemo_like.inference.statistics import Statistics
 from nemo_like.inference.transcriber import transcribe_clips
+from nemo_like.logging import Progress, warn
 from nemo_like.model import Model
-from nemo_like.progress import Progress, warn
 from nemo_like.text.protocols import Slots
 from nemo_like.text.scoring import Utterance, score
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.audio.activity import FRAME, SpeechDetector, levels, runs_of
+from nemo_like.audio.vad import FRAME, SpeechDetector, levels, runs_of
 from nemo_like.inference.drafts import MAX_WORDS_A_SECOND, Draft, attention_of, rescored
 from nemo_like.inference.listening import encode
 from nemo_like.model import Model

@@ -9,10 +9,10 @@ import torch
 from nemo_like.errors import InputError, first_line, require_choice
 from nemo_like.files import PathLike
 from nemo_like.formats.models import load_model
+from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.nn.instructions import has_amx, has_bf16
 from nemo_like.nn.int8 import weight_limit
-from nemo_like.progress import warn
 
 DTYPES = {
     "fp32": torch.float32,

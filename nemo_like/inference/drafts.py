@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from nemo_like.audio.windows import Window
+from nemo_like.audio.chunking import Window
 from nemo_like.decoding.loops import Repeat, closing_repeat, longest_repeat
 from nemo_like.decoding.rescoring import Gaze, Rescored, read_back, rescore
 from nemo_like.inference.listening import Encoded, cross_cache

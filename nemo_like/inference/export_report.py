@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from nemo_like.progress import clock, counted
+from nemo_like.logging import clock, counted
 
 # Two runtimes cut and search a recording differently, so smaller gaps say nothing about the export.
 _WORSE_POINTS, _MUCH_DRIFT = 1.0, 20.0

@@ -17,9 +17,9 @@ from nemo_like.inference.comparison import compare
 from nemo_like.inference.inputs import input_rows
 from nemo_like.inference.options import requested_slots
 from nemo_like.inference.runtimes import runtime_of
+from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.overwriting import Outputs
-from nemo_like.progress import warn
 from nemo_like.text.protocols import Slots
 from nemo_like.text.whisper_prompt import WhisperPrompt
 

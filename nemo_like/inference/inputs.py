@@ -19,8 +19,8 @@ from lhotse.cut import Cut
 from lhotse.cut.data import DataCut
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.audio.blocks import OnDamage, read_blocks
 from nemo_like.audio.containers import sound_delay
+from nemo_like.audio.io import OnDamage, read_blocks
 from nemo_like.audio.samples import from_array
 from nemo_like.data import members
 from nemo_like.data.codec_rows import is_token_audio
@@ -33,7 +33,7 @@ from nemo_like.errors import InputError
 from nemo_like.files import PathLike
 from nemo_like.inference.clips import Clip
 from nemo_like.inference.options import DecodeOptions
-from nemo_like.progress import Progress
+from nemo_like.logging import Progress
 from nemo_like.text.protocols import Slots
 
 Audio = PathLike | np.ndarray | torch.Tensor | tuple[Any, int]

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.audio.activity import FRAME, SpeechDetector, runs_of
-from nemo_like.audio.windows import Window
+from nemo_like.audio.chunking import Window
+from nemo_like.audio.vad import FRAME, SpeechDetector, runs_of
 from nemo_like.inference.drafts import Draft, num_copied_words, rescored
 from nemo_like.inference.listening import Encoded, cross_cache, encode
 from nemo_like.inference.searching import Searcher

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from statistics import median_low
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.audio.windows import Window
+from nemo_like.audio.chunking import Window
 from nemo_like.inference.coverage import token_places
 from nemo_like.inference.drafts import MAX_WORDS_A_SECOND, Draft
 from nemo_like.model import Model

@@ -15,8 +15,8 @@ from nemo_like.inference.passages import Transcript
 from nemo_like.inference.ranks import ALONE, Ranks
 from nemo_like.inference.statistics import Statistics
 from nemo_like.inference.transcriber import Step, transcribe_clips
+from nemo_like.logging import counted, notice, warn
 from nemo_like.model import Model
-from nemo_like.progress import counted, notice, warn
 from nemo_like.text.protocols import Slots
 
 __all__ = ["Result", "format_lines", "transcribe_rows"]

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from nemo_like.audio.activity import is_silent, quietest_point
-from nemo_like.audio.windows import Window
-from nemo_like.data.parallel import chunked
+from nemo_like.audio.chunking import Window
+from nemo_like.audio.vad import is_silent, quietest_point
 from nemo_like.decoding.filters import suppress
 from nemo_like.decoding.hotwords import Hotwords, Term, unheard_surprisal
 from nemo_like.decoding.search import greedy_tokens, search
@@ -25,8 +24,9 @@ from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.overflow import divided
 from nemo_like.inference.preparing import Prepared
 from nemo_like.inference.statistics import Statistics
+from nemo_like.logging import warn
 from nemo_like.model import Model
-from nemo_like.progress import warn
+from nemo_like.parallel import chunked
 from nemo_like.text.scripts import split_words
 from nemo_like.text.timed import is_spoken
 

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from nemo_like.audio.frames import open_frames
-from nemo_like.audio.sheets import tile_images
+from nemo_like.audio.video import open_frames, tile_images
 from nemo_like.data.rows import Row
 from nemo_like.errors import InputError
 from nemo_like.files import PathLike, WriteError
 from nemo_like.inference.outputs import checked_folder, distinct_names
+from nemo_like.logging import Progress, warn
 from nemo_like.overwriting import Outputs
-from nemo_like.progress import Progress, warn
 
 _MAX_FRAMES, _MAX_SIDE = 6, 1600
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from nemo_like.progress import clock, counted
+from nemo_like.logging import clock, counted
 
 FORMAT_VERSION = 1
 _NUM_IDS = 10

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
-from nemo_like.audio.windows import Window
+from nemo_like.audio.chunking import Window
 from nemo_like.data.rows import Row
 from nemo_like.data.sources import Data
 from nemo_like.errors import InputError
@@ -27,8 +27,8 @@ from nemo_like.inference.passages import Passage, continued, has_whole_opening, 
 from nemo_like.inference.preparing import prepare
 from nemo_like.inference.searching import Searcher
 from nemo_like.inference.statistics import Statistics
+from nemo_like.logging import clock, warn
 from nemo_like.model import Model
-from nemo_like.progress import clock, warn
 from nemo_like.text.incremental import IncrementalDecoder
 from nemo_like.text.merging import SEAM_WORDS
 from nemo_like.text.protocols import Slots

@@ -11,7 +11,7 @@ import regex
 import torch
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.audio.activity import FRAME, SpeechDetector, runs_of
+from nemo_like.audio.vad import FRAME, SpeechDetector, runs_of
 from nemo_like.formats.aligner import aligner_of
 from nemo_like.inference.drafts import Draft, rescored
 from nemo_like.inference.paths import attention_boundaries, ctc_spans

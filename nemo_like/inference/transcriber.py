@@ -11,8 +11,7 @@ from functools import cache, partial
 import torch
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.audio.windows import Window
-from nemo_like.data.parallel import chunked
+from nemo_like.audio.chunking import Window
 from nemo_like.errors import InputError, Problem
 from nemo_like.inference.ahead import pays_to_read_ahead, read_ahead
 from nemo_like.inference.clips import Clip, Reading, language_of_silence
@@ -23,8 +22,9 @@ from nemo_like.inference.passages import Passage, Transcript, passage_of, transc
 from nemo_like.inference.preparing import Prepared, prepare, source_of
 from nemo_like.inference.searching import Searcher
 from nemo_like.inference.statistics import Statistics
+from nemo_like.logging import Progress, clock
 from nemo_like.model import Model
-from nemo_like.progress import Progress, clock
+from nemo_like.parallel import chunked
 
 __all__ = [
     "Clip",

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from nemo_like.progress import printable
+from nemo_like.logging import printable
 from nemo_like.text.breaks import Break, breaks_between
 from nemo_like.text.timed import Segment, Word, divide, joined, spaced_words
 

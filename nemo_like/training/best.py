@@ -13,8 +13,8 @@ from nemo_like.files import staged_folder
 from nemo_like.formats import native, peft
 from nemo_like.formats.adapters import Adapter
 from nemo_like.formats.models import load_model
+from nemo_like.logging import notice
 from nemo_like.model import Model
-from nemo_like.progress import notice
 from nemo_like.text.scoring import Utterance, score
 from nemo_like.training.checkpoints import is_finite
 from nemo_like.training.folder import RunFolder

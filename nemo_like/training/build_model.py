@@ -18,21 +18,21 @@ from torch import nn
 
 from nemo_like import parts
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.audio.mel import mel_filters
+from nemo_like.audio.samples import mel_filters
 from nemo_like.data.caching import cached_folder
 from nemo_like.data.collection import Collection
 from nemo_like.data.cuts import composed, in_time_order, slots_of, text_of
-from nemo_like.data.parallel import map_in_order
 from nemo_like.errors import InputError, first_line
 from nemo_like.files import is_unicode, write_json
 from nemo_like.formats.models import load_model
 from nemo_like.formats.weights import reading
+from nemo_like.logging import counted, is_first_process, notice, warn
 from nemo_like.model import VOCABULARY_TABLES, Model, SearchRules
 from nemo_like.nn.decoder import CANARY_STYLE, Decoder, DecoderConfig
 from nemo_like.nn.fastconformer import FastConformer
 from nemo_like.nn.network import EncoderDecoder
 from nemo_like.nn.whisper_encoder import WhisperEncoder
-from nemo_like.progress import counted, is_first_process, notice, warn
+from nemo_like.parallel import map_in_order
 from nemo_like.text import pieces
 from nemo_like.text.canary_prompt import TIME_TOKEN
 from nemo_like.text.canary_tokenizer import SPECIALS, UNIFIED, CanaryTokenizer

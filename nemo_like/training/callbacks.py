@@ -17,7 +17,7 @@ from nemo_like.data.loader import STOP_SIGNALS, SampledBatch
 from nemo_like.data.sampler import Feed, SamplerState
 from nemo_like.data.streaming import SequentialFeed
 from nemo_like.errors import InputError
-from nemo_like.progress import counted, notice
+from nemo_like.logging import counted, notice
 from nemo_like.training import defaults, ranks
 from nemo_like.training.best import KeepBest
 from nemo_like.training.config import Settings

@@ -13,7 +13,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from nemo_like.errors import InputError, first_line
 from nemo_like.files import require_version, staged_file
 from nemo_like.formats import native
-from nemo_like.progress import is_first_process, warn
+from nemo_like.logging import is_first_process, warn
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:

@@ -8,8 +8,8 @@ from functools import lru_cache, partial
 from typing import Any
 
 from nemo_like.formats.models import load_model
+from nemo_like.logging import notice
 from nemo_like.model import Model
-from nemo_like.progress import notice
 from nemo_like.text.scoring import Utterance
 from nemo_like.training.best import KeepBest
 from nemo_like.training.blending import blended

@@ -25,7 +25,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from nemo_like.errors import InputError, first_line, require_choice, suggest
 from nemo_like.files import PathLike, read_text
-from nemo_like.progress import warn
+from nemo_like.logging import warn
 from nemo_like.training.config import (
     TRAINER_KEYS,
     LoggerSettings,

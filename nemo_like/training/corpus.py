@@ -17,7 +17,6 @@ from nemo_like.data.cuts import is_tokenized, slots_of, with_fields
 from nemo_like.data.dataset import Tokens
 from nemo_like.data.loading import load_audio
 from nemo_like.data.overlap import AudioIndex
-from nemo_like.data.parallel import map_in_order
 from nemo_like.data.rows import Row
 from nemo_like.data.screening import screen
 from nemo_like.data.sources import with_slots
@@ -26,8 +25,9 @@ from nemo_like.errors import InputError, Problem
 from nemo_like.files import to_json
 from nemo_like.inference.evaluation import DETECTED_FIELD
 from nemo_like.inference.listening import detect_languages
+from nemo_like.logging import Progress, counted, is_first_process, notice, warn
 from nemo_like.model import Model
-from nemo_like.progress import Progress, counted, is_first_process, notice, warn
+from nemo_like.parallel import map_in_order
 from nemo_like.text.protocols import PromptFormat
 from nemo_like.training.survey import Filters, Piece, Survey, join_pieces, survey_rows
 

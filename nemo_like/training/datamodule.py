@@ -15,15 +15,15 @@ from nemo_like.data.batching import Batching, BatchingOptions
 from nemo_like.data.collection import Collection, Sources
 from nemo_like.data.loader import BatchDataset, Dealer, SampledBatch, start_worker
 from nemo_like.data.overlap import AudioIndex
-from nemo_like.data.parallel import chunked
 from nemo_like.data.rows import Row
 from nemo_like.data.sampler import BatchIndices, Feed, IndexedFeed, RankLayout, SamplerState, empty_step
 from nemo_like.data.split import hold_out
 from nemo_like.errors import InputError, Problem, require_at_least, require_choice
 from nemo_like.files import PathLike
 from nemo_like.inference.transcriber import default_batch_size
+from nemo_like.logging import notice
 from nemo_like.model import Model
-from nemo_like.progress import notice
+from nemo_like.parallel import chunked
 from nemo_like.text.languages import resolve_language
 from nemo_like.text.splitting import TokenSplitter
 from nemo_like.training import defaults, ranks

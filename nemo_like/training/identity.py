@@ -10,8 +10,8 @@ import numpy as np
 
 from nemo_like.data.caching import digest_of
 from nemo_like.files import to_json
+from nemo_like.logging import clock, counted
 from nemo_like.model import Model
-from nemo_like.progress import clock, counted
 from nemo_like.training.compose import KEPT_KEYS, TARGET, Command, flatten
 from nemo_like.training.config import Settings
 from nemo_like.training.corpus import Corpus

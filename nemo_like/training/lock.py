@@ -14,7 +14,7 @@ import psutil
 
 from nemo_like.errors import InputError
 from nemo_like.files import writing
-from nemo_like.progress import notice
+from nemo_like.logging import notice
 
 LOCK_FILE = ".lock"
 _BEAT_SECONDS = 3.0

@@ -13,7 +13,7 @@ from lightning import Callback, LightningModule, Trainer
 
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.data.loader import SampledBatch
-from nemo_like.progress import Progress
+from nemo_like.logging import Progress
 from nemo_like.training import ranks, validation
 from nemo_like.training.datamodule import SpeechDataModule
 from nemo_like.training.module import SpeechModule

@@ -17,12 +17,12 @@ from nemo_like.data.cuts import where_is
 from nemo_like.data.screening import why_too_long
 from nemo_like.errors import InputError, require_choice
 from nemo_like.inference.listening import decoding
+from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.nn.distillation import SoftTargets
 from nemo_like.nn.layers import length_mask
 from nemo_like.nn.sampled_window import SAMPLED, can_sample, windows_of
 from nemo_like.nn.spec_augment import SpecAugment
-from nemo_like.progress import warn
 from nemo_like.training import ranks
 from nemo_like.training.parallelize import whole
 from nemo_like.training.teaching.batches import LessonBatch

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nemo_like.data.overlap import AudioIndex
-from nemo_like.progress import counted, is_first_process, warn
+from nemo_like.logging import counted, is_first_process, warn
 from nemo_like.training.corpus import Corpus
 
 

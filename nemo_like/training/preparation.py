@@ -14,8 +14,8 @@ from nemo_like.data.collection import Collection
 from nemo_like.data.input_files import source_files
 from nemo_like.files import PathLike
 from nemo_like.formats.models import load_model, model_files
+from nemo_like.logging import warn
 from nemo_like.model import Model
-from nemo_like.progress import warn
 from nemo_like.training import defaults
 from nemo_like.training.build_model import (
     add_languages,

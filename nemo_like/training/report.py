@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from nemo_like.progress import counted
+from nemo_like.logging import counted
 from nemo_like.text.scoring import Utterance, count_errors, words_of
 from nemo_like.training.keeping import listed_losses
 from nemo_like.training.validation import merit

@@ -16,7 +16,7 @@ from lightning.pytorch.loggers import Logger
 from nemo_like.data.sampler import Feed
 from nemo_like.errors import InputError
 from nemo_like.files import read_json, require_version, write_json
-from nemo_like.progress import clock, counted, is_first_process, notice, printable
+from nemo_like.logging import clock, counted, is_first_process, notice, printable
 from nemo_like.training import defaults, ranks
 from nemo_like.training import report as reporting
 from nemo_like.training.best import KeepBest

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from nemo_like.errors import InputError, require_choice
 from nemo_like.files import PathLike
-from nemo_like.progress import notice, warn
+from nemo_like.logging import notice, warn
 from nemo_like.viewer import address
 
 if TYPE_CHECKING:

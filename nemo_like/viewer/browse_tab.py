@@ -7,7 +7,7 @@ from typing import Any
 import gradio as gr
 from markupsafe import Markup
 
-from nemo_like.progress import counted
+from nemo_like.logging import counted
 from nemo_like.viewer.exchange import Event, Exchange
 from nemo_like.viewer.findings import FINDING_FILTERS
 from nemo_like.viewer.listing import BATCH_SIZE, SOURCE_ORDER, Listing, Ranking, orders

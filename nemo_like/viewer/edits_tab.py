@@ -9,7 +9,7 @@ import gradio as gr
 from markupsafe import Markup
 
 from nemo_like.errors import InputError
-from nemo_like.progress import counted
+from nemo_like.logging import counted
 from nemo_like.viewer.corpus import Corpus
 from nemo_like.viewer.edits import Edit
 from nemo_like.viewer.exchange import Event, Exchange

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from markupsafe import Markup, escape
 
-from nemo_like.progress import printable
+from nemo_like.logging import printable
 
 Content: TypeAlias = str | Iterable["Content"] | None
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 from markupsafe import Markup
 
-from nemo_like.progress import counted
+from nemo_like.logging import counted
 from nemo_like.viewer.listing import MOST_BROKEN, MOST_MENDED
 from nemo_like.viewer.markup import (
     Content,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from markupsafe import Markup
 
-from nemo_like.progress import clock, counted
+from nemo_like.logging import clock, counted
 from nemo_like.text.scripts import join_words, with_leading_space
 from nemo_like.viewer.corpus import Corpus
 from nemo_like.viewer.edits import Edit

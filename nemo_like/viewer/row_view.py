@@ -13,7 +13,7 @@ from nemo_like.audio.samples import to_mono
 from nemo_like.data import codec_rows
 from nemo_like.data.loading import load_audio, load_channels
 from nemo_like.data.rows import Row
-from nemo_like.progress import clock
+from nemo_like.logging import clock
 from nemo_like.viewer.corpus import Corpus
 from nemo_like.viewer.entries import Entry
 from nemo_like.viewer.markup import Content, action, join, note, problem, shortened, speech, tag

@@ -4,9 +4,9 @@ import pytest
 import soundfile
 
 from nemo_like import InputError
-from nemo_like.audio import media, packets
-from nemo_like.audio.blocks import read_blocks
+from nemo_like.audio import ffmpeg
 from nemo_like.audio.containers import open_parts
+from nemo_like.audio.io import probe_audio, read_audio, read_blocks
 from nemo_like.audio.samples import to_model_audio
 from tests.audio.test_media import encode
 from tests.helpers import RATE, sound
@@ -28,13 +28,13 @@ def read(path, **options):
 def test_blocks_equal_one_read_and_a_cut_off_file_gives_what_it_has(tmp_path, suffix):
     path = write(tmp_path / f"a.{suffix}", **{"movflags": "faststart"} if suffix == "m4a" else {})
     for offset, duration in ((2.5, 3.0), (0.0, None)):
-        samples, rate = media.read(path, offset, duration)
+        samples, rate = read_audio(path, offset, duration)
         whole, told = read(path, offset=offset, duration=duration)
         np.testing.assert_allclose(whole, to_model_audio([samples], rate), atol=1e-4)
         assert told == []
     path.write_bytes(path.read_bytes()[: int(0.7 * path.stat().st_size)])
     part, [warning] = read(path)
-    assert 3.5 < len(part) / RATE < 6 and "cut off" in warning and media.probe(path).duration > 3.5
+    assert 3.5 < len(part) / RATE < 6 and "cut off" in warning and probe_audio(path).duration > 3.5
     np.testing.assert_allclose(part[: 3 * RATE], whole[: 3 * RATE], atol=1e-4)
 
 
@@ -54,7 +54,7 @@ def test_damage_midway_keeps_the_times_of_what_follows(tmp_path):
     assert "damaged at 4." in warning and len(mended) == len(whole)
     assert np.corrcoef(mended[-RATE:], whole[-RATE:])[0, 1] > 0.99
     with pytest.raises(InputError, match="damaged"):
-        media.read(path)
+        read_audio(path)
 
 
 @pytest.mark.parametrize("rate", [8_000, 22_050, 44_100])
@@ -63,8 +63,8 @@ def test_damage_midway_keeps_the_times_of_what_follows(tmp_path):
 def test_counting_packets_gives_the_very_samples_that_decoding_does(tmp_path, suffix, options, seconds, rate):
     path = encode(tmp_path / f"a.{suffix}", sound(seconds, rate=rate), rate, **options)
     with open_parts(path) as [part], part.open() as stream:
-        assert isinstance(stream, av.AudioStream) and packets.is_countable(stream)
-        assert packets.count_samples(stream) == (rate, 1, media.read(path)[0].shape[1])
+        assert isinstance(stream, av.AudioStream) and ffmpeg.is_countable(stream)
+        assert ffmpeg.count_samples(stream) == (rate, 1, read_audio(path)[0].shape[1])
 
 
 def test_joined_mp3s_of_two_rates_are_decoded_to_be_measured(tmp_path):
@@ -73,7 +73,7 @@ def test_joined_mp3s_of_two_rates_are_decoded_to_be_measured(tmp_path):
         encode(tmp_path / "a.mp3", sound(2, rate=r), r, **bare).read_bytes() for r in (44_100, 16_000, 44_100)
     ]
     (tmp_path / "a.mp3").write_bytes(b"".join(parts))
-    assert media.probe(tmp_path / "a.mp3").num_samples == media.read(tmp_path / "a.mp3")[0].shape[1]
+    assert probe_audio(tmp_path / "a.mp3").num_samples == read_audio(tmp_path / "a.mp3")[0].shape[1]
 
 
 @pytest.mark.parametrize("lead", ["", "\ufeff"])

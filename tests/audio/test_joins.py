@@ -12,9 +12,10 @@ import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_like.audio import joins, media
+from nemo_like.audio import joins
+from nemo_like.audio.io import probe_audio, read_audio
 from nemo_like.audio.samples import from_array, mono_blocks, to_model_audio, to_mono
-from nemo_like.data.checks.cut_off import why_cut_off
+from nemo_like.audio.truncation import why_cut_off
 from nemo_like.data.checks.sound import measure
 from nemo_like.data.sources import read_media
 from tests.audio.test_blocks import read
@@ -59,8 +60,8 @@ def saved(path, samples, rate=48_000, jumps=(), **options):
 
 def assert_heard(path, expected):
     """Whole and from each second on, by both readers, and with no word of a fault."""
-    samples, rate = media.read(path)
-    info = media.probe(path)
+    samples, rate = read_audio(path)
+    info = probe_audio(path)
     assert (info.num_channels, info.num_samples, info.sample_rate) == (*samples.shape, rate)
     whole, told = read(path)
     assert pitches(whole) == pitches(load(path)) == expected and told == []
@@ -68,11 +69,11 @@ def assert_heard(path, expected):
     for offset in range(1, len(expected) - 1):
         part, told = read(path, offset=offset, duration=2)
         assert pitches(part) == expected[offset : offset + 2] and told == [], offset
-        samples, rate = media.read(path, offset, 1.9)
+        samples, rate = read_audio(path, offset, 1.9)
         assert samples.shape[1] == round(1.9 * rate) and pitches(samples[0], rate) == pitches(part), offset
     with path.open("rb") as file:
         assert why_cut_off(file, info.duration) is None
-    assert media.probe(io.BytesIO(path.read_bytes())) == info
+    assert probe_audio(io.BytesIO(path.read_bytes())) == info
 
 
 @pytest.mark.parametrize("suffix", ["mkv", "mka", "mp4", "webm", "ts", "flv", "mpg", "opus"])
@@ -87,12 +88,12 @@ def test_a_jump_in_packet_times_is_silence(tmp_path, suffix):
 def test_many_small_jumps_add_up(tmp_path):
     jumps = [(0.1 * n, 0.025) for n in range(1, 41)]
     path = saved(tmp_path / "a.webm", np.concatenate([tone(300, 4), tone(500, 1)]), jumps=jumps)
-    assert media.probe(path).duration == pytest.approx(6, abs=0.06)
+    assert probe_audio(path).duration == pytest.approx(6, abs=0.06)
 
 
 def test_a_jump_beside_the_end_of_an_mp4_is_measured(tmp_path):
     path = saved(tmp_path / "a.m4a", tone(300, 2), jumps=[(0.05, 3)])
-    assert media.probe(path).num_samples == media.read(path)[0].shape[1] > 4.9 * 48_000
+    assert probe_audio(path).num_samples == read_audio(path)[0].shape[1] > 4.9 * 48_000
 
 
 def test_damage_in_matroska_is_not_taken_for_a_pause(tmp_path):
@@ -151,7 +152,7 @@ def test_samples_beyond_a_wavs_stated_size_are_read_and_tags_are_not(tmp_path):
     assert_heard(path, [300, 300, 500, 500])
     for tag in (b"LIST" + (90_000).to_bytes(4, "little"), b"ID3\x03\0\0\0\0"):
         path.write_bytes(first + tag + bytes(90_000))
-        assert media.probe(path).duration == 2
+        assert probe_audio(path).duration == 2
 
 
 @pytest.mark.parametrize("suffix", ["wav", "opus", "ogg"])
@@ -172,7 +173,7 @@ def test_joined_files_are_read_from_a_pipe(tmp_path, suffix):
 @pytest.mark.parametrize("suffix", ["wav", "flac", "mkv"])
 def test_an_ordinary_file_is_not_searched(tmp_path, monkeypatch, suffix):
     monkeypatch.setattr(joins, "_searched_starts", None)
-    assert media.probe(saved(tmp_path / f"a.{suffix}", tone(300, 3))).duration == pytest.approx(3, abs=0.05)
+    assert probe_audio(saved(tmp_path / f"a.{suffix}", tone(300, 3))).duration == pytest.approx(3, abs=0.05)
 
 
 @pytest.mark.parametrize("gains", [(1, -1), (-0.8, 1), (0, 1, -1), (1, 1, -1, -1)])

@@ -7,7 +7,7 @@ import soundfile
 import torch
 
 from nemo_like import InputError
-from nemo_like.audio import media
+from nemo_like.audio.io import MEDIA_SUFFIXES, probe_audio, read_audio
 from nemo_like.audio.samples import from_array
 from nemo_like.data import loading
 from nemo_like.data.sources import read_media
@@ -58,13 +58,13 @@ def test_a_segment_is_that_part_of_the_whole(tmp_path, suffix, offset):
     noise = np.random.default_rng(0).normal(0, 1, 6 * 48_000)
     rumble = np.convolve(noise, np.hanning(600) / 100, "same").astype(np.float32)
     path = encode(tmp_path / f"a.{suffix}", rumble)
-    whole, rate = media.read(path)
-    part, _ = media.read(path, offset, 1.0)
+    whole, rate = read_audio(path)
+    part, _ = read_audio(path, offset, 1.0)
     assert part.shape == (1, rate)
     # WebM stores times in whole milliseconds.
     lags = range(-48, 49) if suffix == "webm" else [0]
     assert max(likeness(part[0], whole[0, round(offset * rate) + lag :]) for lag in lags) > 0.995
-    assert media.probe(path).num_samples == whole.shape[1]
+    assert probe_audio(path).num_samples == whole.shape[1]
 
 
 def test_an_mp3_without_a_length_header_is_read_to_its_end(tmp_path):
@@ -139,7 +139,7 @@ def test_arrays_of_any_usual_type_and_shape(convert):
 
 
 def test_public_media_files(test_data):
-    files = [p for p in (test_data / "formats/media").glob("*/*") if p.suffix in media.MEDIA_SUFFIXES]
+    files = [p for p in (test_data / "formats/media").glob("*/*") if p.suffix in MEDIA_SUFFIXES]
     audio = {path.name: load(path) for path in files}
     assert len(audio) == 21
     assert len(audio["big_buck_bunny_small.mp4"]) / RATE == pytest.approx(5.31, abs=0.01)

@@ -9,13 +9,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_like.audio import activity, media, windows
-from nemo_like.audio.activity import FRAME, SpeechDetector, is_silent
+from nemo_like.audio import chunking, vad
 from nemo_like.audio.chunking import OVERLAP, plan_chunks
+from nemo_like.audio.io import read_audio
 from nemo_like.audio.samples import from_array
+from nemo_like.audio.vad import FRAME, SpeechDetector, is_silent
 from tests.helpers import DEMO, RATE, read_jsonl, sound
 
-SPEECH = from_array(*media.read(DEMO / "audio/test-00-john.opus"))
+SPEECH = from_array(*read_audio(DEMO / "audio/test-00-john.opus"))
 
 
 def noise(seconds, level):
@@ -24,7 +25,7 @@ def noise(seconds, level):
 
 def cut(audio, vad=True, block=10_007, limits=(20, 30)):
     blocks = (audio[start : start + block] for start in range(0, len(audio), block))
-    return list(windows.cut_windows(blocks, limits, vad=vad, seconds=len(audio) / RATE))
+    return list(chunking.cut_windows(blocks, limits, vad=vad, seconds=len(audio) / RATE))
 
 
 def test_the_detector_is_sileros_and_leaves_the_thread_count_alone(tmp_path):
@@ -90,8 +91,8 @@ def test_all_speech_is_heard_and_cut_only_at_pauses_or_with_an_overlap(stretches
     audio = np.repeat(np.tile(np.float32([1, 0]), len(stretches)), FRAME * np.ravel(stretches))[:-7]
     audio[::2] *= -1
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(windows, "SpeechDetector", Loudness)
-        patch.setattr(activity, "SpeechDetector", Loudness)
+        patch.setattr(chunking, "SpeechDetector", Loudness)
+        patch.setattr(vad, "SpeechDetector", Loudness)
         found = cut(audio, limits=(4, 6))
         assert [w.span for w in cut(audio, block=len(audio), limits=(4, 6))] == [w.span for w in found]
     heard = np.zeros(len(audio), dtype=bool)
@@ -118,5 +119,5 @@ def test_without_detection_the_windows_are_the_datasets_chunks(seconds):
 def test_an_endless_recording_is_read_only_a_little_ahead():
     num_read = itertools.count()
     blocks = (SPEECH for _ in num_read)
-    *_, last = itertools.islice(windows.cut_windows(blocks, (20, 30), vad=True, seconds=None), 4)
+    *_, last = itertools.islice(chunking.cut_windows(blocks, (20, 30), vad=True, seconds=None), 4)
     assert next(num_read) * len(SPEECH) / RATE < last.span[0] + 45

@@ -5,9 +5,10 @@ import pytest
 import torch
 from lhotse import CutSet, Recording, SupervisionSegment
 
-from nemo_like import InputError, PromptedAudioToTextLhotseDataset, stopwatch
-from nemo_like.audio import media
+from nemo_like import InputError, PromptedAudioToTextLhotseDataset
+from nemo_like.audio.io import read_audio
 from nemo_like.data.dataset import collate
+from nemo_like.logging import recording
 from tests.helpers import RATE, sound, write_wav
 
 
@@ -132,14 +133,17 @@ def test_clips_that_are_read_side_by_side_keep_their_order_and_fail_alone(
 ):
     cuts = [make_cut(f"c{index}", "a" * index, 2 + index) for index in range(1, 6)]
     (tmp_path / "c3.wav").write_bytes(b"")
-    alone, read, threads = [dataset[[cut]] for cut in cuts], media.read, set()
-    monkeypatch.setattr(media, "read", lambda *args: threads.add(threading.current_thread()) or read(*args))
+    alone, read, threads = [dataset[[cut]] for cut in cuts], read_audio, set()
+    monkeypatch.setattr(
+        "nemo_like.data.loading.read_audio",
+        lambda *args: threads.add(threading.current_thread()) or read(*args),
+    )
     batch = dataset[iter(cuts)]
     assert threads and threading.current_thread() not in threads
     for name in ("audio", "transcript"):
         assert rows(batch, name) == [row for each in alone for row in rows(each, name)]
     assert batch.skipped == alone[2].skipped and "c3.wav is empty" in str(*batch.skipped)
-    with stopwatch.recording() as seconds:
+    with recording() as seconds:
         dataset[cuts]
     assert seconds["read"] > 0
 

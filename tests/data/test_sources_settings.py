@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 
 from nemo_like import InputError
-from nemo_like.audio import media
+from nemo_like.audio.io import probe_audio
 from nemo_like.data.cuts import slots_of
 from nemo_like.data.sources import iter_rows, json_rows, open_source, parse_source, probing, registry
 from tests.data.corpora import (
@@ -137,8 +137,11 @@ def test_durations_are_cached_outside_the_corpus_until_a_file_changes(tmp_path, 
     before = sorted(tmp_path.iterdir())
     assert read(path) == EXPECTED and sorted(tmp_path.iterdir()) == before
     probing._measure_once.cache_clear()
-    probed, probe = [], media.probe
-    monkeypatch.setattr(media, "probe", lambda source: probed.append(source.name) or probe(source))
+    probed, probe = [], probe_audio
+    monkeypatch.setattr(
+        "nemo_like.data.sources.probing.probe_audio",
+        lambda source: probed.append(source.name) or probe(source),
+    )
     write_clip(tmp_path / "b.wav", 2)
     assert [seconds for seconds, _ in read(path)] == [1, 2, 0.5] and probed == ["b.wav"]
 
@@ -158,7 +161,7 @@ def test_processes_share_the_cache(tmp_path, monkeypatch):
     probing.probe(paths[0])
     with multiprocessing.get_context("fork").Pool(3) as pool:
         infos = pool.map(probing.probe, paths, chunksize=1)
-    monkeypatch.setattr(media, "probe", None)
+    monkeypatch.setattr("nemo_like.data.sources.probing.probe_audio", None)
     assert [probing.probe(path) for path in paths] == infos
     assert [info.num_samples for info in infos] == [160 * number for number in range(1, 41)]
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nemo_like
-from nemo_like.audio import media
+from nemo_like.audio.io import read_audio
 from nemo_like.audio.samples import from_array
 from nemo_like.inference.excerpts import cut_excerpts
 from nemo_like.text.matching import match_words
@@ -83,7 +83,7 @@ def test_all_text_is_kept_or_reported_and_windows_never_overlap(written, spoken,
 
 def test_the_command_writes_a_manifest_that_points_into_the_recording(cli, tmp_path):
     rows = read_jsonl(DEMO / "train.jsonl")[:14:2]
-    clips = [np.pad(from_array(*media.read(DEMO / row["audio_filepath"])), RATE // 5) for row in rows]
+    clips = [np.pad(from_array(*read_audio(DEMO / row["audio_filepath"])), RATE // 5) for row in rows]
     path, ends = (
         write_wav(tmp_path / "ward.wav", np.concatenate(clips)),
         np.cumsum([len(c) / RATE for c in clips]),

@@ -12,7 +12,7 @@ from filelock import FileLock
 from lhotse import CutSet
 
 import nemo_like
-from nemo_like import InputError, progress
+from nemo_like import InputError, logging
 from nemo_like.data.sources import read_rows
 from nemo_like.inference import inputs, transcriber
 from nemo_like.inference.journal import Journal
@@ -222,9 +222,9 @@ def test_two_ranks_share_the_rows_and_write_one_output(job, tmp_path):
 def test_lines_keep_coming_during_one_long_batch(job, monkeypatch, quiet):
     model, manifest, _ = job
     lines, has_three, encode = [], threading.Event(), transcriber.encode
-    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_REPORTS", 0.001)
+    monkeypatch.setattr(logging, "_SECONDS_BETWEEN_REPORTS", 0.001)
     monkeypatch.setattr(
-        progress, "notice", lambda line: lines.append(line) or (len(lines) > 2 and has_three.set())
+        logging, "notice", lambda line: lines.append(line) or (len(lines) > 2 and has_three.set())
     )
     monkeypatch.setattr(transcriber, "encode", lambda *a: (quiet or has_three.wait(60)) and encode(*a))
     nemo_like.transcribe(model, manifest.with_name("0.wav"), quiet=quiet)

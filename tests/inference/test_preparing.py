@@ -12,7 +12,7 @@ import torch
 
 import nemo_like
 from nemo_like import InputError
-from nemo_like.audio import media
+from nemo_like.audio.io import read_audio
 from nemo_like.audio.samples import from_array
 from nemo_like.inference import ahead, devices, transcriber
 from nemo_like.inference.listening import cross_cache, decoding, encode
@@ -99,7 +99,7 @@ def test_int8_keeps_whispers_predictions(whisper_tiny, monkeypatch, has_bf16, wi
     whisper_tiny, gaps = copy.deepcopy(whisper_tiny), []  # The original may keep an earlier int8 copy.
     for row in read_jsonl(DEMO / "train.jsonl")[:2]:
         audio, tokens = (
-            from_array(*media.read(DEMO / row["audio_filepath"])),
+            from_array(*read_audio(DEMO / row["audio_filepath"])),
             whisper_tiny.tokenizer.encode(row["text"]),
         )
         prompt = whisper_tiny.prompt.encode(whisper_tiny.prompt.resolve({"source_lang": "en"}))

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from nemo_like.audio.levelling import levelled
+from nemo_like.audio.vad import levelled
 from nemo_like.inference.clips import Clip
 from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.passages import Transcript

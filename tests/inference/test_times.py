@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import nemo_like
 from nemo_like import InputError
-from nemo_like.audio import media
+from nemo_like.audio.io import read_audio
 from nemo_like.audio.samples import from_array
 from nemo_like.inference.paths import attention_boundaries, ctc_spans
 from nemo_like.inference.timing import _spoken_spans
@@ -101,7 +101,7 @@ def test_sentences_in_minutes_of_noise_come_back_at_their_times(whisper_tiny, mo
     if not has_heads:
         monkeypatch.setattr(whisper_tiny, "extras", {})
     row = next(row for row in read_jsonl(DEMO / "train.jsonl") if "go home" in row["text"])
-    speech, audio = from_array(*media.read(DEMO / row["audio_filepath"])), np.zeros(130 * RATE)
+    speech, audio = from_array(*read_audio(DEMO / row["audio_filepath"])), np.zeros(130 * RATE)
     audio += np.random.default_rng(0).normal(0, 0.002, len(audio))
     starts = [70, 70 + row["duration"] + 2]
     for start in starts:

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import nemo_like
-from nemo_like import InputError, SpeechModule
-from nemo_like.data import collection, parallel
+from nemo_like import InputError, SpeechModule, parallel
+from nemo_like.data import collection
 from nemo_like.data.cuts import leaves, training_texts
 from nemo_like.data.sampler import RankLayout, SamplerState
 from nemo_like.data.sources import Source, register_source

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from nemo_like.data.augmentation import Augmentation
 from nemo_like.data.sources import read_rows
-from nemo_like.progress import printable
+from nemo_like.logging import printable
 from nemo_like.viewer import pictures, row_view, training_view
 from nemo_like.viewer.markup import tag
 from tests.helpers import sound, write_rows, write_wav

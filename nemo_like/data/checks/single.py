@@ -10,8 +10,8 @@ import numpy as np
 from lhotse.cut import Cut
 from lhotse.cut.data import DataCut
 
+from nemo_like.audio.truncation import why_cut_off
 from nemo_like.data import members
-from nemo_like.data.checks.cut_off import why_cut_off
 from nemo_like.data.checks.findings import ERRORS, Fault, Finding, finding
 from nemo_like.data.checks.sound import SILENCE, Sound, measure
 from nemo_like.data.checks.transcripts import text_faults, text_runs_on

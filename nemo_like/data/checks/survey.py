@@ -11,7 +11,7 @@ from nemo_like.data.checks.single import Examined
 from nemo_like.data.checks.writing import Writing
 from nemo_like.data.cuts import slots_of, text_of
 from nemo_like.data.identity import identity_of
-from nemo_like.progress import counted
+from nemo_like.logging import counted
 from nemo_like.text.languages import language_code
 
 UNKNOWN = "unknown"

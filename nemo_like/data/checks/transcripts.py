@@ -10,7 +10,7 @@ from lhotse.cut import Cut
 from lhotse.cut.data import DataCut
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.audio.activity import FRAME, SpeechDetector
+from nemo_like.audio.vad import FRAME, SpeechDetector
 from nemo_like.data.checks.findings import Fault
 from nemo_like.data.checks.sound import SILENCE, Sound
 from nemo_like.data.cuts import slots_of, text_of, without_text

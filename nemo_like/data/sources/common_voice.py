@@ -11,7 +11,7 @@ from nemo_like.data.sources.tables import Table
 from nemo_like.data.sources.texts import notice_once
 from nemo_like.errors import InputError
 from nemo_like.files import open_bytes
-from nemo_like.progress import counted
+from nemo_like.logging import counted
 
 _SPLITS = ("train", "dev", "test", "validated", "other", "invalidated")
 

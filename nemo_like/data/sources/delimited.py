@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nemo_like.audio.media import MEDIA_SUFFIXES
+from nemo_like.audio.io import MEDIA_SUFFIXES
 from nemo_like.data.sources.columns import ROLES, Columns, could_be
 from nemo_like.errors import InputError, first_line
 from nemo_like.files import MAX_TEXT_CHARS, bounded_lines, open_text

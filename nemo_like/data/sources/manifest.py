@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nemo_like.audio.media import MEDIA_SUFFIXES
+from nemo_like.audio.io import MEDIA_SUFFIXES
 from nemo_like.data.rows import Row
 from nemo_like.data.sources import lhotse_cuts
 from nemo_like.data.sources.base import Source
@@ -16,7 +16,7 @@ from nemo_like.data.sources.segments import NUM_ROWS_SAMPLED, expanded, inner_se
 from nemo_like.data.sources.splits import row_split, split_column
 from nemo_like.data.sources.texts import notice_once
 from nemo_like.errors import InputError
-from nemo_like.progress import counted
+from nemo_like.logging import counted
 
 MANIFEST_SUFFIXES = (".jsonl", ".json", ".ndjson", ".manifest", ".gz")
 # While it is told whether the rows are segments.

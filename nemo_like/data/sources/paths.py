@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
-from nemo_like.audio.media import MEDIA_SUFFIXES
+from nemo_like.audio.io import MEDIA_SUFFIXES
 from nemo_like.data.members import file_of
 from nemo_like.errors import InputError
 from nemo_like.files import stamp

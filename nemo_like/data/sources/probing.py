@@ -10,12 +10,11 @@ from typing import Any
 
 from lhotse import AudioSource, Recording
 
-from nemo_like.audio import media
-from nemo_like.audio.media import AudioInfo
+from nemo_like.audio.io import AudioInfo, probe_audio
 from nemo_like.data import members
 from nemo_like.errors import InputError, first_line
 from nemo_like.files import cache_folder, stamp
-from nemo_like.progress import notice
+from nemo_like.logging import notice
 
 # The number is the format's version.
 _CACHE_NAME = "durations-2.sqlite"
@@ -76,7 +75,7 @@ _cache = _Cache()
 
 def _measure(source: str) -> AudioInfo:
     with members.opened(source) as opened:
-        return media.probe(opened)
+        return probe_audio(opened)
 
 
 # Many rows can be segments of one recording.
@@ -105,7 +104,7 @@ def probe(source: str, *, has_duration: bool = False) -> AudioInfo:
 def _measure_bytes(audio: bytes) -> tuple[str, AudioInfo]:
     """Audio in memory is known by its content."""
     try:
-        return f"memory-{hashlib.blake2b(audio, digest_size=12).hexdigest()}", media.probe(io.BytesIO(audio))
+        return f"memory-{hashlib.blake2b(audio, digest_size=12).hexdigest()}", probe_audio(io.BytesIO(audio))
     except InputError as error:
         raise InputError(members.renamed(str(error), "its audio"), kind=error.kind) from None
 

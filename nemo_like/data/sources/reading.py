@@ -13,7 +13,7 @@ from nemo_like.data.sources.base import Source
 from nemo_like.data.sources.media_files import MediaFiles
 from nemo_like.data.sources.registry import open_source
 from nemo_like.data.sources.spec import Data, SourceSpec
-from nemo_like.progress import Progress
+from nemo_like.logging import Progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

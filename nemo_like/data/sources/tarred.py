@@ -19,7 +19,7 @@ from nemo_like.data.sources.paths import exists, expand, find_file, is_media, na
 from nemo_like.data.sources.spool import Spool
 from nemo_like.data.sources.texts import notice_once
 from nemo_like.errors import InputError
-from nemo_like.progress import counted
+from nemo_like.logging import counted
 
 _MANIFESTS = ("tarred_audio_manifest.json", "tarred_audio_manifest.jsonl")
 # Further rows of one recording are written as a-sub1.wav, a-sub2.wav and so on.

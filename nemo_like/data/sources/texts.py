@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nemo_like.errors import InputError
 from nemo_like.files import is_unicode, numbered_lines, open_text
-from nemo_like.progress import notice, warn
+from nemo_like.logging import notice, warn
 
 BAD_BYTES = "it has bytes that are not text. Save the file as UTF-8, or name its encoding with --encoding."
 # Enough to tell a file's kind by its column names, with no need to search it for its true encoding.

@@ -14,8 +14,8 @@ from nemo_like.data.dataset import collate
 from nemo_like.data.loader import SampledBatch
 from nemo_like.data.sampler import BatchIndices
 from nemo_like.errors import InputError
+from nemo_like.logging import warn
 from nemo_like.model import Model
-from nemo_like.progress import warn
 from nemo_like.training.teaching.lessons import Lessons, target_mask
 from nemo_like.training.teaching.replay import Replay
 

@@ -13,8 +13,8 @@ from nemo_like.data.collection import Collection
 from nemo_like.data.cuts import with_fields
 from nemo_like.data.rows import Row
 from nemo_like.errors import InputError, Problem
+from nemo_like.logging import is_first_process, notice, warn
 from nemo_like.model import Model
-from nemo_like.progress import is_first_process, notice, warn
 from nemo_like.training.config import Settings
 from nemo_like.training.teaching import plans
 from nemo_like.training.teaching.batches import LESSON_FIELD

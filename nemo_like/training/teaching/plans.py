@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.audio.activity import FRAME, levels
+from nemo_like.audio.vad import FRAME, levels
 from nemo_like.model import Model
 from nemo_like.text.canary_prompt import Canary2Prompt
 from nemo_like.text.protocols import Slots

@@ -10,8 +10,8 @@ import torch
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.data.collection import Collection
 from nemo_like.data.sampler import BucketedBatches
+from nemo_like.logging import warn
 from nemo_like.nn.encoder import Encoder
-from nemo_like.progress import warn
 from nemo_like.training import defaults
 from nemo_like.training.teaching import plans, shipped
 from nemo_like.training.teaching.lessons import Lessons

@@ -18,7 +18,6 @@ from nemo_like.data.cuts import composed, in_time_order, is_tokenized, slots_of,
 from nemo_like.data.dataset import collate, tokenize
 from nemo_like.data.loading import load_each
 from nemo_like.data.overlap import digest_audio
-from nemo_like.data.parallel import chunked
 from nemo_like.data.rows import Row
 from nemo_like.decoding.search import search
 from nemo_like.files import require_version, to_json, write_lines
@@ -26,9 +25,10 @@ from nemo_like.formats.weights import reading
 from nemo_like.inference.listening import decoding
 from nemo_like.inference.preparing import prepare
 from nemo_like.inference.transcriber import default_batch_size
+from nemo_like.logging import Progress
 from nemo_like.model import Model
 from nemo_like.nn.sampled_window import cheapest_like
-from nemo_like.progress import Progress
+from nemo_like.parallel import chunked
 from nemo_like.text.protocols import TIMED_SLOT, Slots, Tokenizer
 from nemo_like.text.style import bare_words, casings, has_case, is_bare, is_bare_corpus
 from nemo_like.training.corpus import Corpus

@@ -9,8 +9,8 @@ from nemo_like.data.rows import Row
 from nemo_like.data.sources import read_rows
 from nemo_like.data.sources.slots import with_slots
 from nemo_like.errors import InputError
+from nemo_like.logging import quietly
 from nemo_like.model import Model
-from nemo_like.progress import quietly
 
 FOLDER = Path(__file__).parents[2] / "replay"
 

@@ -17,8 +17,8 @@ from nemo_like.data.rows import Row
 from nemo_like.data.screening import require_decodable
 from nemo_like.data.split import hold_out
 from nemo_like.errors import InputError, Problem
+from nemo_like.logging import clock, notice
 from nemo_like.model import Model
-from nemo_like.progress import clock, notice
 from nemo_like.text.protocols import Slots
 from nemo_like.training.survey import content_of
 

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_like.audio.activity import is_silent
+from nemo_like.audio.vad import is_silent
 from nemo_like.data.dataset import collate
 from nemo_like.data.loading import load_audio
-from nemo_like.data.parallel import chunked
 from nemo_like.decoding.filters import suppress
 from nemo_like.decoding.search import Hypothesis, likeliest_next, search
 from nemo_like.decoding.time_rules import time_rules
@@ -22,11 +21,12 @@ from nemo_like.inference.drafts import num_copied_words, outruns_audio
 from nemo_like.inference.listening import decoding
 from nemo_like.inference.preparing import prepare
 from nemo_like.inference.transcriber import default_batch_size
+from nemo_like.logging import Progress, counted, notice, warn
 from nemo_like.model import Model
 from nemo_like.nn.cache import CrossCache
 from nemo_like.nn.distillation import SoftTargets, soften, summed_divergence
 from nemo_like.nn.sampled_window import SAMPLED, cheapest_like
-from nemo_like.progress import Progress, counted, notice, warn
+from nemo_like.parallel import chunked
 from nemo_like.text.protocols import TIMED_SLOT, PromptFormat, Slots
 from nemo_like.text.whisper_prompt import WhisperPrompt
 from nemo_like.training.teaching.lessons import Lesson, Lessons, target_mask, write_lessons

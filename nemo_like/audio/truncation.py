@@ -6,8 +6,8 @@ from typing import BinaryIO
 
 import av
 
+from nemo_like.audio.io import probe_audio
 from nemo_like.audio.joins import parts_of
-from nemo_like.audio.media import probe
 from nemo_like.errors import InputError
 
 # Writers that cannot seek back put a huge size in the header.
@@ -109,7 +109,7 @@ def why_cut_off(file: BinaryIO, decoded_seconds: float) -> str | None:
         return _why_cut_off(file, decoded_seconds)
     for number, part in enumerate(parts, start=1):
         try:
-            seconds = probe(part).duration
+            seconds = probe_audio(part).duration
         except InputError:
             seconds = 0.0
         if why := _why_cut_off(part, seconds):

@@ -6,11 +6,12 @@ import re
 import sys
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import TracebackType
-from typing import Self
+from typing import Any, BinaryIO, Self, cast
 
 _SECONDS_BETWEEN_LINES = 10.0
 _SECONDS_BETWEEN_REPORTS, _SECONDS_BETWEEN_REDRAWS = 4.0, 0.2
@@ -140,3 +141,53 @@ class Progress:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self.close()
+
+
+# Seconds by stage, and the stages that are open.
+_current: ContextVar[tuple[dict[str, float], list[str]] | None] = ContextVar("stopwatch", default=None)
+
+
+@contextmanager
+def recording() -> Iterator[dict[str, float]]:
+    seconds: dict[str, float] = defaultdict(float)
+    token = _current.set((seconds, []))
+    try:
+        yield seconds
+    finally:
+        _current.reset(token)
+
+
+def is_recording() -> bool:
+    return _current.get() is not None
+
+
+@contextmanager
+def timed(stage: str) -> Iterator[None]:
+    """Time in a stage that is opened inside this one counts for that one alone."""
+    if (current := _current.get()) is None:
+        yield
+        return
+    seconds, stages = current
+    stages.append(stage)
+    started = time.perf_counter()
+    try:
+        yield
+    finally:
+        elapsed = time.perf_counter() - started
+        seconds[stages.pop()] += elapsed
+        if stages:
+            seconds[stages[-1]] -= elapsed
+
+
+class _TimedFile:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._file, name)
+        return timed("read")(member) if name in ("read", "readinto", "seek") else member
+
+
+def timed_file(file: BinaryIO) -> BinaryIO:
+    """Decoders read as they go, so only the file can tell reading from decoding."""
+    return cast(BinaryIO, _TimedFile(file)) if is_recording() else file
