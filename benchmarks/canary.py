@@ -20,7 +20,7 @@ def write_archive(archive: str, data: str) -> None:
     if Path(archive).exists():
         return
     import nemo_like
-    from nemo_like.data.collection import Collection
+    from nemo_like.data.index import Collection
     from nemo_like.training.build_model import new_model
     from nemo_like.training.compose import Command
 

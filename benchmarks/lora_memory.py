@@ -29,8 +29,8 @@ def peak_gb(folder: Path, data: str, model: str, settings: list[str]) -> float:
 
 
 def main(data: str, model: str = "openai/whisper-small") -> None:
+    from nemo_like.data.index import portable_line
     from nemo_like.data.sources import iter_rows
-    from nemo_like.data.table import portable_line
 
     first = portable_line(next(iter_rows(data, with_text=True)))
     print(f"{model} on {processor_name()}")

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nemo_like.api import SpeechModel, evaluate, export, load, transcribe
     from nemo_like.audio.video import tile_images, video_steps
-    from nemo_like.data.batch import PromptedAudioToTextMiniBatch
-    from nemo_like.data.dataset import PromptedAudioToTextLhotseDataset
+    from nemo_like.data.dataset import PromptedAudioToTextLhotseDataset, PromptedAudioToTextMiniBatch
     from nemo_like.data.shard import shard
     from nemo_like.data.sources import Source, register_source
     from nemo_like.errors import InputError
@@ -60,7 +59,7 @@ _HOMES = {
     "InputError": "errors",
     "PromptFormat": "text.protocols",
     "PromptedAudioToTextLhotseDataset": "data.dataset",
-    "PromptedAudioToTextMiniBatch": "data.batch",
+    "PromptedAudioToTextMiniBatch": "data.dataset",
     "Source": "data.sources",
     "SpeechDataModule": "training.datamodule",
     "SpeechModel": "api",

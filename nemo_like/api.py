@@ -10,8 +10,8 @@ from typing import Any, Self, overload
 
 import torch
 
-from nemo_like.data.input_files import source_files
 from nemo_like.data.sources import Data, open_source
+from nemo_like.data.sources.reading import source_files
 from nemo_like.errors import InputError, Problem, keeping, require_choice
 from nemo_like.files import PathLike, to_json
 from nemo_like.formats import native

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from nemo_like.audio import SAMPLE_RATE
+from nemo_like.data.corpus import Corpus
 from nemo_like.data.sampler import SHUFFLE_WINDOW, BucketedBatches, Feed, IndexedFeed, default_batch_duration
 from nemo_like.data.streaming import Buffering, SequentialFeed
 from nemo_like.errors import InputError, require_at_least
 from nemo_like.nn.encoder import Encoder
 from nemo_like.training import defaults
-from nemo_like.training.corpus import Corpus
 
 _ROWS_AT_ONCE = 65_536
 

@@ -2,8 +2,11 @@
 
 import copy
 import dataclasses
+import re
 import unicodedata
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from lhotse import AudioSource, SupervisionSegment
@@ -12,7 +15,28 @@ from lhotse.cut import Cut, MixedCut
 from nemo_like.text.protocols import Slots, asks_translation
 from nemo_like.text.scripts import with_leading_space
 
+
+@dataclass(frozen=True)
+class Row:
+    # The file and row, as messages name them.
+    where: str
+    # The row as the user wrote it, which a result repeats.
+    fields: dict[str, Any] = field(default_factory=dict)
+    cut: Cut | None = None
+    problem: str | None = None
+    # The row as a manifest in any other folder would need it: with absolute paths. Empty if it is in memory.
+    portable: dict[str, Any] = field(default_factory=dict)
+    # The file that holds its audio, or should.
+    audio_path: str | None = None
+    # What a source passes from `records` to `resolve` beside the fields, such as the audio's bytes.
+    payload: Any = field(default=None, repr=False)
+    # The `kind` of the error that `problem` tells of, if it has one.
+    problem_kind: str | None = None
+
+
 WHERE_FIELD = "nemo_like_where"
+# Marks a cut whose language a model detected, which has no say in how its text is scored.
+DETECTED_FIELD = "nemo_like_detected"
 _STYLED_FIELD = "nemo_like_styled"
 TOKEN_FIELDS = ("input_ids", "context_ids", "answer_ids")
 _MIXED_CUT_FIELDS = {field.name for field in dataclasses.fields(MixedCut)}
@@ -129,3 +153,27 @@ def slots_of(cut: Cut, overrides: Slots | None = None) -> Slots:
 
 def _is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
+
+
+_MEMBER = re.compile(r"(.+)#bytes=(\d+)\+(\d+)", re.DOTALL)
+
+
+def member_source(path: Path, offset: int, size: int) -> str:
+    return f"{path}#bytes={offset}+{size}"
+
+
+def split_source(source: str) -> tuple[Path, tuple[int, int] | None]:
+    """The file, and the offset and size of the member if `source` names one."""
+    match = _MEMBER.fullmatch(source)
+    return (Path(source), None) if match is None else (Path(match[1]), (int(match[2]), int(match[3])))
+
+
+def file_of(source: str) -> str:
+    return str(split_source(source)[0]) if "#bytes=" in source else source
+
+
+def audio_files(row: Row) -> list[str]:
+    """Those that hold its audio, or should."""
+    if row.cut is None:
+        return [row.audio_path] if row.audio_path else []
+    return [file_of(str(source.source)) for source in audio_sources(row.cut) if source.type == "file"]

@@ -12,20 +12,18 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, DistributedSampler
 
-from nemo_like.data.augmentation import Augmentation
-from nemo_like.data.batch import PromptedAudioToTextMiniBatch
+from nemo_like.data.augment import Augmentation
 from nemo_like.data.checks import require_usable
-from nemo_like.data.cuts import slots_of, with_styled_texts
-from nemo_like.data.dataset import PromptedAudioToTextLhotseDataset, collate
-from nemo_like.data.joining import join_rows
+from nemo_like.data.corpus import RowReader
+from nemo_like.data.cuts import Row, slots_of, with_styled_texts
+from nemo_like.data.dataset import PromptedAudioToTextLhotseDataset, PromptedAudioToTextMiniBatch, collate
 from nemo_like.data.loading import load_each
-from nemo_like.data.rows import Row
+from nemo_like.data.packing import join_rows
 from nemo_like.data.sampler import BatchIndices, SamplerState
 from nemo_like.errors import InputError
 from nemo_like.logging import recording, timed
 from nemo_like.model import Model
 from nemo_like.text.splitting import TokenSplitter
-from nemo_like.training.corpus import RowReader
 
 # SIGUSR1 is the usual choice for SLURM's warning.
 STOP_SIGNALS = frozenset(

@@ -1,9 +1,11 @@
 """Loads a cut's audio as the models hear it."""
 
 import io
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 from lhotse.audio import backend
@@ -11,11 +13,11 @@ from lhotse.cut import Cut, MonoCut
 from lhotse.cut.data import DataCut
 
 from nemo_like.audio.io import probe_audio, read_audio
+from nemo_like.audio.joins import Stretch
 from nemo_like.audio.samples import to_model_audio
 from nemo_like.cores import on_cores
-from nemo_like.data import members
 from nemo_like.data.codec_rows import is_token_audio, read_token_audio
-from nemo_like.data.cuts import audio_sources
+from nemo_like.data.cuts import audio_sources, split_source
 from nemo_like.errors import InputError, first_line
 from nemo_like.logging import is_recording
 
@@ -23,6 +25,37 @@ from nemo_like.logging import is_recording
 _BLOCK_SECONDS = 300
 # Shorter clips, and the formats that PyAV decodes, spend their time in Python, where threads only queue.
 _SECONDS_FOR_A_THREAD, _SUFFIXES_FOR_A_THREAD = 2.0, (".flac", ".ogg", ".opus", ".wav")
+
+
+def renamed(message: str, name: str) -> str:
+    """The audio readers have no name for an open file."""
+    return re.sub(r"^(audio held in memory|<_io\.[^<>]*>)", lambda _: name, message)
+
+
+@contextmanager
+def open_audio(source: str) -> Iterator[Path | BinaryIO]:
+    """What `audio.media` reads: a plain file's path, or a member as an open file."""
+    path, span = split_source(source)
+    if span is None:
+        yield path
+        return
+    try:
+        file = io.FileIO(path)
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist. Correct the path.", kind="missing_audio") from None
+    except OSError as error:
+        raise InputError(
+            f"{path} cannot be read ({error.strerror}). Check its rights.", kind="unreadable_audio"
+        ) from None
+    with file, io.BufferedReader(Stretch(file, *span)) as member:
+        if file.seek(0, io.SEEK_END) < sum(span):
+            raise InputError(
+                f"the shard {path} is cut off before this audio ends. Copy it again.", kind="cut_off_audio"
+            )
+        try:
+            yield member
+        except InputError as error:
+            raise InputError(renamed(str(error), f"its audio in {path}"), error.kind) from None
 
 
 class NemoLikeBackend(backend.LibsndfileBackend):
@@ -52,7 +85,7 @@ class NemoLikeBackend(backend.LibsndfileBackend):
 
 
 def _opened(path_or_file: Any) -> AbstractContextManager[Any]:
-    return members.opened(path_or_file) if isinstance(path_or_file, str) else nullcontext(path_or_file)
+    return open_audio(path_or_file) if isinstance(path_or_file, str) else nullcontext(path_or_file)
 
 
 def refuse_unless_stored(kind: object) -> None:

@@ -1,6 +1,8 @@
 """Finds audio that two sets share: an overlapping stretch of one file or of its copy, or the same samples."""
 
 import hashlib
+import os
+import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -11,13 +13,53 @@ import numpy as np
 from lhotse import AudioSource
 from lhotse.cut import Cut
 
-from nemo_like.data.caching import digest_of
-from nemo_like.data.cuts import audio_sources, leaves, text_of
-from nemo_like.data.identity import sentence_hash
+from nemo_like.data.cache import digest_of
+from nemo_like.data.cuts import Row, audio_sources, leaves, split_source, text_of
 from nemo_like.data.loading import load_audio
-from nemo_like.data.members import split_source
-from nemo_like.data.rows import Row
 from nemo_like.errors import InputError
+from nemo_like.text.normalizers import basic
+
+
+class Identity(NamedTuple):
+    clip: int
+    recording: int
+    speaker: int
+    sentence: int
+
+
+def hashed(text: str) -> int:
+    digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest) | 1 if text else 0
+
+
+def sentence_hash(text: str) -> int:
+    return hashed(" ".join(basic(text).split()))
+
+
+def _audio_name(cut: Cut) -> str | None:
+    for source in audio_sources(cut):
+        if source.type == "file":
+            path, span = split_source(str(source.source))
+            return f"{os.path.realpath(path)} {span}" if span else os.path.realpath(path)
+        if isinstance(source.source, bytes):
+            # Shar gives all the cuts of a recording its id, and a start of 0.
+            return hashlib.blake2b(source.source, digest_size=16).hexdigest()
+    return None
+
+
+def identity_of(cut: Cut) -> Identity:
+    first = next((leaf for leaf in leaves(cut) if hasattr(leaf, "recording")), cut)
+    recording = str(getattr(first, "recording_id", cut.id))
+    # The two sides of a call are two clips.
+    channel = getattr(first, "channel", 0)
+    clip = f"{_audio_name(first) or recording} {first.start:.2f} {channel if isinstance(channel, int) else 0}"
+    speakers = {supervision.speaker for supervision in cut.supervisions}
+    # A cut of several speakers counts as no one's.
+    speaker = speakers.pop() if len(speakers) == 1 else None
+    return Identity(
+        hashed(clip), hashed(recording), hashed(str(speaker or "")), sentence_hash(text_of(cut) or "")
+    )
+
 
 _SAMPLED_BYTES, _BLOCK_BYTES = 2_048, 1 << 20
 # Times are rounded, so neighbouring segments may overlap by this much.
@@ -148,3 +190,47 @@ class AudioIndex:
         """The place of a row that has some of this cut's audio."""
         found = next(filter(None, map(self._in_same_file, _stretches(cut))), None)
         return found or self._with_same_samples(cut)
+
+
+_SHARE = 0.05
+_MAX_ROWS = 500
+_MIN_SPEAKERS = 20
+# Whole groups fit the share if they come within this much of it, either way.
+_TOLERANCE = 0.25
+
+
+def _num_distinct(keys: np.ndarray) -> int:
+    ordered = np.sort(keys)
+    return 1 + int(np.count_nonzero(ordered[1:] != ordered[:-1]))
+
+
+def _whole_groups(keys: np.ndarray, target: int, seed: int) -> np.ndarray | None:
+    distinct, firsts, sizes = np.unique(keys, return_index=True, return_counts=True)
+    groups = np.argsort(firsts)
+    most = min(target * (1 + _TOLERANCE), _MAX_ROWS)
+    chosen, num_held = [], 0
+    for place in random.Random(seed).sample(range(len(groups)), len(groups)):
+        if num_held >= target:
+            break
+        if num_held + sizes[groups[place]] <= most:
+            chosen.append(groups[place])
+            num_held += sizes[groups[place]]
+    return np.flatnonzero(np.isin(keys, distinct[chosen])) if num_held >= target * (1 - _TOLERANCE) else None
+
+
+def hold_out(speakers: np.ndarray, recordings: np.ndarray, seed: int) -> tuple[np.ndarray, str]:
+    """The indices to validate on, and whether they are whole speakers, whole recordings or just rows.
+
+    A score on voices that were trained on flatters the model, so the widest unit that fits is used. Rows of
+    no one speaker have 0, and form one group, which is held out only if it is small.
+    """
+    count = len(speakers)
+    target = min(max(1, round(count * _SHARE)), _MAX_ROWS)
+    units = {
+        "speaker": (speakers, _num_distinct(speakers) - (not speakers.all()) >= _MIN_SPEAKERS),
+        "recording": (recordings, _num_distinct(recordings) < count),
+    }
+    for unit, (keys, is_possible) in units.items():
+        if is_possible and (held := _whole_groups(keys, target, seed)) is not None:
+            return held, unit
+    return np.sort(random.Random(seed).sample(range(count), target)), "row"

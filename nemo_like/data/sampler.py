@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
 
 # Rows are shuffled among batches only with rows this near in length, which bounds the padding.
 _BUCKET_RATIO = 1.15

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nemo_like.data.rows import Row
+from nemo_like.data.corpus import Corpus
+from nemo_like.data.cuts import Row
+from nemo_like.data.packing import into_windows
 from nemo_like.data.sampler import BatchIndices, BucketedBatches, Feed, RankLayout, SamplerState, batch_seed
-from nemo_like.data.windows import into_windows
 from nemo_like.errors import InputError, Problem
 from nemo_like.logging import warn
-from nemo_like.training.corpus import Corpus
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nemo_like.data.cuts import slots_of
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row, slots_of
 from nemo_like.data.screening import require_reference
 from nemo_like.data.sources import Data, parse_source
 from nemo_like.errors import InputError

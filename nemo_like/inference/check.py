@@ -15,10 +15,9 @@ from nemo_like.data.checks import Examined, Survey, examine
 from nemo_like.data.checks.findings import finding
 from nemo_like.data.checks.good_rows import rows_file
 from nemo_like.data.checks.lengths import histogram, padding_percent
-from nemo_like.data.input_files import source_files
+from nemo_like.data.packing import into_windows
 from nemo_like.data.sources import Data, Source, open_source, parse_source
-from nemo_like.data.sources.reading import with_progress
-from nemo_like.data.windows import into_windows
+from nemo_like.data.sources.reading import source_files, with_progress
 from nemo_like.errors import InputError
 from nemo_like.files import PathLike
 from nemo_like.inference.devices import ready_model

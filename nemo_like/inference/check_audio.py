@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
 from nemo_like.data.screening import require_decodable, require_reference
 from nemo_like.errors import InputError, Problem
 from nemo_like.inference.clips import Clip

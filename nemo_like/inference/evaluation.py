@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_like.data.cuts import slots_of
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import DETECTED_FIELD, Row, slots_of
 from nemo_like.data.screening import require_reference
 from nemo_like.errors import InputError, Problem
 from nemo_like.inference.clips import Clip
@@ -21,8 +20,6 @@ from nemo_like.text.protocols import Slots, asks_translation
 from nemo_like.text.scoring import Utterance, score
 
 FORMAT_VERSION = 1
-# Marks a row whose language was filled in by a model's detection.
-DETECTED_FIELD = "nemo_like_detected"
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,8 @@ from lhotse.cut import Cut
 from rapidfuzz.distance import Levenshtein
 
 from nemo_like.data.checks.findings import audio_name
-from nemo_like.data.cuts import slots_of, text_of, with_fields
+from nemo_like.data.cuts import Row, slots_of, text_of, with_fields
 from nemo_like.data.loading import load_audio
-from nemo_like.data.rows import Row
 from nemo_like.data.screening import screen
 from nemo_like.errors import InputError, Problem
 from nemo_like.inference.clips import Clip

@@ -22,11 +22,9 @@ from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.containers import sound_delay
 from nemo_like.audio.io import OnDamage, read_blocks
 from nemo_like.audio.samples import from_array
-from nemo_like.data import members
 from nemo_like.data.codec_rows import is_token_audio
-from nemo_like.data.cuts import audio_sources, slots_of
-from nemo_like.data.loading import load_audio
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row, audio_sources, file_of, member_source, slots_of, split_source
+from nemo_like.data.loading import load_audio, open_audio
 from nemo_like.data.sources import Data, iter_rows, parse_source, read_media
 from nemo_like.data.sources.utterances import SHORTFALL_FIELD
 from nemo_like.errors import InputError
@@ -72,13 +70,13 @@ def _spooled_input(folder: Path) -> Row:
 def _move_to_disk(source: AudioSource, path: Path) -> None:
     if not is_token_audio(io.BytesIO(source.source)):
         with path.open("ab") as file:
-            member = members.member_source(path, file.tell(), file.write(source.source))
+            member = member_source(path, file.tell(), file.write(source.source))
         source.type, source.source = "file", member
 
 
 def is_lasting_file(source: AudioSource) -> bool:
     """Whether it is a file that is still there after `input_rows` has ended."""
-    return source.type == "file" and Path(members.file_of(source.source)).name != _HELD_AUDIO_NAME
+    return source.type == "file" and Path(file_of(source.source)).name != _HELD_AUDIO_NAME
 
 
 @contextmanager
@@ -110,9 +108,9 @@ def _holds_tokens(source: AudioSource) -> bool:
     """A row's codec tokens are in memory, or in an index, as a member of its file of audio."""
     if source.type == "memory":
         return is_token_audio(io.BytesIO(source.source))
-    if members.split_source(source.source)[1] is None:
+    if split_source(source.source)[1] is None:
         return False
-    with suppress(InputError), members.opened(source.source) as file:  # Told of when it is read.
+    with suppress(InputError), open_audio(source.source) as file:  # Told of when it is read.
         return isinstance(file, io.BytesIO | io.BufferedReader) and is_token_audio(file)
     return False
 
@@ -144,7 +142,7 @@ def _blocks(cut: Cut, options: DecodeOptions, on_damage: OnDamage) -> Iterator[n
     # A cut that runs to the end is read to the end, which shows a cut-off file, and suits a longer track.
     duration = None if cut.recording.duration - cut.end < 1e-6 else cut.duration
     is_file = source.type == "file"
-    with members.opened(source.source) if is_file else nullcontext(io.BytesIO(source.source)) as file:
+    with open_audio(source.source) if is_file else nullcontext(io.BytesIO(source.source)) as file:
         yield from read_blocks(
             file, on_damage, offset=cut.start, duration=duration, track=options.audio_track, channels=channels
         )
@@ -156,7 +154,7 @@ def clip_of(row: Row, options: DecodeOptions, overrides: Slots | None) -> Clip:
     offset, source = cut.start, plain_source(cut)
     if options.timestamps and source is not None and source.type == "file":
         # Whatever is wrong with the file is told when it is read.
-        with suppress(InputError), members.opened(source.source) as file:
+        with suppress(InputError), open_audio(source.source) as file:
             offset += max(sound_delay(file, options.audio_track), 0.0)
     load, blocks = partial(load_audio, cut), partial(_blocks, cut, options)
     return Clip(row.where, cut.duration, load, slots_of(cut, overrides), blocks, offset)

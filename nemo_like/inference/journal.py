@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
 from nemo_like.errors import InputError
 from nemo_like.files import read_json, require_version, write_json, writing
 from nemo_like.inference.options import DecodeOptions

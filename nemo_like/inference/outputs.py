@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from nemo_like.data.input_files import audio_files, source_files
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row, audio_files
 from nemo_like.data.sources import Data, open_source
 from nemo_like.data.sources.paths import is_media
+from nemo_like.data.sources.reading import source_files
 from nemo_like.errors import InputError, require_choice
 from nemo_like.files import PathLike, require_writable, to_json
 from nemo_like.formats.models import model_files

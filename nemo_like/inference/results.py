@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
 from nemo_like.errors import Problem
 from nemo_like.inference.clips import Clip
 from nemo_like.inference.inputs import clip_of

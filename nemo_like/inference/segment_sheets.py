@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nemo_like.audio.video import open_frames, tile_images
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
 from nemo_like.errors import InputError
 from nemo_like.files import PathLike, WriteError
 from nemo_like.inference.outputs import checked_folder, distinct_names

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from nemo_like.audio.chunking import Window
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
 from nemo_like.data.sources import Data
 from nemo_like.errors import InputError
 from nemo_like.files import PathLike

@@ -19,9 +19,10 @@ from torch import nn
 from nemo_like import parts
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.samples import mel_filters
-from nemo_like.data.caching import cached_folder
-from nemo_like.data.collection import Collection
+from nemo_like.data.cache import cached_folder
+from nemo_like.data.corpus import Facts
 from nemo_like.data.cuts import composed, in_time_order, slots_of, text_of
+from nemo_like.data.index import Collection
 from nemo_like.errors import InputError, first_line
 from nemo_like.files import is_unicode, write_json
 from nemo_like.formats.models import load_model
@@ -41,7 +42,6 @@ from nemo_like.text.protocols import asks_translation
 from nemo_like.text.whisper_prompt import WhisperPrompt
 from nemo_like.text.whisper_tokenizer import WhisperTokenizer
 from nemo_like.training.config import ModelSettings
-from nemo_like.training.survey import Facts
 
 _MAX_SAMPLE_LINES = 100_000
 _MAX_REPEATS = 20

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_like.data.cuts import text_of
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row, text_of
 from nemo_like.errors import Problem
 from nemo_like.inference.clips import Clip
 from nemo_like.inference.evaluation import as_utterance

@@ -10,14 +10,14 @@ import torch
 from lightning import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 
-from nemo_like.data.augmentation import Augmentation
+from nemo_like.data.augment import Augmentation
 from nemo_like.data.batching import Batching, BatchingOptions
-from nemo_like.data.collection import Collection, Sources
+from nemo_like.data.corpus import Corpus, Filters, warn_of_overlap, warn_of_validating_on
+from nemo_like.data.cuts import Row
+from nemo_like.data.index import Collection, Sources
 from nemo_like.data.loader import BatchDataset, Dealer, SampledBatch, start_worker
-from nemo_like.data.overlap import AudioIndex
-from nemo_like.data.rows import Row
+from nemo_like.data.overlap import AudioIndex, hold_out
 from nemo_like.data.sampler import BatchIndices, Feed, IndexedFeed, RankLayout, SamplerState, empty_step
-from nemo_like.data.split import hold_out
 from nemo_like.errors import InputError, Problem, require_at_least, require_choice
 from nemo_like.files import PathLike
 from nemo_like.inference.transcriber import default_batch_size
@@ -27,9 +27,6 @@ from nemo_like.parallel import chunked
 from nemo_like.text.languages import resolve_language
 from nemo_like.text.splitting import TokenSplitter
 from nemo_like.training import defaults, ranks
-from nemo_like.training.corpus import Corpus
-from nemo_like.training.overlap import warn_of_overlap, warn_of_validating_on
-from nemo_like.training.survey import Filters
 from nemo_like.training.teaching.batches import TaughtBatches
 from nemo_like.training.teaching.lessons import Lessons
 from nemo_like.training.teaching.replay import SHIPPED, Replay, is_users_own, own_replay, shipped_replay

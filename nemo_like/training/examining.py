@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nemo_like.data.corpus import Corpus
 from nemo_like.data.loader import SampledBatch
 from nemo_like.inference.evaluation import Evaluation, evaluate_rows
 from nemo_like.inference.options import DecodeOptions
@@ -16,7 +17,6 @@ from nemo_like.inference.passages import Transcript
 from nemo_like.model import Model
 from nemo_like.text.scoring import Utterance
 from nemo_like.training.comparing import Comparison, written_scores
-from nemo_like.training.corpus import Corpus
 from nemo_like.training.keeping import Keeping
 from nemo_like.training.preparation import Prepared
 from nemo_like.training.validation import Validation, by_source, choosing_precision

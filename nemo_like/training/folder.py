@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from omegaconf import OmegaConf
 
+from nemo_like.data.corpus import Corpus
 from nemo_like.errors import InputError
 from nemo_like.files import (
     PathLike,
@@ -25,7 +26,6 @@ from nemo_like.formats.weights import reading
 from nemo_like.overwriting import Outputs
 from nemo_like.training.checkpoints import Checkpoints
 from nemo_like.training.config import Settings
-from nemo_like.training.corpus import Corpus
 from nemo_like.training.lock import LOCK_FILE
 from nemo_like.training.metrics_file import MetricsFile
 from nemo_like.training.migration import migrated

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from nemo_like.data.caching import digest_of
+from nemo_like.data.cache import digest_of
+from nemo_like.data.corpus import Corpus
 from nemo_like.files import to_json
 from nemo_like.logging import clock, counted
 from nemo_like.model import Model
 from nemo_like.training.compose import KEPT_KEYS, TARGET, Command, flatten
 from nemo_like.training.config import Settings
-from nemo_like.training.corpus import Corpus
 from nemo_like.training.datamodule import SpeechDataModule
 
 LENGTH_SETTINGS = ("trainer.max_epochs", "trainer.max_steps")

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.data.cuts import slots_of, text_of
+from nemo_like.data.cuts import Row, slots_of, text_of
 from nemo_like.data.loading import load_audio
-from nemo_like.data.rows import Row
 from nemo_like.inference.clips import Clip
 from nemo_like.model import Model
 from nemo_like.text.scoring import Utterance

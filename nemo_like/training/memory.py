@@ -7,7 +7,7 @@ import torch
 from lightning import Trainer
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.data.joining import MAX_PAUSE
+from nemo_like.data.packing import MAX_PAUSE
 from nemo_like.errors import InputError
 from nemo_like.training import ranks
 from nemo_like.training.datamodule import SpeechDataModule

@@ -16,14 +16,14 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from nemo_like.api import load
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.data.batch import PromptedAudioToTextMiniBatch
+from nemo_like.data.corpus import Corpus
+from nemo_like.data.dataset import PromptedAudioToTextMiniBatch
 from nemo_like.errors import InputError, require_at_least, require_choice
 from nemo_like.formats import native
 from nemo_like.model import Model
 from nemo_like.nn.dropout import Dropout
 from nemo_like.text.normalizers import NORMALIZERS
 from nemo_like.training import defaults, optim, parallelize, ranks, validation
-from nemo_like.training.corpus import Corpus
 from nemo_like.training.datamodule import SpeechDataModule
 from nemo_like.training.lora import LoraOptions, LoraTraining, hold_frozen_statistics, set_frozen, to_freeze
 from nemo_like.training.objective import (

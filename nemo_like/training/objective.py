@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.data.batch import PromptedAudioToTextMiniBatch
 from nemo_like.data.cuts import where_is
+from nemo_like.data.dataset import PromptedAudioToTextMiniBatch
 from nemo_like.data.screening import why_too_long
 from nemo_like.errors import InputError, require_choice
 from nemo_like.inference.listening import decoding

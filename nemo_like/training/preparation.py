@@ -10,8 +10,9 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from nemo_like.data.collection import Collection
-from nemo_like.data.input_files import source_files
+from nemo_like.data.corpus import Corpus
+from nemo_like.data.index import Collection
+from nemo_like.data.sources.reading import source_files
 from nemo_like.files import PathLike
 from nemo_like.formats.models import load_model, model_files
 from nemo_like.logging import warn
@@ -26,7 +27,6 @@ from nemo_like.training.build_model import (
 )
 from nemo_like.training.compose import TARGET, partial_of
 from nemo_like.training.config import Settings
-from nemo_like.training.corpus import Corpus
 from nemo_like.training.datamodule import SpeechDataModule
 from nemo_like.training.identity import identify
 from nemo_like.training.lora import LoraOptions

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.data.batch import PromptedAudioToTextMiniBatch
 from nemo_like.data.cuts import slots_of, text_of, where_is
+from nemo_like.data.dataset import PromptedAudioToTextMiniBatch
 from nemo_like.errors import InputError, Problem
 from nemo_like.inference.clips import Clip
 from nemo_like.inference.evaluation import as_utterance

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
 from nemo_like.data.sources import Source
 from nemo_like.errors import InputError
 from nemo_like.viewer.edits import Edit, Edits

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nemo_like.data import codec_rows
-from nemo_like.data.cuts import in_time_order, slots_of, text_of
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row, in_time_order, slots_of, text_of
 from nemo_like.errors import InputError
 from nemo_like.text.scripts import with_leading_space
 

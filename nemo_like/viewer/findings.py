@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from nemo_like.data.checks import KINDS, Examined, Finding, Survey, examine
 from nemo_like.data.checks.findings import finding
-from nemo_like.data.rows import Row
-from nemo_like.data.windows import into_windows
+from nemo_like.data.cuts import Row
+from nemo_like.data.packing import into_windows
 from nemo_like.inference.fit import model_faults
 from nemo_like.model import Model
 from nemo_like.viewer.entries import Entry

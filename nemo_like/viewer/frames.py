@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from nemo_like.audio.containers import open_container, pictures_of, sound_delay
 from nemo_like.audio.video import open_frames
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
 from nemo_like.logging import clock
 from nemo_like.viewer.markup import join, note, tag
 from nemo_like.viewer.media import Media

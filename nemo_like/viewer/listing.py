@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
 from nemo_like.viewer.corpus import Corpus
 from nemo_like.viewer.entries import Entry
 from nemo_like.viewer.mistakes import Judge, Verdict

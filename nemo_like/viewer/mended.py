@@ -13,8 +13,7 @@ from lhotse import SupervisionSegment
 from lhotse.cut import Cut
 
 from nemo_like.data.checks.good_rows import rows_file
-from nemo_like.data.cuts import TOKEN_FIELDS, WHERE_FIELD, leaves
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import TOKEN_FIELDS, WHERE_FIELD, Row, leaves
 from nemo_like.data.sources.lhotse_cuts import is_cut
 from nemo_like.errors import InputError
 from nemo_like.files import WriteError

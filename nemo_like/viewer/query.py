@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
 from nemo_like.data.sources.utterances import seconds_in
 from nemo_like.errors import InputError
 from nemo_like.viewer.corpus import Corpus

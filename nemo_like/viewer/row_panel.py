@@ -7,7 +7,7 @@ from typing import Any
 import gradio as gr
 from markupsafe import Markup
 
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
 from nemo_like.viewer import row_view, training_view
 from nemo_like.viewer.corpus import Corpus
 from nemo_like.viewer.entries import Entry

@@ -11,8 +11,8 @@ from markupsafe import Markup
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.samples import to_mono
 from nemo_like.data import codec_rows
+from nemo_like.data.cuts import Row
 from nemo_like.data.loading import load_audio, load_channels
-from nemo_like.data.rows import Row
 from nemo_like.logging import clock
 from nemo_like.viewer.corpus import Corpus
 from nemo_like.viewer.entries import Entry

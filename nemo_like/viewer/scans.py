@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
 from nemo_like.errors import InputError, first_line
 
 if TYPE_CHECKING:

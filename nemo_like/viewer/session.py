@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nemo_like.data.augmentation import Augmentation
+from nemo_like.data.augment import Augmentation
 from nemo_like.errors import InputError
 from nemo_like.viewer.corpus import Corpus
 from nemo_like.viewer.entries import Entry

@@ -3,7 +3,7 @@
 import bisect
 from collections import Counter, defaultdict
 
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
 from nemo_like.viewer.corpus import Corpus
 from nemo_like.viewer.entries import Entry
 from nemo_like.viewer.listing import BATCH_SIZE, Leaders, orders

@@ -12,13 +12,12 @@ import yaml
 from markupsafe import Markup
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.data.augmentation import Augmentation
-from nemo_like.data.cuts import slots_of
+from nemo_like.data.augment import Augmentation
+from nemo_like.data.cuts import Row, slots_of
 from nemo_like.data.loading import load_audio
-from nemo_like.data.rows import Row
+from nemo_like.data.packing import into_windows
 from nemo_like.data.screening import screen
 from nemo_like.data.sources import with_slots
-from nemo_like.data.windows import into_windows
 from nemo_like.errors import InputError, first_line, require_choice
 from nemo_like.files import read_text
 from nemo_like.logging import counted

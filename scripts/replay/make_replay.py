@@ -18,7 +18,7 @@ import soxr
 from huggingface_hub import hf_hub_download
 from piper import PiperVoice, SynthesisConfig
 
-from nemo_like.data.augmentation import Augmentation
+from nemo_like.data.augment import Augmentation
 
 SENTENCES = Path(__file__).parent / "sentences"
 OUT = Path(__file__).parents[2] / "nemo_like" / "replay"

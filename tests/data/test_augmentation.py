@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nemo_like import InputError
-from nemo_like.data.augmentation import Augmentation
+from nemo_like.data.augment import Augmentation
 from nemo_like.text.splitting import TokenSplitter
 from tests.helpers import RATE, plain_data, sound, write_wav
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from nemo_like import PromptedAudioToTextLhotseDataset
 from nemo_like.data.cuts import slots_of, text_of, with_fields
-from nemo_like.data.joining import join_rows
+from nemo_like.data.packing import join_rows
 from nemo_like.data.sources import read_rows
 from nemo_like.text.protocols import TIMED_SLOT
 from tests.helpers import RATE

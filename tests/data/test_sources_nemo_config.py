@@ -3,8 +3,8 @@ import yaml
 
 import nemo_like
 from nemo_like import InputError
-from nemo_like.data.collection import Collection
 from nemo_like.data.cuts import slots_of
+from nemo_like.data.index import Collection
 from nemo_like.data.sources import read_rows
 from tests.helpers import make_rows, write_rows
 

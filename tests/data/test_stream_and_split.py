@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nemo_like.data.overlap import hold_out
 from nemo_like.data.sampler import BucketedBatches, batch_seed
-from nemo_like.data.split import hold_out
 
 
 def one_pass(stream, number=0):

@@ -8,9 +8,8 @@ from lhotse import MonoCut, Recording, SupervisionSegment
 
 import nemo_like
 from nemo_like import InputError
-from nemo_like.data.cuts import text_of
-from nemo_like.data.rows import Row
-from nemo_like.data.windows import into_windows
+from nemo_like.data.cuts import Row, text_of
+from nemo_like.data.packing import into_windows
 from tests.helpers import (
     DEMO,
     RATE,

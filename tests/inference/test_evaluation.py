@@ -1,12 +1,12 @@
 import pytest
 
 import nemo_like
-from nemo_like.data.collection import Collection
+from nemo_like.data import corpus
+from nemo_like.data.index import Collection
 from nemo_like.inference import evaluation
 from nemo_like.inference.clips import Clip
 from nemo_like.inference.passages import Transcript
 from nemo_like.inference.results import Result
-from nemo_like.training import corpus
 from tests.helpers import make_rows, write_rows
 
 

@@ -10,11 +10,11 @@ import pytest
 
 import nemo_like
 from nemo_like import InputError, SpeechModule, parallel
-from nemo_like.data import collection
+from nemo_like.data import index
 from nemo_like.data.cuts import leaves, training_texts
+from nemo_like.data.index import StoredTable
 from nemo_like.data.sampler import RankLayout, SamplerState
 from nemo_like.data.sources import Source, register_source
-from nemo_like.data.table import StoredTable
 from tests.helpers import (
     make_rows,
     plain_data,
@@ -165,9 +165,9 @@ def test_a_budget_works_in_a_run_and_with_a_plain_trainer(train, model, sources,
 
 @pytest.fixture
 def always_index(monkeypatch):
-    monkeypatch.setattr(collection, "MAX_ROWS_IN_MEMORY", 0)
-    monkeypatch.setattr(collection, "_RECORDS_PER_CHUNK", 4)
-    monkeypatch.setattr(collection, "ROWS_PER_CHUNK", 7)
+    monkeypatch.setattr(index, "MAX_ROWS_IN_MEMORY", 0)
+    monkeypatch.setattr(index, "_RECORDS_PER_CHUNK", 4)
+    monkeypatch.setattr(index, "ROWS_PER_CHUNK", 7)
 
 
 def test_an_indexed_corpus_trains_as_one_in_memory(train, tmp_path, request):
@@ -202,7 +202,7 @@ def test_an_index_is_reused_until_its_manifest_or_audio_changes(
     assert isinstance(first.collection.parts[0].table, StoredTable) and len(first.skipped) == 1
     assert pickle.loads(pickle.dumps(first.reader()))[3] == first[3]
     with monkeypatch.context() as patch:
-        patch.setattr(collection, "map_in_order", None), patch.setattr(type(first), "screen", None)
+        patch.setattr(index, "map_in_order", None), patch.setattr(type(first), "screen", None)
         assert rows().survey.digests == first.survey.digests
     (tmp_path / "away.wav").rename(tmp_path / "1.wav")
     assert not rows().skipped

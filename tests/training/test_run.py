@@ -186,7 +186,7 @@ def test_bad_rows_are_skipped_counted_and_named(train, tmp_path, caplog):
 @pytest.mark.parametrize("found_while_training", [False, True])
 def test_over_a_tenth_unusable_stops_the_run(train, manifest, tmp_path, found_while_training, monkeypatch):
     if found_while_training:
-        monkeypatch.setattr("nemo_like.training.corpus._MAX_SECONDS_DECODED_AHEAD", 0)
+        monkeypatch.setattr("nemo_like.data.corpus._MAX_SECONDS_DECODED_AHEAD", 0)
     for index in range(3):
         path = write_wav(tmp_path / f"{index}.wav", sound(1) * float("nan"))
         if not found_while_training:

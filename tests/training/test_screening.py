@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from lhotse import CutSet
 
 import nemo_like
-from nemo_like.data.collection import Collection
+from nemo_like.data.cuts import Row
+from nemo_like.data.index import Collection
 from nemo_like.data.loading import load_audio
 from nemo_like.data.overlap import AudioIndex
-from nemo_like.data.rows import Row
 from nemo_like.data.sources import read_rows
 from nemo_like.viewer.launch import open_corpora
 from tests.helpers import DEMO, RATE, make_rows, plain_data, read_jsonl, sound, write_rows, write_wav
@@ -53,7 +53,7 @@ def test_a_duration_that_cuts_off_speech_is_an_error_only_if_the_text_covers_it(
 @pytest.mark.parametrize("is_large", [False, True])
 def test_training_skips_the_rows_that_check_calls_errors(is_large, dictation, train, tmp_path, monkeypatch):
     if is_large:
-        monkeypatch.setattr("nemo_like.training.corpus._MAX_SECONDS_DECODED_AHEAD", 0)
+        monkeypatch.setattr("nemo_like.data.corpus._MAX_SECONDS_DECODED_AHEAD", 0)
     write_wav(tmp_path / "silent.wav", np.zeros(RATE))
     (tmp_path / "cut.wav").write_bytes(write_wav(tmp_path / "cut.wav", sound(2)).read_bytes()[:60_000])
     bad = [row("silent.wav"), row("0.wav", "abcdefghij" * 3), row("talk.wav", ""), row("cut.wav")]
@@ -158,7 +158,7 @@ def test_clips_that_were_padded_with_silence_are_not_taken_for_copies(tmp_path):
 
 
 def test_an_index_sees_any_file_that_is_replaced(tmp_path, monkeypatch):
-    monkeypatch.setattr("nemo_like.data.collection.MAX_ROWS_IN_MEMORY", 0)
+    monkeypatch.setattr("nemo_like.data.index.MAX_ROWS_IN_MEMORY", 0)
     manifest = write_rows(tmp_path / "train.jsonl", make_rows(tmp_path, 5))
 
     def durations():

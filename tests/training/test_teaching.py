@@ -10,7 +10,7 @@ from lhotse import CutSet, Recording
 
 import nemo_like
 from nemo_like import InputError, SpeechModule
-from nemo_like.data.split import hold_out
+from nemo_like.data.overlap import hold_out
 from nemo_like.decoding.search import Hypothesis
 from nemo_like.training import report as reporting
 from nemo_like.training.teaching import plans, teacher

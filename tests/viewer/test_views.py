@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_like.data.augmentation import Augmentation
+from nemo_like.data.augment import Augmentation
 from nemo_like.data.sources import read_rows
 from nemo_like.logging import printable
 from nemo_like.viewer import pictures, row_view, training_view

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
 
 ERRORS = (
     *("bad_row", "missing_audio", "empty_audio", "unreadable_audio", "cut_off_audio", "silent_audio"),

@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nemo_like.data.cuts import WHERE_FIELD
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import WHERE_FIELD, Row
 from nemo_like.files import staged_file, to_json
 from nemo_like.overwriting import Outputs
 

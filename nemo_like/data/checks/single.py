@@ -11,13 +11,18 @@ from lhotse.cut import Cut
 from lhotse.cut.data import DataCut
 
 from nemo_like.audio.truncation import why_cut_off
-from nemo_like.data import members
 from nemo_like.data.checks.findings import ERRORS, Fault, Finding, finding
 from nemo_like.data.checks.sound import SILENCE, Sound, measure
 from nemo_like.data.checks.transcripts import text_faults, text_runs_on
-from nemo_like.data.cuts import audio_sources, custom_fields, is_tokenized, leaves, text_of
-from nemo_like.data.loading import load_audio
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import (
+    Row,
+    audio_sources,
+    custom_fields,
+    is_tokenized,
+    leaves,
+    text_of,
+)
+from nemo_like.data.loading import load_audio, open_audio
 from nemo_like.data.sources.columns import fold_names
 from nemo_like.data.sources.lhotse_cuts import is_cut
 from nemo_like.data.sources.paths import exists
@@ -46,7 +51,7 @@ def _cut_off(audio: str | bytes) -> str | None:
         if isinstance(audio, bytes):
             return why_cut_off(io.BytesIO(audio), seconds)
         with (
-            members.opened(audio) as opened,
+            open_audio(audio) as opened,
             opened.open("rb") if isinstance(opened, Path) else opened as file,
         ):
             return why_cut_off(file, seconds)

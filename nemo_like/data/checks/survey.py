@@ -10,7 +10,7 @@ from nemo_like.data.checks.findings import KINDS, Finding, audio_name
 from nemo_like.data.checks.single import Examined
 from nemo_like.data.checks.writing import Writing
 from nemo_like.data.cuts import slots_of, text_of
-from nemo_like.data.identity import identity_of
+from nemo_like.data.overlap import identity_of
 from nemo_like.logging import counted
 from nemo_like.text.languages import language_code
 

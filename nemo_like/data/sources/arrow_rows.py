@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import soundfile
 
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
 from nemo_like.data.sources.base import Source
 from nemo_like.data.sources.columns import (
     TIME_FIELDS,

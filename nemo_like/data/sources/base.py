@@ -12,9 +12,7 @@ from typing import Any
 from lhotse import CutSet
 
 from nemo_like.data.codec_rows import has_tokens, token_recording
-from nemo_like.data.cuts import WHERE_FIELD, with_fields
-from nemo_like.data.members import file_of
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import WHERE_FIELD, Row, file_of, with_fields
 from nemo_like.data.sources.columns import fold_names, standard_fields
 from nemo_like.data.sources.paths import contents, exists, find_file, stamps, walk
 from nemo_like.data.sources.probing import recording_of

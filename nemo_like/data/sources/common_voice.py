@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from nemo_like.data.identity import hashed, sentence_hash
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
+from nemo_like.data.overlap import hashed, sentence_hash
 from nemo_like.data.sources.paths import named, parts_of
 from nemo_like.data.sources.splits import ALL
 from nemo_like.data.sources.tables import Table

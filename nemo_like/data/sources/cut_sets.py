@@ -7,9 +7,7 @@ from typing import Any
 
 from lhotse.lazy import LazyInfiniteApproximateMultiplexer, LazyRepeater
 
-from nemo_like.data.cuts import audio_sources, where_is
-from nemo_like.data.members import file_of
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row, audio_sources, file_of, where_is
 from nemo_like.data.sources.base import Source
 from nemo_like.errors import InputError
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
 from nemo_like.data.sources.texts import SNIFFED
 from nemo_like.errors import InputError, first_line
 from nemo_like.files import MAX_TEXT_CHARS, NOT_UNICODE, is_unicode, numbered_lines, open_text

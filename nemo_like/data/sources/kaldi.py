@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from nemo_like.data.members import member_source
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row, member_source
 from nemo_like.data.sources.base import Source
 from nemo_like.data.sources.commands import command_audio, decoded_file
 from nemo_like.data.sources.paths import audio_folders, exists, find_file, named, recipe_folders

@@ -9,10 +9,8 @@ from typing import Any
 from lhotse.cut import Cut
 from lhotse.cut.set import deserialize_cut
 
-from nemo_like.data.cuts import audio_sources, text_of
+from nemo_like.data.cuts import Row, audio_sources, file_of, text_of
 from nemo_like.data.loading import refuse_unless_stored, require_audio
-from nemo_like.data.members import file_of
-from nemo_like.data.rows import Row
 from nemo_like.data.sources.commands import command_audio, decoded_file
 from nemo_like.data.sources.paths import find_file
 from nemo_like.data.sources.probing import probe

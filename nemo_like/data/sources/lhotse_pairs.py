@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
 from nemo_like.data.sources import lhotse_cuts
 from nemo_like.data.sources.base import Source
 from nemo_like.data.sources.json_rows import first_fields, json_rows

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from lhotse import SupervisionSegment
 
-from nemo_like.data.cuts import text_of
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row, text_of
 from nemo_like.data.sources.base import Source
 from nemo_like.data.sources.paths import composed, exists, is_media, walk
 from nemo_like.data.sources.splits import folder_split

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
 from nemo_like.data.sources.columns import could_be
 from nemo_like.data.sources.delimited import TableFile, cells_of, find_layout
 from nemo_like.data.sources.json_rows import first_fields

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
 from nemo_like.data.sources.base import Source
 from nemo_like.data.sources.paths import expand
 from nemo_like.data.sources.spec import SourceSpec, parse_source

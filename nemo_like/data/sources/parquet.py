@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
 from nemo_like.data.sources.arrow_rows import ROWS_AT_ONCE, arrow_records, hub_package
 from nemo_like.data.sources.base import Source
 from nemo_like.data.sources.paths import expand, is_media, natural_order, walk

@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 
 from nemo_like.audio.io import MEDIA_SUFFIXES
-from nemo_like.data.members import file_of
+from nemo_like.data.cuts import file_of
 from nemo_like.errors import InputError
 from nemo_like.files import stamp
 

@@ -11,7 +11,8 @@ from typing import Any
 from lhotse import AudioSource, Recording
 
 from nemo_like.audio.io import AudioInfo, probe_audio
-from nemo_like.data import members
+from nemo_like.data.cuts import file_of
+from nemo_like.data.loading import open_audio, renamed
 from nemo_like.errors import InputError, first_line
 from nemo_like.files import cache_folder, stamp
 from nemo_like.logging import notice
@@ -74,7 +75,7 @@ _cache = _Cache()
 
 
 def _measure(source: str) -> AudioInfo:
-    with members.opened(source) as opened:
+    with open_audio(source) as opened:
         return probe_audio(opened)
 
 
@@ -94,7 +95,7 @@ def _measure_once(source: str, version: object, is_cached: bool) -> AudioInfo:
 
 def probe(source: str, *, has_duration: bool = False) -> AudioInfo:
     """`source` is an absolute path, or a member of the file there."""
-    if (current := stamp(members.file_of(source))) is None:
+    if (current := stamp(file_of(source))) is None:
         return _measure(source)  # It explains the failure.
     is_cached = not (has_duration and source.lower().endswith(_QUICK_SUFFIXES))
     return _measure_once(source, current, is_cached)
@@ -106,7 +107,7 @@ def _measure_bytes(audio: bytes) -> tuple[str, AudioInfo]:
     try:
         return f"memory-{hashlib.blake2b(audio, digest_size=12).hexdigest()}", probe_audio(io.BytesIO(audio))
     except InputError as error:
-        raise InputError(members.renamed(str(error), "its audio"), kind=error.kind) from None
+        raise InputError(renamed(str(error), "its audio"), kind=error.kind) from None
 
 
 def recording_of(audio: str | bytes, *, has_duration: bool = False) -> Recording:

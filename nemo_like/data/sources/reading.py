@@ -8,11 +8,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row, audio_files
 from nemo_like.data.sources.base import Source
 from nemo_like.data.sources.media_files import MediaFiles
 from nemo_like.data.sources.registry import open_source
 from nemo_like.data.sources.spec import Data, SourceSpec
+from nemo_like.files import PathLike
 from nemo_like.logging import Progress
 
 Item = TypeVar("Item")
@@ -73,3 +74,13 @@ def read_rows(data: Data, *, with_text: bool, for_training: bool = False) -> lis
 def read_media(paths: Sequence[Path], *, with_text: bool = False, label: str = "files") -> list[Row]:
     source = MediaFiles(SourceSpec("."), with_text=with_text)
     return _resolved(source, list(source.records_of(paths)), label)
+
+
+def source_files(source: Source, rows: Iterable[Row] | None = None) -> Iterator[PathLike]:
+    """Without `rows`, they are read from the source."""
+    yield from (path for path in (source.spec.path, source.spec.codec) if isinstance(path, str | os.PathLike))
+    yield from source.files()
+    if rows is None:
+        # A sequential source's audio is in its shards.
+        rows = () if source.is_sequential else in_threads(source.resolve, all_records(source))
+    yield from (path for row in rows for path in audio_files(row))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
 from nemo_like.data.sources import lhotse_cuts
 from nemo_like.data.sources.archives import is_compressed, members_of
 from nemo_like.data.sources.base import Source

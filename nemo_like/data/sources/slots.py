@@ -4,8 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from nemo_like.data.cuts import slots_of, with_fields
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row, slots_of, with_fields
 from nemo_like.data.sources.lhotse_cuts import is_cut
 
 

@@ -7,7 +7,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
 
 
 class Spool:

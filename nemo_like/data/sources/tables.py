@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row
 from nemo_like.data.sources.base import Source
 from nemo_like.data.sources.columns import (
     TIME_FIELDS,

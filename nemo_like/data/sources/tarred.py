@@ -8,8 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nemo_like.data.members import file_of
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row, file_of
 from nemo_like.data.sources.archives import is_compressed, is_tar, members_of
 from nemo_like.data.sources.base import Source
 from nemo_like.data.sources.columns import fold_names

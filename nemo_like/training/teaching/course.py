@@ -9,9 +9,8 @@ import torch
 from lhotse import CutSet
 from lhotse.cut import Cut
 
-from nemo_like.data.collection import Collection
-from nemo_like.data.cuts import with_fields
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import Row, with_fields
+from nemo_like.data.index import Collection
 from nemo_like.errors import InputError, Problem
 from nemo_like.logging import is_first_process, notice, warn
 from nemo_like.model import Model

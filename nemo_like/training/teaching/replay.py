@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.data.collection import Collection
+from nemo_like.data.index import Collection
 from nemo_like.data.sampler import BucketedBatches
 from nemo_like.logging import warn
 from nemo_like.nn.encoder import Encoder

@@ -14,11 +14,19 @@ import torch
 from lhotse.cut import Cut
 from torch import Tensor
 
-from nemo_like.data.cuts import composed, in_time_order, is_tokenized, slots_of, text_of, with_styled_texts
+from nemo_like.data.corpus import Corpus
+from nemo_like.data.cuts import (
+    Row,
+    composed,
+    in_time_order,
+    is_tokenized,
+    slots_of,
+    text_of,
+    with_styled_texts,
+)
 from nemo_like.data.dataset import collate, tokenize
 from nemo_like.data.loading import load_each
 from nemo_like.data.overlap import digest_audio
-from nemo_like.data.rows import Row
 from nemo_like.decoding.search import search
 from nemo_like.files import require_version, to_json, write_lines
 from nemo_like.formats.weights import reading
@@ -31,7 +39,6 @@ from nemo_like.nn.sampled_window import cheapest_like
 from nemo_like.parallel import chunked
 from nemo_like.text.protocols import TIMED_SLOT, Slots, Tokenizer
 from nemo_like.text.style import bare_words, casings, has_case, is_bare, is_bare_corpus
-from nemo_like.training.corpus import Corpus
 from nemo_like.training.teaching.store import LabelStore
 
 STYLES = ("auto", "as_written", "model")

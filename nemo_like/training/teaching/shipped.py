@@ -4,8 +4,7 @@ from pathlib import Path
 
 from lhotse import CutSet
 
-from nemo_like.data.cuts import WHERE_FIELD, slots_of, with_fields
-from nemo_like.data.rows import Row
+from nemo_like.data.cuts import WHERE_FIELD, Row, slots_of, with_fields
 from nemo_like.data.sources import read_rows
 from nemo_like.data.sources.slots import with_slots
 from nemo_like.errors import InputError

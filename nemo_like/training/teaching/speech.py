@@ -9,18 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from lhotse.cut import Cut
 
-from nemo_like.data.caching import digest_of
-from nemo_like.data.collection import Collection
-from nemo_like.data.cuts import TOKEN_FIELDS, WHERE_FIELD, slots_of, text_of, with_fields, without_text
-from nemo_like.data.overlap import AudioIndex, digest_audio
-from nemo_like.data.rows import Row
+from nemo_like.data.cache import digest_of
+from nemo_like.data.corpus import content_of
+from nemo_like.data.cuts import TOKEN_FIELDS, WHERE_FIELD, Row, slots_of, text_of, with_fields, without_text
+from nemo_like.data.index import Collection
+from nemo_like.data.overlap import AudioIndex, digest_audio, hold_out
 from nemo_like.data.screening import require_decodable
-from nemo_like.data.split import hold_out
 from nemo_like.errors import InputError, Problem
 from nemo_like.logging import clock, notice
 from nemo_like.model import Model
 from nemo_like.text.protocols import Slots
-from nemo_like.training.survey import content_of
 
 
 class Span(NamedTuple):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from nemo_like.data.caching import cached_folder, digest_of
+from nemo_like.data.cache import cached_folder, digest_of
 from nemo_like.files import staged_folder
 from nemo_like.model import Model
 
