@@ -10,7 +10,7 @@ import nemo_like
 from nemo_like import cores
 from nemo_like.cli import main
 from nemo_like.cli.allocator import keep_freed_memory
-from nemo_like.training.teaching import shipped
+from nemo_like.training.distill import replay
 from tests.helpers import (
     PLAIN_TRAINING,
     SHIPPED,
@@ -41,7 +41,7 @@ def little_shipped_speech(tmp_path_factory):
         rows = read_jsonl(SHIPPED / name)[::step]
         write_rows(folder / name, [r | {"audio_filepath": str(SHIPPED / r["audio_filepath"])} for r in rows])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shipped, "FOLDER", folder)
+        patch.setattr(replay, "SHIPPED_FOLDER", folder)
         yield
 
 

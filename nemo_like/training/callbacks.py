@@ -19,7 +19,7 @@ from nemo_like.data.streaming import SequentialFeed
 from nemo_like.errors import InputError
 from nemo_like.logging import counted, notice
 from nemo_like.training import defaults, ranks
-from nemo_like.training.best import KeepBest
+from nemo_like.training.checkpoint import BestModelCheckpoint
 from nemo_like.training.config import Settings
 from nemo_like.training.datamodule import SpeechDataModule
 
@@ -159,7 +159,11 @@ class Steering(Callback):
     schedule: Schedule
 
     def __init__(
-        self, settings: Settings, data: SpeechDataModule, keeper: KeepBest, save: Callable[[Trainer], None]
+        self,
+        settings: Settings,
+        data: SpeechDataModule,
+        keeper: BestModelCheckpoint,
+        save: Callable[[Trainer], None],
     ) -> None:
         self._every_n_steps, self._patience = settings.checkpoint.every_n_steps, settings.validation.patience
         self._seconds_between_saves = 60 * (settings.checkpoint.every_minutes or math.inf)

@@ -27,12 +27,11 @@ from nemo_like.parallel import chunked
 from nemo_like.text.languages import resolve_language
 from nemo_like.text.splitting import TokenSplitter
 from nemo_like.training import defaults, ranks
-from nemo_like.training.teaching.batches import TaughtBatches
-from nemo_like.training.teaching.lessons import Lessons
-from nemo_like.training.teaching.replay import SHIPPED, Replay, is_users_own, own_replay, shipped_replay
-from nemo_like.training.teaching.restyling import STYLES, Restyling
-from nemo_like.training.teaching.speech import Speech
-from nemo_like.training.teaching.store import LabelStore
+from nemo_like.training.distill.dataset import DistillationDataset
+from nemo_like.training.distill.labels import LabelStore, PseudoLabels
+from nemo_like.training.distill.replay import SHIPPED, Replay, is_users_own, own_replay, shipped_replay
+from nemo_like.training.distill.restyle import STYLES, Restyler
+from nemo_like.training.distill.speech import UnlabelledSpeech
 
 
 class SpeechDataModule(LightningDataModule):
@@ -136,14 +135,14 @@ class SpeechDataModule(LightningDataModule):
             )
 
         # A student's run sets this: the lessons that the training rows stand for.
-        self.distilled: Lessons | None = None
+        self.distilled: PseudoLabels | None = None
         store = LabelStore(model, model.device)
         self.restyle(style, store)
         self.replay: Replay | None = None
         if is_users_own(replay):
             rows = Collection.open("data.replay", replay, codec, needs_text=False)
             assumed = None if model.prompt.language_probe else self.language
-            speech = Speech(rows, model, assumed, max_hours=defaults.TEACHER_HOURS, seed=seed)
+            speech = UnlabelledSpeech(rows, model, assumed, max_hours=defaults.TEACHER_HOURS, seed=seed)
             self.replay = own_replay(store, speech, replay_ratio, seed)
         elif replay == SHIPPED:
             self.replay = shipped_replay(
@@ -159,9 +158,9 @@ class SpeechDataModule(LightningDataModule):
 
     def restyle(self, style: str, store: LabelStore) -> None:
         """Settles how the text is written for training, and so for the validation loss."""
-        self.train_style = self._val_style = Restyling(self.train_corpus, style, store)
+        self.train_style = self._val_style = Restyler(self.train_corpus, style, store)
         if self.val_corpus is not self.train_corpus:
-            self._val_style = Restyling(self.val_corpus, style if self.train_style else "as_written", store)
+            self._val_style = Restyler(self.val_corpus, style if self.train_style else "as_written", store)
         if self.train_style:
             why = "" if style == "model" else "has no case or punctuation, so it "
             example = f' ("{text}")' if (text := self.train_style.example()) else ""
@@ -266,7 +265,7 @@ class SpeechDataModule(LightningDataModule):
             profile=self.profile,
         )
         if self.distilled is not None or self.replay is not None:
-            batches = TaughtBatches(batches, self._model, *self._size, self.distilled, self.replay)
+            batches = DistillationDataset(batches, self._model, *self._size, self.distilled, self.replay)
         return self._loader(batches, deal, length)
 
     def _scored_batches(self, corpus: Corpus, numbers: np.ndarray) -> list[list[int]]:

@@ -24,8 +24,8 @@ from nemo_like.nn.layers import length_mask
 from nemo_like.nn.sampled_window import SAMPLED, can_sample, windows_of
 from nemo_like.nn.spec_augment import SpecAugment
 from nemo_like.training import ranks
+from nemo_like.training.distill.dataset import SoftTargetBatch
 from nemo_like.training.parallelize import whole
-from nemo_like.training.teaching.batches import LessonBatch
 from nemo_like.training.validation import choosing_precision
 
 # Of the clips in a sampled window: those padded as faster-whisper pads them.
@@ -67,7 +67,9 @@ def why_rows_are_too_long(model: Model, batch: PromptedAudioToTextMiniBatch) -> 
     return [why_too_long(model, samples / SAMPLE_RATE, tokens) for samples, tokens in lengths]
 
 
-def _lesson_loss(network: nn.Module, batch: LessonBatch, window: str, augment: SpecAugment | None) -> Summed:
+def _lesson_loss(
+    network: nn.Module, batch: SoftTargetBatch, window: str, augment: SpecAugment | None
+) -> Summed:
     audio, audio_lens, tokens, is_target, is_blank, *targets = batch
     loss = network(
         audio, audio_lens, tokens, is_target, window, augment, 0.0, is_blank, SoftTargets(*targets)

@@ -28,10 +28,10 @@ from nemo_like.training.build_model import (
 from nemo_like.training.compose import TARGET, partial_of
 from nemo_like.training.config import Settings
 from nemo_like.training.datamodule import SpeechDataModule
+from nemo_like.training.distill.course import Distillation
 from nemo_like.training.identity import identify
 from nemo_like.training.lora import LoraOptions
 from nemo_like.training.module import SpeechModule
-from nemo_like.training.teaching.course import Course
 
 
 def _default_language(settings: Settings) -> str | None:
@@ -90,7 +90,7 @@ def _build_data(
     rows: Collection | None,
     val: Collection | None,
     tested: Collection | None,
-    course: Course,
+    course: Distillation,
 ) -> SpeechDataModule:
     options: dict[str, Any] = dataclasses.asdict(settings.data)
     # The run does its labelling last, once all else has been checked.
@@ -118,7 +118,7 @@ class Prepared:
     module: SpeechModule
     data: SpeechDataModule
     test: Corpus | None
-    course: Course
+    course: Distillation
     identity: dict[str, Any]
 
     def starting_model(self) -> Model:
@@ -154,7 +154,7 @@ def prepare(settings: Settings, device: torch.device, labels: Path | None, *, is
     tested = open_sources("test")
     model = _starting_model(settings, rows)
     module = _build_module(model, settings)
-    course = Course(settings, model, device, labels, open_sources)
+    course = Distillation(settings, model, device, labels, open_sources)
     if tested is not None:
         course.refuse_overlap(tested, "data.test")
     data = _build_data(model, settings, rows, val, tested, course)

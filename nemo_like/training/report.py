@@ -1,14 +1,25 @@
 """report.json, and the before-and-after table that ends a run."""
 
+import dataclasses
 import heapq
+import json
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from nemo_like.formats import peft
+from nemo_like.formats.models import load_model
 from nemo_like.logging import counted
+from nemo_like.model import Model
 from nemo_like.text.scoring import Utterance, count_errors, words_of
-from nemo_like.training.keeping import listed_losses
+from nemo_like.training.blend import Candidate, Choice, Examiner, without_warnings
+from nemo_like.training.checkpoint import BestModelCheckpoint, save
+from nemo_like.training.preparation import Prepared
+from nemo_like.training.retention import Kept, is_clearly_worse, listed_losses
+from nemo_like.training.run_folder import RunFolder
 from nemo_like.training.validation import merit
 
 FORMAT_VERSION = 1
@@ -197,3 +208,118 @@ def next_command(report: dict[str, Any], out: Path) -> str:
         flags += [_FLAGS[name], value] if name in _FLAGS else ["--slot", f"{name}={value}"]
     folder = f"./{out}" if str(out).startswith("-") else str(out)
     return shlex.join(["nemo-like", "transcribe", folder, "YOUR_AUDIO", *flags])
+
+
+def _save(
+    run: Prepared, keeper: BestModelCheckpoint, folder: RunFolder, chosen: Candidate, model: Model
+) -> Model:
+    """Returns the model as it now lies in the folder."""
+    assert keeper.best is not None
+    if (chosen.step, chosen.share) != (keeper.best.scores["step"], 1):
+        save(model, folder.model)
+        model = load_model(folder.model)
+    if run.module.lora is not None and chosen.step:
+        adapter = peft.read_adapter(keeper.path(chosen.step), model)[0].blended(chosen.share, model)
+        save(model, folder.adapter, dataclasses.replace(adapter, base=str(run.module.model.origin)))
+    return model
+
+
+def _general(examiner: Examiner, model: Model, kept: Kept, normalizer: str) -> dict[str, Any]:
+    """The report's figures for speech that was not trained on. `general` is the user's, if there is any."""
+    entries = {name: kept.entries.get(name) for name in ("synthetic", "other_languages", "joined")}
+    general, worse_at = kept.entries.get("held_out_replay"), list(kept.losses)
+    if (given := examiner.general()) is not None:
+        after = given.after(model)
+        general = given.entry(after)
+        if given.measure == "wer" and is_clearly_worse(given.before.utterances, after.utterances, normalizer):
+            worse_at.append("general")
+    own, synthetic = general and general | {"is_synthetic": False}, entries["synthetic"]
+    return entries | {
+        "general": own or (synthetic and synthetic | {"is_synthetic": True}),
+        "worse_at": worse_at,
+    }
+
+
+def finish(
+    run: Prepared, keeper: BestModelCheckpoint, folder: RunFolder, device: torch.device
+) -> dict[str, Any]:
+    """Finishes the model, and returns the parts of the report that need it to be decoded again."""
+    settings, examiner = run.settings, Examiner(run, device)
+    found: dict[str, Any] = {}
+    if settings.checkpoint.average:
+        average, steps = keeper.average(run.module.model)
+        found["average"] = examiner.validate(average, "Validating the average").scores | {"steps": steps}
+    with without_warnings():
+        choice = Choice(run, examiner, keeper, folder)
+    chosen, kept = choice.make()
+    model = examiner.placed(_save(run, keeper, folder, chosen, choice.model(chosen.step, chosen.share)))
+    found |= {"before": choice.first.validation, "after": chosen.validation}
+    if settings.model.blend != 1 and chosen.step:
+        found["blend"] = {"share": chosen.share, "tried": list(choice.tried.values())}
+    found |= _general(examiner, model, kept, settings.validation.normalizer)
+    if settings.model.pretrained is None:  # It had nothing to lose.
+        found["worse_at"] = []
+    if "rtfx" in (found["general"] or {}).get("after", {}):
+        rates = {moment: found["general"][moment]["rtfx"] for moment in ("before", "after")}
+        found["speed"] = {"ratio": round(rates["after"] / rates["before"], 2), **rates}
+    compared = (choice.first.utterances, chosen.utterances)
+    if run.test is not None:
+        with without_warnings():
+            old = examiner.score(examiner.start, run.test, run.test.usable, "Testing the starting model")
+        new = examiner.score(model, run.test, run.test.usable, "Testing the best model")
+        found["test"], compared = (
+            {"before": old.scores, "after": new.scores},
+            (old.utterances, new.utterances),
+        )
+        run.test.skipped |= {problem.where: problem for problem in new.problems}
+    return found | {"examples": corrected_examples(*compared, settings.validation.normalizer)}
+
+
+_MEASURED = ("test", "joined", "general", "synthetic", "other_languages", "blend", "speed")
+
+
+def conclude(
+    run: Prepared, keeper: BestModelCheckpoint, folder: RunFolder, device: torch.device | None
+) -> dict[str, Any]:
+    """With no `device` nothing more is scored: that is for the first rank alone."""
+    first, best, history, data = keeper.first, keeper.best, keeper.history, run.data
+    assert first is not None and best is not None
+    found = {} if device is None else finish(run, keeper, folder, device)
+    metric, is_taught = run.module.metric, run.settings.teacher.labels_train
+    kept = found.get("after", best.scores)
+    skipped = {setting: list(problems) for setting, problems in run.course.problems.items()}
+    for corpus in dict.fromkeys(filter(None, (data.train_corpus, data.val_corpus, run.test))):
+        skipped.setdefault(corpus.setting, []).extend((corpus.skipped_elsewhere | corpus.skipped).values())
+    seconds = None if data.batching.is_sequential else round(float(data.batching.durations.sum()), 1)
+    return {
+        "format_version": FORMAT_VERSION,
+        "pretrained": run.settings.model.pretrained,
+        "language": data.language,
+        "main_prompt": json.loads(data.train_corpus.survey.facts.prompts.most_common(1)[0][0]),
+        "metric": metric,
+        "verdict": "taught" if is_taught else verdict(history, metric),
+        "steps": history[-1]["step"],
+        "best_step": kept["step"],
+        "window": kept["window"],
+        "num_train_rows": None if data.batching.is_sequential else len(data.train_rows),
+        "num_val_rows": len(data.val_rows),
+        "held_out_by": data.held_out_by,
+        "validation": {
+            "before": found.get("before", first.scores),
+            "after": kept,
+            "last": history[-1],
+            "average": found.get("average"),
+        },
+        **{key: found.get(key) for key in _MEASURED},
+        "worse_at": found.get("worse_at", []),
+        "is_restyled": bool(data.train_style),
+        "num_parameters": run.module.model.num_parameters,
+        "num_trained_parameters": run.module.num_trained_parameters,
+        "train_seconds": run.course.student_seconds() or seconds,
+        "replay_seconds": data.replay and data.replay.speech.seconds,
+        "has_adapter": run.module.lora is not None and bool(kept["step"]),
+        "history": [{key: scores[key] for key in HISTORY_KEYS if key in scores} for scores in history],
+        "examples": found.get("examples", []),
+        "filtered": data.train_corpus.filtered,
+        "skipped": {setting: [*map(dataclasses.asdict, problems)] for setting, problems in skipped.items()},
+    }

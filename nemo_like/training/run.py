@@ -19,8 +19,8 @@ from nemo_like.files import read_json, require_version, write_json
 from nemo_like.logging import clock, counted, is_first_process, notice, printable
 from nemo_like.training import defaults, ranks
 from nemo_like.training import report as reporting
-from nemo_like.training.best import KeepBest
 from nemo_like.training.callbacks import Schedule, Steering, epoch_limit, length_of, seconds_of
+from nemo_like.training.checkpoint import BestModelCheckpoint
 from nemo_like.training.compose import (
     Command,
     Overrides,
@@ -30,15 +30,13 @@ from nemo_like.training.compose import (
     make_callbacks,
     make_loggers,
 )
-from nemo_like.training.conclusion import conclude
 from nemo_like.training.config import Settings
-from nemo_like.training.folder import RunFolder
 from nemo_like.training.identity import LENGTH_SETTINGS, differences, inherited_settings, is_same_run
-from nemo_like.training.lock import RunLock
+from nemo_like.training.loggers import ThroughputMonitor, Tracker, require_logger
 from nemo_like.training.memory import MemoryProbe
-from nemo_like.training.meters import Meters
 from nemo_like.training.preparation import Prepared, prepare
-from nemo_like.training.tracking import Tracker, require_logger
+from nemo_like.training.report import conclude
+from nemo_like.training.run_folder import RunFolder, RunLock
 from nemo_like.training.trainer import build_trainer, fill_defaults, lightning_session
 
 
@@ -134,7 +132,7 @@ class _Run:
         self.pace = self._first_pace()
         self.lock = RunLock(folder.path)
         checkpoint = self.settings.checkpoint
-        self.keeper = KeepBest(
+        self.keeper = BestModelCheckpoint(
             folder,
             self.module.metric,
             checkpoint.keep_best,
@@ -143,7 +141,7 @@ class _Run:
             normalizer=self.settings.validation.normalizer,
         )
         shows = self.options.get("enable_progress_bar", True)
-        self.meters = Meters(self.module, self.data, self._log, shows=shows)
+        self.meters = ThroughputMonitor(self.module, self.data, self._log, shows=shows)
         self.tracker = Tracker(self.settings.logger, self.module, self.data, folder.path)
         self.steering = Steering(self.settings, self.data, self.keeper, self._save)
         self.feed = self._plan()
@@ -216,10 +214,8 @@ class _Run:
             shares = (f"{part.name} {share:.1%}" for part, share in zip(parts, batching.shares, strict=True))
             notice(f"Shares of the rows drawn: {', '.join(shares)}.")
         if data.replay is not None:
-            seconds = sum(lesson.seconds for lesson in data.replay.lessons)
-            notice(
-                f"Replaying {counted(len(data.replay.lessons), 'example')} ({clock(seconds)}) beside them."
-            )
+            seconds = sum(example.seconds for example in data.replay.labels)
+            notice(f"Replaying {counted(len(data.replay.labels), 'example')} ({clock(seconds)}) beside them.")
         trained = self.module.num_trained_parameters
         if trained != model.num_parameters:
             notice(f"Training {trained:,} parameters, {trained / model.num_parameters:.1%} of the model's.")

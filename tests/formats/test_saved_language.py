@@ -8,7 +8,7 @@ import transformers
 import nemo_like
 from nemo_like import InputError
 from nemo_like.data.cuts import slots_of
-from nemo_like.training.teaching import shipped
+from nemo_like.training.distill.replay import shipped_test_rows
 from tests.formats.test_models import write_adapter
 from tests.helpers import PLAIN_TRAINING, RATE, make_rows, sound, write_rows
 
@@ -150,5 +150,5 @@ def test_a_model_that_translates_still_aligns_the_spoken_words(saved_with, tmp_p
 
 def test_the_shipped_speech_is_scored_as_transcripts(saved_with):
     model = nemo_like.load(saved_with({"task": "translate"}))
-    slots = [model.prompt.resolve(slots_of(row.cut)) for row in shipped.scored_rows(model)]
+    slots = [model.prompt.resolve(slots_of(row.cut)) for row in shipped_test_rows(model)]
     assert slots and all(one["target_lang"] == one["source_lang"] for one in slots)

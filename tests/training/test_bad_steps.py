@@ -7,7 +7,7 @@ from lightning.pytorch.plugins.precision import MixedPrecision
 
 import nemo_like
 from nemo_like import InputError, SpeechModule
-from nemo_like.training.checkpoints import is_finite
+from nemo_like.training.checkpoint import is_finite
 from tests.helpers import (
     SMALL_CANARY,
     plain_data,

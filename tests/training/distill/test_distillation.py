@@ -13,10 +13,10 @@ from nemo_like import InputError, SpeechModule
 from nemo_like.data.overlap import hold_out
 from nemo_like.decoding.search import Hypothesis
 from nemo_like.training import report as reporting
-from nemo_like.training.teaching import plans, teacher
-from nemo_like.training.teaching.lessons import Lesson, Lessons
-from nemo_like.training.teaching.replay import Replay
-from nemo_like.training.teaching.speech import Span, _clips_of
+from nemo_like.training.distill import teacher
+from nemo_like.training.distill.labels import Example, PseudoLabels
+from nemo_like.training.distill.replay import Replay
+from nemo_like.training.distill.speech import Span, _clips_of
 from tests.helpers import (
     RATE,
     assert_close,
@@ -47,8 +47,8 @@ def test_replay_keeps_what_plain_training_forgets_and_the_report_tells(
     adapt, taught, general, capsys, monkeypatch
 ):
     for share in ("_TIMED_SHARE", "_CONTEXT_SHARE", "_BLANK_SHARE", "_TRANSLATED_SHARE"):
-        monkeypatch.setattr(plans, share, 0)  # This teacher never learnt those, nor to go on after a word.
-    monkeypatch.setattr(plans, "_CLIPS_PER_LONG_WINDOW", 1)
+        monkeypatch.setattr(teacher, share, 0)  # This teacher never learnt those, nor to go on after a word.
+    monkeypatch.setattr(teacher, "_CLIPS_PER_LONG_WINDOW", 1)
     monkeypatch.setenv("NEMO_LIKE_CACHE", str(general.parent / "cache"))
     old = [f"data.general={taught.parent / 'old.jsonl'}", "trainer.max_steps=60", "model.blend=1"]
     old.append("trainer.val_check_interval=60")
@@ -69,7 +69,7 @@ def test_the_lessons_keep_times_context_and_silence_in_use(adapt, taught, genera
     (general / "broken.wav").write_bytes(b"RIFF")
     report = adapt(f"data.replay={general}", "trainer.max_steps=1", "model.blend=1")
     [folder], model = (tmp_path / "run/labels").iterdir(), nemo_like.load(taught)
-    lessons, token = Lessons(folder), model.tokenizer.token_id
+    lessons, token = PseudoLabels(folder), model.tokenizer.token_id
     timed = [one for one in lessons if token("<|notimestamps|>") not in one.tokens]
     assert timed and all(one.tokens[one.prompt_length] >= model.prompt.time_token(0) for one in timed)
     assert any(one.tokens[0] == token("<|startofprev|>") for one in lessons)
@@ -199,7 +199,7 @@ def test_loops_and_empty_texts_are_not_taught(adapt, general, monkeypatch):
 
 
 def test_replay_batches_count_their_padding(model):
-    lessons = [Lesson([], 1.5, tokens=[1, 2])] * 100
+    lessons = [Example([], 1.5, tokens=[1, 2])] * 100
     for window, num_rows in (("full", 2), ("fit", 30)):
         assert next(Replay(None, lessons, 0.5, 0).shapes(model.network.encoder, window, 120))[0] == num_rows
 
@@ -238,8 +238,10 @@ def test_clips_fit_the_window_and_the_budget_and_never_overlap(durations, budget
 def test_every_question_is_the_audio_that_its_spans_name(tiny, lengths, seed):
     model, generator = _loaded(tiny), np.random.default_rng(seed)
     rows = [generator.standard_normal(length, np.float32) for length in lengths]
-    heard = [plans.Heard(Span(n, 2.0, len(audio) / RATE), audio) for n, audio in enumerate(rows)]
-    for question in (q for plan in (plans.crops, plans.replay) for q in plan(heard, model, generator)):
+    heard = [teacher.LoadedClip(Span(n, 2.0, len(audio) / RATE), audio) for n, audio in enumerate(rows)]
+    for question in (
+        q for plan in (teacher.crop_requests, teacher.replay_requests) for q in plan(heard, model, generator)
+    ):
         assert 0 < len(question.audio) <= 30 * RATE
         pieces = [
             rows[row][round((offset - 2) * RATE) :][: round(duration * RATE)]

@@ -16,14 +16,14 @@ from nemo_like.data.sampler import BatchIndices
 from nemo_like.errors import InputError
 from nemo_like.logging import warn
 from nemo_like.model import Model
-from nemo_like.training.teaching.lessons import Lessons, target_mask
-from nemo_like.training.teaching.replay import Replay
+from nemo_like.training.distill.labels import PseudoLabels, target_mask
+from nemo_like.training.distill.replay import Replay
 
 # On the cut of a row that is itself a lesson: that lesson's number.
-LESSON_FIELD = "nemo_like_lesson"
+EXAMPLE_FIELD = "nemo_like_lesson"
 
 
-class LessonBatch(NamedTuple):
+class SoftTargetBatch(NamedTuple):
     audio: Tensor
     audio_lens: Tensor
     tokens: Tensor
@@ -34,34 +34,34 @@ class LessonBatch(NamedTuple):
     log_probs: Tensor
 
     @classmethod
-    def of(cls, lessons: Lessons, numbers: Sequence[int], audio: Tensor, audio_lens: Tensor) -> Self:
+    def of(cls, lessons: PseudoLabels, numbers: Sequence[int], audio: Tensor, audio_lens: Tensor) -> Self:
         chosen = [lessons[number] for number in numbers]
         is_blank_padded = torch.tensor([lesson.is_blank_padded for lesson in chosen])
         return cls(audio, audio_lens, *target_mask(chosen), is_blank_padded, *lessons.targets(numbers))
 
 
 @dataclass
-class TaughtBatch(SampledBatch):
+class DistillationBatch(SampledBatch):
     # The batch's own rows with the teacher's targets, which then replace their text.
-    distilled: LessonBatch | None = None
-    replayed: LessonBatch | None = None
+    distilled: SoftTargetBatch | None = None
+    replayed: SoftTargetBatch | None = None
     replay_weight: float = 1.0
 
     def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
         distilled, replayed = (
-            part and LessonBatch(*map(change, part)) for part in (self.distilled, self.replayed)
+            part and SoftTargetBatch(*map(change, part)) for part in (self.distilled, self.replayed)
         )
         return dataclasses.replace(super()._map_tensors(change), distilled=distilled, replayed=replayed)
 
 
-class TaughtBatches(Dataset):
+class DistillationDataset(Dataset):
     def __init__(
         self,
         batches: Dataset,
         model: Model,
         window: str,
         batch_duration: float,
-        distilled: Lessons | None,
+        distilled: PseudoLabels | None,
         replay: Replay | None,
     ) -> None:
         self._batches, self._distilled, self._replay = batches, distilled, replay
@@ -71,9 +71,9 @@ class TaughtBatches(Dataset):
         self._max_samples = model.network.encoder.max_samples
         self._warned: set[int] = set()
 
-    def _replayed(self, index: int) -> LessonBatch | None:
+    def _replayed(self, index: int) -> SoftTargetBatch | None:
         assert self._replay is not None and self._stream is not None
-        speech, lessons, audio = self._replay.speech, self._replay.lessons, {}
+        speech, lessons, audio = self._replay.speech, self._replay.labels, {}
         for number in self._stream[index]:
             try:
                 audio[number] = lessons[number].audio(speech)[: self._max_samples]
@@ -83,15 +83,15 @@ class TaughtBatches(Dataset):
                     warn(f"skipped {speech.where(lessons[number].spans[0])}: {error}")
         if not audio:
             return None
-        return LessonBatch.of(lessons, list(audio), *collate(list(audio.values()), 0.0, torch.float32))
+        return SoftTargetBatch.of(lessons, list(audio), *collate(list(audio.values()), 0.0, torch.float32))
 
-    def __getitem__(self, order: BatchIndices) -> TaughtBatch:
-        batch = TaughtBatch(**vars(self._batches[order]))
+    def __getitem__(self, order: BatchIndices) -> DistillationBatch:
+        batch = DistillationBatch(**vars(self._batches[order]))
         if not len(batch.audio):
             return batch
         if self._distilled is not None:
-            numbers = [custom_fields(cut)[LESSON_FIELD] for cut in batch.cuts or ()]
-            batch.distilled = LessonBatch.of(self._distilled, numbers, batch.audio, batch.audio_lens)
+            numbers = [custom_fields(cut)[EXAMPLE_FIELD] for cut in batch.cuts or ()]
+            batch.distilled = SoftTargetBatch.of(self._distilled, numbers, batch.audio, batch.audio_lens)
         if self._replay is not None:
             # A sequential source's batches have no place in one stream, so theirs are drawn at random.
             batch.replayed = self._replayed((order.seed or 0) if order.index is None else order.index)

@@ -39,7 +39,7 @@ from nemo_like.nn.sampled_window import cheapest_like
 from nemo_like.parallel import chunked
 from nemo_like.text.protocols import TIMED_SLOT, Slots, Tokenizer
 from nemo_like.text.style import bare_words, casings, has_case, is_bare, is_bare_corpus
-from nemo_like.training.teaching.store import LabelStore
+from nemo_like.training.distill.labels import LabelStore
 
 STYLES = ("auto", "as_written", "model")
 FORMAT_VERSION = 1
@@ -172,7 +172,7 @@ def restyled(model: Model, cuts: Sequence[Cut]) -> list[Texts]:
     return [found.get(place) for place in range(len(cuts))]
 
 
-class Restyling:
+class Restyler:
     """The texts that a corpus is trained with under `data.style`. It is false if no row changes."""
 
     def __init__(self, corpus: Corpus, style: str, store: LabelStore) -> None:

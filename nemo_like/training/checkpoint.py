@@ -1,25 +1,114 @@
-"""Keeps the best model and the runners-up, and averages them."""
+"""A run's last two checkpoints: written whole or not at all, and checked before they are trusted."""
 
 import dataclasses
+import os
 import shutil
-from collections.abc import Callable, Sequence
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from nemo_like.errors import InputError
-from nemo_like.files import staged_folder
+from nemo_like.errors import InputError, first_line
+from nemo_like.files import require_version, staged_file, staged_folder
 from nemo_like.formats import native, peft
 from nemo_like.formats.adapters import Adapter
 from nemo_like.formats.models import load_model
-from nemo_like.logging import notice
+from nemo_like.logging import is_first_process, notice, warn
 from nemo_like.model import Model
 from nemo_like.text.scoring import Utterance, score
-from nemo_like.training.checkpoints import is_finite
-from nemo_like.training.folder import RunFolder
 from nemo_like.training.module import SpeechModule
 from nemo_like.training.validation import Validation, merit
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for child in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(child)
+
+
+def is_finite(content: Any) -> bool:
+    return all(tensor.isfinite().all() for tensor in _tensors(content) if tensor.is_floating_point())
+
+
+def _read_whole(path: Path) -> dict[str, Any]:
+    # torch.load does not look at the checksums, so it would take flipped bits for weights.
+    with zipfile.ZipFile(path) as archive:
+        if (member := archive.testzip()) is not None:
+            raise ValueError(f"{member} fails its checksum")
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning stages a checkpoint in the temporary folder, so its move can be a copy that a kill tears."""
+
+    def __init__(self, folder: Path) -> None:
+        self.last, self.previous = folder / "last.ckpt", folder / "previous.ckpt"
+        self._is_last_damaged = False
+        self._loaded: dict[str, Any] | None = None
+
+    def exist(self) -> bool:
+        return self.last.exists() or self.previous.exists()
+
+    def read_newest(self) -> dict[str, Any] | None:
+        """The Trainer is then handed this very object, so the file is read once."""
+        for path in filter(Path.exists, (self.last, self.previous)):
+            try:
+                self._loaded = _read_whole(path)
+                entry = self._loaded[native.CHECKPOINT_KEY]
+            except (MemoryError, PermissionError):
+                raise
+            except Exception as error:  # Damage can make the readers raise anything.
+                self._is_last_damaged = True
+                if path == self.previous or not self.previous.exists():
+                    raise InputError(
+                        f"{path} is damaged ({first_line(error)}), and the run has no whole checkpoint. "
+                        f"Restore one, or set out to a new folder."
+                    ) from None
+                if is_first_process():
+                    warn(f"{path} is damaged ({first_line(error)}). Continuing from {self.previous}.")
+                continue
+            require_version(entry, native.CHECKPOINT_VERSION, path)
+            return self._loaded
+        return None
+
+    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
+        loaded, self._loaded = self._loaded, None
+        assert loaded is not None
+        return loaded
+
+    def _keep_last_as_previous(self) -> None:
+        link = self.previous.with_name(".previous.partial")
+        try:
+            # With a link, last.ckpt is never missing.
+            os.link(self.last, link)
+            link.replace(self.previous)
+        except OSError:
+            self.last.replace(self.previous)
+        finally:
+            with suppress(OSError):
+                link.unlink()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if not is_finite(checkpoint):
+            raise InputError(
+                f"The weights are not finite at step {checkpoint['global_step']}, so they were not saved. "
+                "Start again with a lower optim.lr."
+            )
+        with staged_file(self.last) as staging:
+            with staging.open("wb") as file:
+                torch.save(checkpoint, file)
+                file.flush()
+                os.fsync(file.fileno())
+            if self.last.exists() and not self._is_last_damaged:
+                self._keep_last_as_previous()
+        self._is_last_damaged = False
 
 
 def _describe(scores: dict[str, Any], is_taught: bool) -> str:
@@ -42,12 +131,12 @@ def save(model: Model, folder: Path, adapter: Adapter | None = None) -> None:
         native.write_folder(model, staging) if adapter is None else peft.write_folder(adapter, model, staging)
 
 
-class KeepBest(Callback):
+class BestModelCheckpoint(Callback):
     """The starting model competes too, unless it is the teacher, so the one kept is never worse than it."""
 
     def __init__(
         self,
-        folder: RunFolder,
+        folder: Any,
         metric: str,
         count: int,
         before_writing: Callable[[], None],
@@ -60,6 +149,10 @@ class KeepBest(Callback):
         self.first: Validation | None = None
         self.best: Validation | None = None
         self.history: list[dict[str, Any]] = []
+
+    @property
+    def state_key(self) -> str:
+        return "KeepBest"  # As released checkpoints have it.
 
     def _ranked_steps(self, history: Sequence[dict[str, Any]]) -> list[int]:
         # A tie goes to the later model, which has learnt more of what the metric does not see.

@@ -1,9 +1,11 @@
 """What the teacher said of each example, and the folder that keeps it."""
 
 import dataclasses
+import hashlib
 import itertools
 import json
-from collections.abc import Collection, Iterator, Sequence
+import shutil
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,20 +15,22 @@ import torch
 from torch import Tensor
 
 from nemo_like.audio import SAMPLE_RATE
+from nemo_like.data.cache import cached_folder, digest_of
 from nemo_like.data.dataset import collate
 from nemo_like.data.loading import load_audio
-from nemo_like.files import require_version, to_json, write_lines
+from nemo_like.files import require_version, staged_folder, to_json, write_lines
 from nemo_like.formats.weights import read_tensors, reading, write_tensors
+from nemo_like.model import Model
 from nemo_like.nn.distillation import SoftTargets
 from nemo_like.nn.layers import length_mask
-from nemo_like.training.teaching.speech import Span, Speech
+from nemo_like.training.distill.speech import Span, UnlabelledSpeech
 
 FORMAT_VERSION = 1
 _LESSONS_FILE, _TARGETS_FILE = "lessons.json", "targets.safetensors"
 
 
 @dataclass(frozen=True)
-class Lesson:
+class Example:
     # Laid end to end. With none, the sound is white noise at `noise_level`.
     spans: Sequence[Span]
     seconds: float
@@ -39,7 +43,7 @@ class Lesson:
     prompt_length: int = 0
     first_target: int = 0
 
-    def audio(self, speech: Speech) -> np.ndarray:
+    def audio(self, speech: UnlabelledSpeech) -> np.ndarray:
         """Raises InputError."""
         pieces = [load_audio(speech.sound(span)) for span in self.spans]
         return np.concatenate(pieces) if pieces else self.noise()
@@ -54,14 +58,14 @@ def _read_listing(path: Path) -> dict[str, Any]:
         return json.loads(path.read_bytes())
 
 
-def target_mask(lessons: Sequence[Lesson]) -> tuple[Tensor, Tensor]:
+def target_mask(lessons: Sequence[Example]) -> tuple[Tensor, Tensor]:
     """The lessons' tokens (rows, time), and which of them are targets."""
     tokens, lengths = collate([lesson.tokens for lesson in lessons], 0, torch.long)
     firsts = torch.tensor([lesson.first_target for lesson in lessons])
     return tokens, length_mask(lengths, tokens.shape[1]) & ~length_mask(firsts, tokens.shape[1])
 
 
-class Lessons:
+class PseudoLabels:
     """Those that one teacher made of some speech, by one plan."""
 
     def __init__(self, folder: Path) -> None:
@@ -69,7 +73,7 @@ class Lessons:
         require_version(stored, FORMAT_VERSION, folder / _LESSONS_FILE)
         with reading(folder):
             self._lessons = [
-                Lesson(**fields | {"spans": [Span(*span) for span in fields["spans"]]})
+                Example(**fields | {"spans": [Span(*span) for span in fields["spans"]]})
                 for fields in stored["lessons"]
             ]
             # Each unreadable clip's place, and the reason.
@@ -81,10 +85,10 @@ class Lessons:
     def __len__(self) -> int:
         return len(self._lessons)
 
-    def __getitem__(self, number: int) -> Lesson:
+    def __getitem__(self, number: int) -> Example:
         return self._lessons[number]
 
-    def __iter__(self) -> Iterator[Lesson]:
+    def __iter__(self) -> Iterator[Example]:
         return iter(self._lessons)
 
     def lean_towards_languages(self, tokens: Collection[int], share: float) -> None:
@@ -104,7 +108,7 @@ class Lessons:
 
 
 def write_lessons(
-    folder: Path, taught: Sequence[tuple[Lesson, SoftTargets]], problems: dict[str, str], num_dropped: int
+    folder: Path, taught: Sequence[tuple[Example, SoftTargets]], problems: dict[str, str], num_dropped: int
 ) -> None:
     lessons, targets = [lesson for lesson, _ in taught], [own for _, own in taught]
     targets = targets or [SoftTargets(torch.empty(0, 0), torch.empty(0, 0))]
@@ -116,3 +120,48 @@ def write_lessons(
         "lessons": [*map(dataclasses.asdict, lessons)],
     }
     write_lines(folder / _LESSONS_FILE, [to_json({"format_version": FORMAT_VERSION, **content})])
+
+
+# Raise it when the teacher would label the same speech in another way. A run keeps the labels that it has.
+_REVISION = 2
+
+
+class LabelStore:
+    """`model` labels on `device`. Labels differ a little by processor, so a run's `own` come first."""
+
+    def __init__(self, model: Model, device: torch.device, own: Path | None = None) -> None:
+        self.model, self.device, self._own = model, device, own
+        self._cached: dict[str, Path] = {}
+
+    def folder(
+        self, question: Sequence[object], details: Callable[[], object], label: Callable[[Path], None]
+    ) -> Path:
+        """The one that `label` fills.
+
+        `question` tells apart the labels of one run. The cache serves all runs, so it also needs the
+        `details`: everything else that the labels depend on.
+        """
+        model = self.model
+        tokenizer = hashlib.sha256(b"".join(model.tokenizer.files().values())).hexdigest()
+        decodes = [model.window, model.suppressed_tokens, model.suppressed_first_tokens]
+        key = digest_of([model.digest(), tokenizer, decodes, *question])
+        if self._own is not None and (self._own / key).is_dir():
+            return self._own / key
+
+        def build(folder: Path) -> None:
+            home = model.device
+            model.network.to(self.device)
+            label(folder)
+            model.network.to(home)
+
+        self._cached[key] = cached_folder(
+            ["labels", _REVISION, key, model.prompt.settings(), details()], build
+        )
+        return self._cached[key]
+
+    def keep(self, labels: Path) -> None:
+        """Copies what came from the cache into a run's folder of them."""
+        for key, folder in self._cached.items():
+            with staged_folder(labels / key) as staging:
+                for file in folder.iterdir():
+                    shutil.copyfile(file, staging / file.name)

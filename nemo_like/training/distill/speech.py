@@ -42,7 +42,7 @@ def _clips_of(durations: np.ndarray, max_seconds: float, budget: float, seed: in
     ]
 
 
-class Speech:
+class UnlabelledSpeech:
     """`language` is for rows that name none. Without it, the model detects each clip's."""
 
     def __init__(

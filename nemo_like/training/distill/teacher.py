@@ -1,15 +1,19 @@
-"""Has the starting model label speech, and keeps its labels for every later run."""
+"""Which examples the teacher is asked about, made from a run of neighbouring clips."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress as suppress_errors
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_like.audio.vad import is_silent
+from nemo_like.audio import SAMPLE_RATE
+from nemo_like.audio.vad import FRAME, is_silent, levels
 from nemo_like.data.dataset import collate
 from nemo_like.data.loading import load_audio
 from nemo_like.decoding.filters import suppress
@@ -27,12 +31,154 @@ from nemo_like.nn.cache import CrossCache
 from nemo_like.nn.distillation import SoftTargets, soften, summed_divergence
 from nemo_like.nn.sampled_window import SAMPLED, cheapest_like
 from nemo_like.parallel import chunked
+from nemo_like.text.canary_prompt import Canary2Prompt
 from nemo_like.text.protocols import TIMED_SLOT, PromptFormat, Slots
 from nemo_like.text.whisper_prompt import WhisperPrompt
-from nemo_like.training.teaching.lessons import Lesson, Lessons, target_mask, write_lessons
-from nemo_like.training.teaching.plans import Heard, Plan, Question
-from nemo_like.training.teaching.speech import Span, Speech
-from nemo_like.training.teaching.store import LabelStore
+from nemo_like.training.distill.labels import Example, LabelStore, PseudoLabels, target_mask, write_lessons
+from nemo_like.training.distill.speech import Span, UnlabelledSpeech
+
+# Of the replay clips: with time tokens, with the previous text, and padded with zero features.
+_TIMED_SHARE, _CONTEXT_SHARE, _BLANK_SHARE = 0.45, 0.3, 0.3
+# Of the replay clips: translated, and for Canary, with each of its other switches.
+_TRANSLATED_SHARE, _SWITCHED_SHARE = 0.12, 0.1
+_TIMED_WINDOW_SHARE = 0.6
+_CLIPS_PER_LONG_WINDOW, _CLIPS_PER_SILENCE = 16, 32
+_SECONDS_PER_CROP, _MIN_CROP_SECONDS = 4.0, 0.4
+# A crop's edge moves up to this far to the quietest frame, which usually lies between words.
+_REACH = round(0.15 * SAMPLE_RATE / FRAME)
+
+
+class LoadedClip(NamedTuple):
+    span: Span
+    audio: np.ndarray
+    # As its row names it.
+    language: str | None = None
+
+
+@dataclass(frozen=True)
+class LabelRequest:
+    lesson: Example
+    audio: np.ndarray
+    is_timed: bool = False
+    has_context: bool = False
+    # A crop may hold half a word, for which the teacher makes something up.
+    must_be_sure: bool = False
+    # If a translation is asked for: a number below one, which picks its language.
+    translation: float | None = None
+    # Prompt slots, over the clip's own.
+    switches: Slots = field(default_factory=dict)
+
+
+Plan = Callable[[Sequence[LoadedClip], Model, np.random.Generator], Iterator[LabelRequest]]
+
+
+def _part(clip: LoadedClip, start: int, end: int) -> LoadedClip:
+    span = Span(clip.span.row, clip.span.offset + start / SAMPLE_RATE, (end - start) / SAMPLE_RATE)
+    return LoadedClip(span, clip.audio[start:end], clip.language)
+
+
+def _question(clips: Sequence[LoadedClip], *, is_blank_padded: bool = False, **how: Any) -> LabelRequest:
+    audio, spans = np.concatenate([clip.audio for clip in clips]), [clip.span for clip in clips]
+    return LabelRequest(
+        Example(spans, len(audio) / SAMPLE_RATE, is_blank_padded=is_blank_padded), audio, **how
+    )
+
+
+def _joined(clips: Sequence[LoadedClip], room: int, *, cuts_last: bool) -> list[LoadedClip]:
+    joined: list[LoadedClip] = []
+    for clip in itertools.takewhile(lambda clip: clip.language == clips[0].language, clips):
+        if len(clip.audio) > room:
+            return joined + [_part(clip, 0, room)] * (cuts_last and room > SAMPLE_RATE // 10)
+        joined.append(clip)
+        room -= len(clip.audio)
+    return joined
+
+
+def _room(model: Model) -> int:
+    # Resampling can make a piece a sample longer when it is read again.
+    return model.network.encoder.max_samples - SAMPLE_RATE // 100
+
+
+def whole_clip_requests(
+    clips: Sequence[LoadedClip], model: Model, generator: np.random.Generator
+) -> Iterator[LabelRequest]:
+    return (_question([clip]) for clip in clips)
+
+
+def _switches(model: Model) -> Iterator[Slots]:
+    if "pnc" in model.prompt.slots:
+        yield {"pnc": False}
+    if isinstance(model.prompt, Canary2Prompt) and model.prompt.tokenizer.has_token("<|0|>"):
+        yield {"timestamp": True}
+
+
+def replay_requests(
+    clips: Sequence[LoadedClip], model: Model, generator: np.random.Generator
+) -> Iterator[LabelRequest]:
+    """Whatever a user may ask later: of long windows, in translation, and as other runtimes ask Whisper."""
+
+    def happens(share: float) -> bool:
+        return bool(generator.random() < share)
+
+    is_whisper = isinstance(model.prompt, WhisperPrompt)
+    for place, clip in enumerate(clips):
+        how: dict[str, Any] = {"translation": generator.random() if happens(_TRANSLATED_SHARE) else None}
+        if is_whisper:
+            shares = {
+                "is_blank_padded": _BLANK_SHARE,
+                "is_timed": _TIMED_SHARE,
+                "has_context": _CONTEXT_SHARE,
+            }
+            how |= {name: happens(share) for name, share in shares.items()}
+        elif switches := [own for own in _switches(model) if happens(_SWITCHED_SHARE)]:
+            how["switches"] = switches[0]
+        yield _question([clip], **how)
+        if place % _CLIPS_PER_LONG_WINDOW == 1:
+            # Other runtimes cut a window anywhere and ask for times. Ours end at pauses, and have none.
+            is_timed = is_whisper and happens(_TIMED_WINDOW_SHARE)
+            if len(long := _joined(clips[place:], _room(model), cuts_last=is_timed)) > 1:
+                yield _question(long, is_timed=is_timed, has_context=is_timed and happens(0.75))
+        if not is_whisper:
+            continue
+        if place % _CLIPS_PER_SILENCE == 0:
+            seconds, level = round(generator.uniform(1, 6), 2), happens(0.7) * 10 ** generator.uniform(-4, -2)
+            silence = Example([], min(seconds, model.max_seconds), float(level), happens(_BLANK_SHARE))
+            yield LabelRequest(silence, silence.noise(), is_timed=happens(0.5), has_context=happens(0.3))
+
+
+def _crop(clip: LoadedClip, generator: np.random.Generator) -> LoadedClip:
+    loudness = levels(clip.audio)
+    seconds = np.exp(generator.uniform(np.log(_MIN_CROP_SECONDS), np.log(clip.span.duration)))
+    length = min(round(seconds * SAMPLE_RATE / FRAME), len(loudness))
+    start = int(generator.integers(len(loudness) - length + 1))
+
+    def quietest(first: int, last: int) -> int:
+        first = max(first, 0)
+        return first + int(loudness[first : last + 1].argmin())
+
+    reach = min(_REACH, length // 3)
+    start, end = (
+        quietest(start - _REACH, start + reach),
+        quietest(start + length - reach - 1, start + length + _REACH),
+    )
+    return _part(clip, start * FRAME, min((end + 1) * FRAME, len(clip.audio)))
+
+
+def crop_requests(
+    clips: Sequence[LoadedClip], model: Model, generator: np.random.Generator
+) -> Iterator[LabelRequest]:
+    """Every length that the student will meet: from a word, through each clip, to several joined."""
+    for place, clip in enumerate(clips):
+        yield _question([clip])
+        if clip.span.duration > 2 * _MIN_CROP_SECONDS:
+            for _ in range(int(clip.span.duration / _SECONDS_PER_CROP + generator.random())):
+                yield _question([_crop(clip, generator)], must_be_sure=True)
+        if (
+            place % _CLIPS_PER_LONG_WINDOW == 1
+            and len(long := _joined(clips[place:], _room(model), cuts_last=False)) > 1
+        ):
+            yield _question(long)
+
 
 _CLIPS_AT_ONCE = 288
 # A batch's longest clip is at most this many times its shortest, and it holds up to this many usual batches.
@@ -43,7 +189,9 @@ _SURE = -1.0
 # The sampled window is used if it moves the predictions for a few clips by less than this many nats a token.
 _MAX_SAMPLING_ERROR, _NUM_CLIPS_COMPARED = 0.05, 4
 
-Taught = tuple[Lesson, SoftTargets]
+Taught = tuple[Example, SoftTargets]
+# What each plan is called in the keys of stored labels.
+_PLAN_KEYS = {whole_clip_requests: "whole_clips", replay_requests: "replay", crop_requests: "crops"}
 
 
 def _translating(prompt: PromptFormat, slots: Slots, draw: float) -> Slots:
@@ -56,20 +204,20 @@ def _translating(prompt: PromptFormat, slots: Slots, draw: float) -> Slots:
 
 
 class _Teacher:
-    def __init__(self, model: Model, speech: Speech) -> None:
+    def __init__(self, model: Model, speech: UnlabelledSpeech) -> None:
         self.model, self.speech, self.window = model, speech, model.window
 
-    def _listen(self, questions: Sequence[Question], window: str) -> CrossCache:
+    def _listen(self, questions: Sequence[LabelRequest], window: str) -> CrossCache:
         audio, lengths = collate([question.audio for question in questions], 0.0, torch.float32)
         is_blank = torch.tensor([question.lesson.is_blank_padded for question in questions])
         audio, lengths, is_blank = (tensor.to(self.model.device) for tensor in (audio, lengths, is_blank))
         return self.model.network.listen(audio, lengths, window, is_blank_padded=is_blank)
 
-    def _logits(self, lessons: Sequence[Lesson], cross: CrossCache) -> Tensor:
+    def _logits(self, lessons: Sequence[Example], cross: CrossCache) -> Tensor:
         tokens, is_target = (tensor.to(self.model.device) for tensor in target_mask(lessons))
         return self.model.network.target_logits(cross, tokens, is_target)
 
-    def _prompted(self, question: Question, detected: str | None, context: Sequence[int]) -> Lesson:
+    def _prompted(self, question: LabelRequest, detected: str | None, context: Sequence[int]) -> Example:
         prompt, lesson = self.model.prompt, question.lesson
         given = self.speech.slots(lesson.spans[0].row) if lesson.spans else {}
         slots = prompt.resolve({**given, "source_lang": prompt.resolve(given)["source_lang"] or detected})
@@ -89,7 +237,7 @@ class _Teacher:
         )
 
     def _search(
-        self, questions: Sequence[Question], asked: list[Lesson], cross: CrossCache
+        self, questions: Sequence[LabelRequest], asked: list[Example], cross: CrossCache
     ) -> list[Hypothesis]:
         model, eos_id = self.model, self.model.tokenizer.eos_id
         timed = any(q.is_timed for q in questions) and time_rules(model.prompt.time_token(0), eos_id)
@@ -112,7 +260,7 @@ class _Teacher:
             should_stop=lambda row, tokens: outruns_audio(model, tokens, asked[row].seconds),
         )
 
-    def _is_sound(self, question: Question, found: Hypothesis, targets: SoftTargets) -> bool:
+    def _is_sound(self, question: LabelRequest, found: Hypothesis, targets: SoftTargets) -> bool:
         if found.truncated or num_copied_words(self.model, found.tokens) >= _LOOPED_WORDS:
             return False
         is_sure = targets.log_probs[-len(found.tokens) - 1 :, 0].float().mean() > _SURE
@@ -120,7 +268,7 @@ class _Teacher:
         return not question.lesson.spans or (has_text and bool(is_sure or not question.must_be_sure))
 
     def _answer(
-        self, questions: Sequence[Question], contexts: Sequence[Sequence[int]]
+        self, questions: Sequence[LabelRequest], contexts: Sequence[Sequence[int]]
     ) -> list[Taught | None]:
         model, cross, probe = (
             self.model,
@@ -147,7 +295,7 @@ class _Teacher:
             for question, hypothesis, lesson, own in zip(questions, found, lessons, targets, strict=True)
         ]
 
-    def try_sampled_window(self, questions: Sequence[Question]) -> None:
+    def try_sampled_window(self, questions: Sequence[LabelRequest]) -> None:
         """It is several times as fast as the full one, but has been compared with it on few models."""
         answers = self._answer(questions, [()] * len(questions))
         error, num_targets = 0.0, 0
@@ -171,7 +319,7 @@ class _Teacher:
             batch.append(place)
         yield from filter(None, [batch])
 
-    def answers(self, questions: Sequence[Question]) -> Iterator[tuple[int, Taught | None]]:
+    def answers(self, questions: Sequence[LabelRequest]) -> Iterator[tuple[int, Taught | None]]:
         """By each question's place. Those with context come last, since it is the answers before them."""
         texts: dict[int, Sequence[int]] = {}
 
@@ -197,11 +345,11 @@ class _Teacher:
 
 
 def _read(
-    speech: Speech, clips: Sequence[Span], max_samples: int, problems: dict[str, str]
-) -> Iterator[Heard]:
+    speech: UnlabelledSpeech, clips: Sequence[Span], max_samples: int, problems: dict[str, str]
+) -> Iterator[LoadedClip]:
     for clip in clips:
         try:
-            yield Heard(
+            yield LoadedClip(
                 clip, load_audio(speech.sound(clip))[:max_samples], speech.slots(clip.row)["source_lang"]
             )
         except InputError as error:
@@ -211,7 +359,7 @@ def _read(
 def _label(
     folder: Path,
     model: Model,
-    speech: Speech,
+    speech: UnlabelledSpeech,
     clips: Sequence[Span],
     plan: Plan,
     seed: int,
@@ -262,16 +410,16 @@ def _label(
     )
 
 
-def lessons_for(
+def pseudo_label(
     store: LabelStore,
-    speech: Speech,
+    speech: UnlabelledSpeech,
     clips: Sequence[Span],
     plan: Plan,
     *,
     seed: int,
     is_exact: bool = False,
     may_fail: bool = False,
-) -> Lessons:
+) -> PseudoLabels:
     """`is_exact` keeps to the model's own window. With `may_fail`, there may be no lessons."""
 
     def label(folder: Path) -> None:
@@ -280,4 +428,4 @@ def lessons_for(
     def details() -> list[object]:
         return [speech.prompts(), speech.audio_digest(), clips, is_exact]
 
-    return Lessons(store.folder([speech.digest(), plan.__name__, seed], details, label))
+    return PseudoLabels(store.folder([speech.digest(), _PLAN_KEYS[plan], seed], details, label))

@@ -1,23 +1,54 @@
-"""The general speech that is mixed into training, as `data.replay` names it, with the teacher's labels."""
+"""The general speech that comes with the package. scripts/replay has its sentences, and speaks them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from lhotse import CutSet
 
 from nemo_like.audio import SAMPLE_RATE
+from nemo_like.data.cuts import WHERE_FIELD, Row, slots_of, with_fields
 from nemo_like.data.index import Collection
 from nemo_like.data.sampler import BucketedBatches
-from nemo_like.logging import warn
+from nemo_like.data.sources import read_rows
+from nemo_like.data.sources.slots import with_slots
+from nemo_like.errors import InputError
+from nemo_like.logging import quietly, warn
+from nemo_like.model import Model
 from nemo_like.nn.encoder import Encoder
 from nemo_like.training import defaults
-from nemo_like.training.teaching import plans, shipped
-from nemo_like.training.teaching.lessons import Lessons
-from nemo_like.training.teaching.speech import Speech
-from nemo_like.training.teaching.store import LabelStore
-from nemo_like.training.teaching.teacher import lessons_for
+from nemo_like.training.distill.labels import LabelStore, PseudoLabels
+from nemo_like.training.distill.speech import UnlabelledSpeech
+from nemo_like.training.distill.teacher import pseudo_label, replay_requests
+
+SHIPPED_FOLDER = Path(__file__).parents[2] / "replay"
+
+
+def _shipped_rows(manifest: str, model: Model, *, with_text: bool) -> list[Row]:
+    """Those in the languages that the model was trained on."""
+    known = set(model.prompt.languages) - set(model.new_languages)
+    with quietly():
+        rows = read_rows(SHIPPED_FOLDER / manifest, with_text=with_text)
+    for row in rows:
+        if row.cut is None:
+            raise InputError(f"{row.where}: {row.problem} It is a part of nemo_like, so install that again.")
+    if model.prompt.default_task is not None:  # Their text is what is spoken.
+        rows = [with_slots(row, {"task": "transcribe"}) for row in rows]
+    return [row for row in rows if slots_of(row.cut)["source_lang"] in known]
+
+
+def _shipped_cuts(model: Model) -> CutSet:
+    rows = _shipped_rows("train.jsonl", model, with_text=False)
+    return CutSet([with_fields(row.cut, **{WHERE_FIELD: row.where}) for row in rows])
+
+
+def shipped_test_rows(model: Model) -> list[Row]:
+    """They have text, and are never trained on."""
+    return _shipped_rows("scored.jsonl", model, with_text=True)
+
 
 SHIPPED, NONE = "auto", "none"
 # A teacher takes many of the shipped voices for English. Its view alone would let a model that learns an
@@ -32,8 +63,8 @@ def is_users_own(setting: Any) -> bool:
 
 @dataclass(frozen=True)
 class Replay:
-    speech: Speech
-    lessons: Lessons
+    speech: UnlabelledSpeech
+    labels: PseudoLabels
     # The padded seconds of replay beside each one of a batch.
     ratio: float
     seed: int
@@ -41,21 +72,21 @@ class Replay:
 
     def stream(self, encoder: Encoder, window: str, batch_duration: float) -> BucketedBatches:
         """Bounded in padded seconds and in tokens, as the run's own batches are."""
-        lengths = torch.tensor([round(lesson.seconds * SAMPLE_RATE) for lesson in self.lessons])
+        lengths = torch.tensor([round(lesson.seconds * SAMPLE_RATE) for lesson in self.labels])
         seconds = encoder.padded_samples(lengths, window).numpy() / SAMPLE_RATE
-        tokens = np.array([len(lesson.tokens) for lesson in self.lessons]) / defaults.batch_tokens(1)
+        tokens = np.array([len(lesson.tokens) for lesson in self.labels]) / defaults.batch_tokens(1)
         return BucketedBatches(np.maximum(seconds, tokens), batch_duration * self.ratio, self.seed)
 
     def shapes(self, encoder: Encoder, window: str, batch_duration: float) -> Iterator[tuple[int, int, int]]:
         """The rows, samples and tokens of each bucket's largest batch."""
         for bucket in self.stream(encoder, window, batch_duration).buckets:
-            lessons = [self.lessons[row] for row in bucket.rows]
+            lessons = [self.labels[row] for row in bucket.rows]
             seconds, num_tokens = max(one.seconds for one in lessons), max(len(one.tokens) for one in lessons)
             yield min(bucket.batch_size, len(lessons)), int(seconds * SAMPLE_RATE), num_tokens
 
 
-def own_replay(store: LabelStore, speech: Speech, ratio: float | None, seed: int) -> Replay:
-    lessons = lessons_for(store, speech, speech.clips, plans.replay, seed=seed)
+def own_replay(store: LabelStore, speech: UnlabelledSpeech, ratio: float | None, seed: int) -> Replay:
+    lessons = pseudo_label(store, speech, speech.clips, replay_requests, seed=seed)
     return Replay(speech, lessons, ratio or 1.0, seed)
 
 
@@ -63,10 +94,10 @@ def shipped_replay(
     store: LabelStore, train_seconds: float, ratio: float | None, seed: int, max_hours: float
 ) -> Replay | None:
     """None if the model can transcribe none of it. Its labels ignore the seed, so runs share them."""
-    if cuts := shipped.replay_cuts(store.model):
+    if cuts := _shipped_cuts(store.model):
         collection = Collection.open("data.replay", cuts, None, needs_text=False)
-        speech = Speech(collection, store.model, None, max_hours=max_hours, seed=0)
-        if lessons := lessons_for(store, speech, speech.clips, plans.replay, seed=0, may_fail=True):
+        speech = UnlabelledSpeech(collection, store.model, None, max_hours=max_hours, seed=0)
+        if lessons := pseudo_label(store, speech, speech.clips, replay_requests, seed=0, may_fail=True):
             if (probe := store.model.prompt.language_probe) is not None:
                 lessons.lean_towards_languages(set(probe.tokens.values()), _TRUE_LANGUAGE_SHARE)
             usual_ratio, weight = defaults.replay_strength(train_seconds)

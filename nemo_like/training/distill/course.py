@@ -15,18 +15,16 @@ from nemo_like.errors import InputError, Problem
 from nemo_like.logging import is_first_process, notice, warn
 from nemo_like.model import Model
 from nemo_like.training.config import Settings
-from nemo_like.training.teaching import plans
-from nemo_like.training.teaching.batches import LESSON_FIELD
-from nemo_like.training.teaching.lessons import Lesson, Lessons
-from nemo_like.training.teaching.replay import SHIPPED, Replay, is_users_own, own_replay, shipped_replay
-from nemo_like.training.teaching.speech import Span, Speech
-from nemo_like.training.teaching.store import LabelStore
-from nemo_like.training.teaching.teacher import lessons_for
+from nemo_like.training.distill.dataset import EXAMPLE_FIELD
+from nemo_like.training.distill.labels import Example, LabelStore, PseudoLabels
+from nemo_like.training.distill.replay import SHIPPED, Replay, is_users_own, own_replay, shipped_replay
+from nemo_like.training.distill.speech import Span, UnlabelledSpeech
+from nemo_like.training.distill.teacher import Plan, crop_requests, pseudo_label, whole_clip_requests
 
 _NUM_WARNINGS = 10
 
 
-def _as_cut(model: Model, speech: Speech, lesson: Lesson) -> Cut:
+def _as_cut(model: Model, speech: UnlabelledSpeech, lesson: Example) -> Cut:
     """With the teacher's text as its own."""
     cut = reduce(lambda left, right: left.append(right), map(speech.sound, lesson.spans))
     text = model.tokenizer.decode(lesson.tokens[lesson.prompt_length :])
@@ -34,14 +32,14 @@ def _as_cut(model: Model, speech: Speech, lesson: Lesson) -> Cut:
     return with_fields(cut, **speech.fields(lesson.spans[0]) | {"source_lang": lesson.language})
 
 
-def _can_join(speech: Speech, lesson: Lesson) -> bool:
+def _can_join(speech: UnlabelledSpeech, lesson: Example) -> bool:
     cuts = [speech.sound(span) for span in lesson.spans]
     return len(cuts) == 1 or {(cut.sampling_rate, cut.num_channels) for cut in cuts} == {
         (cuts[0].sampling_rate, 1)
     }
 
 
-class Course:
+class Distillation:
     def __init__(
         self,
         settings: Settings,
@@ -77,11 +75,11 @@ class Course:
         if self._general is not None:
             self.refuse_overlap(self.general_rows(), "data.general")
 
-    def _open(self, name: str, language: str | None) -> Speech | None:
+    def _open(self, name: str, language: str | None) -> UnlabelledSpeech | None:
         settings = self._settings
         if (collection := self._open_sources(name, needs_text=False)) is None:
             return None
-        speech = Speech(
+        speech = UnlabelledSpeech(
             collection, self._model, language, max_hours=settings.teacher.max_hours, seed=settings.seed
         )
         self.count(speech.setting, speech.problems)
@@ -95,14 +93,14 @@ class Course:
                 warn(f"skipped {problem}")
 
     def _label(
-        self, speech: Speech, clips: list[Span], plan: plans.Plan, *, is_exact: bool = False
-    ) -> Lessons:
-        lessons = lessons_for(self.store, speech, clips, plan, seed=self._settings.seed, is_exact=is_exact)
+        self, speech: UnlabelledSpeech, clips: list[Span], plan: Plan, *, is_exact: bool = False
+    ) -> PseudoLabels:
+        lessons = pseudo_label(self.store, speech, clips, plan, seed=self._settings.seed, is_exact=is_exact)
         self.count(speech.setting, (Problem(*pair) for pair in lessons.problems.items()))
         return lessons
 
     @property
-    def _validation(self) -> tuple[Speech, list[Span]]:
+    def _validation(self) -> tuple[UnlabelledSpeech, list[Span]]:
         assert self._train is not None
         return (self._train, self._train.held_out) if self._val is None else (self._val, self._val.clips)
 
@@ -129,26 +127,26 @@ class Course:
         if self._replay is not None:
             self._replay.refuse_overlap(rows, setting, "Give data.replay other recordings.")
 
-    def distilled(self) -> tuple[CutSet, CutSet, Lessons]:
+    def distilled(self) -> tuple[CutSet, CutSet, PseudoLabels]:
         """The training and validation cuts of a student, and the lessons that the first stand for."""
         speech, model = self._train, self._model
         assert speech is not None
         held, clips = self._validation
         try:
-            references = self._label(held, clips, plans.whole_clips, is_exact=True)
+            references = self._label(held, clips, whole_clip_requests, is_exact=True)
         except InputError as error:
             hint = " Those were the clips held out to validate on, so data.val may mend it." * (
                 held is speech
             )
             raise InputError(f"{error}{hint}") from None
-        lessons = self._label(speech, speech.clips, plans.crops)
+        lessons = self._label(speech, speech.clips, crop_requests)
 
         def taught() -> Iterator[Cut]:
             for number, lesson in enumerate(lessons):
                 tokens, start = list(lesson.tokens), lesson.prompt_length
                 fields = {"input_ids": tokens, "context_ids": tokens[:start], "answer_ids": tokens[start:-1]}
                 if _can_join(speech, lesson):
-                    yield with_fields(_as_cut(model, speech, lesson), **fields, **{LESSON_FIELD: number})
+                    yield with_fields(_as_cut(model, speech, lesson), **fields, **{EXAMPLE_FIELD: number})
 
         return CutSet(list(taught())), CutSet([_as_cut(model, held, one) for one in references]), lessons
 
@@ -156,7 +154,7 @@ class Course:
         settings, ratio = self._settings, self._settings.data.replay_ratio
         if self._replay is not None:
             replay = own_replay(self.store, self._replay, ratio, settings.seed)
-            self.count("data.replay", (Problem(*pair) for pair in replay.lessons.problems.items()))
+            self.count("data.replay", (Problem(*pair) for pair in replay.labels.problems.items()))
             return replay
         if settings.data.replay == SHIPPED:
             return shipped_replay(self.store, train_seconds, ratio, settings.seed, settings.teacher.max_hours)

@@ -15,11 +15,10 @@ from nemo_like.data.cuts import text_of, training_texts
 from nemo_like.data.sources import read_rows
 from nemo_like.inference import transcriber
 from nemo_like.text.normalizers import normalized_words
-from nemo_like.training import choosing, keeping
-from nemo_like.training.choosing import SHARES, Candidate
-from nemo_like.training.comparing import clear_loss
-from nemo_like.training.keeping import Kept
-from nemo_like.training.teaching import restyling, shipped, teacher
+from nemo_like.training import blend, retention
+from nemo_like.training.blend import SHARES, Candidate
+from nemo_like.training.distill import replay, restyle, teacher
+from nemo_like.training.retention import Kept, clear_loss
 from tests.helpers import DEMO, ROOT, SHIPPED, assert_close, make_rows, read_jsonl, write_rows
 from tests.training.runs import assert_same_run, compose_settings, crash, last
 
@@ -34,9 +33,9 @@ def test_the_shipped_speech_is_small_and_its_scored_sentences_are_never_replayed
 
 
 def test_only_the_models_own_languages_are_replayed(model, monkeypatch):
-    monkeypatch.setattr(shipped, "FOLDER", SHIPPED)
+    monkeypatch.setattr(replay, "SHIPPED_FOLDER", SHIPPED)
     model.new_languages = ("ja",)
-    assert {cut.supervisions[0].language or cut.lang for cut in shipped.replay_cuts(model)} == {
+    assert {cut.supervisions[0].language or cut.lang for cut in replay._shipped_cuts(model)} == {
         "en",
         "de",
         "hi",
@@ -78,7 +77,7 @@ def test_a_corpus_too_large_to_restyle_ahead_gets_the_starting_models_style_all_
     model, manifest, monkeypatch
 ):
     ahead = trained_texts(model, manifest)
-    monkeypatch.setattr(restyling, "_MAX_SECONDS_AHEAD", 0)
+    monkeypatch.setattr(restyle, "_MAX_SECONDS_AHEAD", 0)
     data = SpeechDataModule(model, manifest, manifest, replay=None, join_share=0)
     model.network.decoder.embedding.data.neg_()
     cuts = [cut for batch in data.train_dataloader() for cut in batch.cuts]
@@ -111,7 +110,7 @@ def test_restyling_never_changes_a_word(model, canary, manifest, words):
     cut = read_rows(manifest, with_text=True)[0].cut
     cut.supervisions[0].text = " ".join(words)
     for own in (model, canary):
-        [texts] = restyling.restyled(own, [cut])
+        [texts] = restyle.restyled(own, [cut])
         assert texts is None or [w.rstrip(",.?!;:").lower() for w in texts[0].split() if w not in "?!"] == [
             word.lower() for word in words
         ]
@@ -155,7 +154,7 @@ def test_the_default_run_replays_restyles_joins_and_resumes_exactly_from_its_fol
     assert all(name in printed for name in ("Synthetic general", "Joined clips", "As written"))
 
     monkeypatch.setattr(teacher, "_label", crash)
-    monkeypatch.setattr(restyling, "restyled", crash)
+    monkeypatch.setattr(restyle, "restyled", crash)
     at_step(6, crash)
     with pytest.raises(ZeroDivisionError):
         default_run("checkpoint.every_n_steps=2", model=model)
@@ -195,8 +194,8 @@ def test_the_shipped_speech_teaches_its_true_language(default_run, taught, manif
     write_rows(
         folder / "train.jsonl", [r | {"audio_filepath": str(SHIPPED / r["audio_filepath"])} for r in rows]
     )
-    monkeypatch.setattr(shipped, "FOLDER", folder)
-    lessons = SpeechDataModule(nemo_like.load(taught), manifest).replay.lessons
+    monkeypatch.setattr(replay, "SHIPPED_FOLDER", folder)
+    lessons = SpeechDataModule(nemo_like.load(taught), manifest).replay.labels
     spoken = [(number, lesson) for number, lesson in enumerate(lessons) if lesson.spans]
     assert {lesson.language for _, lesson in spoken} > {"en"}
     for number, lesson in spoken:
@@ -223,14 +222,14 @@ def test_some_runs_keep_nothing(recipe):
 def test_a_run_takes_the_first_blend_that_loses_nothing_and_warns_if_there_is_none(
     default_run, taught, monkeypatch, capsys, tmp_path
 ):
-    monkeypatch.setattr(choosing, "preferred_share", lambda *_: 1.0)
-    monkeypatch.setattr(choosing, "has_learnt", lambda *_: True)
-    measure = keeping.Keeping.measure
+    monkeypatch.setattr(blend, "preferred_share", lambda *_: 1.0)
+    monkeypatch.setattr(blend, "has_learnt", lambda *_: True)
+    measure = retention.Keeping.measure
 
     def losing(*points):
         losses = ({"joined": own} if own else {} for own in points)
         monkeypatch.setattr(
-            keeping.Keeping, "measure", lambda *given: Kept(measure(*given).entries, next(losses))
+            retention.Keeping, "measure", lambda *given: Kept(measure(*given).entries, next(losses))
         )
 
     losing(9, 5, 0)
@@ -260,13 +259,13 @@ def test_a_run_takes_the_first_blend_that_loses_nothing_and_warns_if_there_is_no
     ],
 )
 def test_the_share_is_the_smallest_that_costs_little_loss(losses, start, share):
-    assert choosing.preferred_share(dict(zip(SHARES, losses, strict=True)).get, start) == share
+    assert blend.preferred_share(dict(zip(SHARES, losses, strict=True)).get, start) == share
 
 
 def test_a_later_step_with_a_lower_loss_wins_unless_its_rate_is_worse_beyond_chance():
     def chosen(wer, loss):
         best = {"step": 1, "wer": 33, "wer_interval": [23, 43], "loss": 1.0}
-        return choosing.preferred_step(
+        return blend.preferred_step(
             [{"step": 0, "wer": 46}, best, {"step": 2, "wer": wer, "loss": loss}], best, "wer"
         )
 
@@ -275,8 +274,8 @@ def test_a_later_step_with_a_lower_loss_wins_unless_its_rate_is_worse_beyond_cha
 
 def test_a_blend_that_writes_digits_for_words_has_not_learnt_though_the_normaliser_hides_it():
     before, best = {"wer": 60, "written_wer": 20}, {"wer": 1, "written_wer": 1}
-    assert choosing.has_learnt({"wer": 1, "written_wer": 2}, before, best, "wer")
-    assert not choosing.has_learnt({"wer": 1, "written_wer": 5.6}, before, best, "wer")
+    assert blend.has_learnt({"wer": 1, "written_wer": 2}, before, best, "wer")
+    assert not blend.has_learnt({"wer": 1, "written_wer": 5.6}, before, best, "wer")
 
 
 @given(st.sampled_from(SHARES), st.sampled_from(SHARES))
@@ -284,7 +283,7 @@ def test_only_blends_that_learnt_are_offered(first, least):
     def validate(share):
         return Candidate(1, share, {}, [])
 
-    offered = [c.share for c in choosing.learnt_blends(validate, SHARES, first, lambda c: c.share >= least)]
+    offered = [c.share for c in blend.learnt_blends(validate, SHARES, first, lambda c: c.share >= least)]
     assert offered == [share for share in SHARES if least <= share <= max(first, least)]
 
 
