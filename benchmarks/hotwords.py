@@ -15,8 +15,7 @@ from nemo_like.audio import SAMPLE_RATE
 from nemo_like.data.cuts import text_of
 from nemo_like.data.loading import load_audio
 from nemo_like.data.sources import read_rows
-from nemo_like.text.scoring import Utterance, score
-from nemo_like.text.terms import read_terms, score_terms
+from nemo_like.text.metrics import Utterance, read_terms, score, score_terms
 
 
 def main() -> None:

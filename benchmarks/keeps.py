@@ -22,7 +22,7 @@ from nemo_like.cli.allocator import keep_freed_memory
 from nemo_like.data.cuts import slots_of, text_of
 from nemo_like.data.loading import load_audio
 from nemo_like.data.sources import read_rows
-from nemo_like.text.scoring import Utterance, score
+from nemo_like.text.metrics import Utterance, score
 
 CLIPS_PER_DICTATION, PAUSE = 12, SAMPLE_RATE // 4
 NUM_STARTS = 3

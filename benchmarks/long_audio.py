@@ -28,8 +28,8 @@ from nemo_like.data.loading import load_audio
 from nemo_like.data.sources import iter_rows
 from nemo_like.inference.devices import choose_precision
 from nemo_like.text.alignment import matching_pairs
+from nemo_like.text.metrics import Utterance, score
 from nemo_like.text.normalizers import basic
-from nemo_like.text.scoring import Utterance, score
 
 SPEAKER_SECONDS = 120
 FOREIGN = "the committee will publish its report on the price of electricity before the end of the month"

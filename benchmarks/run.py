@@ -25,7 +25,7 @@ from benchmarks.comparison import Comparison, Contender, Setup
 from benchmarks.machine import processor_name
 from benchmarks.worker import ROOT, ContenderError, Worker
 from nemo_like.errors import InputError
-from nemo_like.text.scoring import Utterance, score
+from nemo_like.text.metrics import Utterance, score
 
 # The modules here with a function `comparisons(setup)`, in the order of the table.
 SUITES = ("training", "transcription", "canary", "loader")

@@ -13,8 +13,7 @@ from pathlib import Path
 
 from rapidfuzz.distance import Levenshtein
 
-from nemo_like.text.scoring import Utterance, score, words_of
-from nemo_like.text.terms import score_terms
+from nemo_like.text.metrics import Utterance, score, score_terms, words_of
 
 
 def misheard(words: list[str], share: float, generator: random.Random) -> list[str]:

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from nemo_like.inference.check import check
     from nemo_like.inference.passages import Transcript
     from nemo_like.nn.encoder import Encoder
-    from nemo_like.parts import register_encoder, register_prompt_format
+    from nemo_like.registry import register_encoder, register_prompt_format
     from nemo_like.text.incremental import IncrementalDecoder
-    from nemo_like.text.protocols import PromptFormat
+    from nemo_like.text.prompt import PromptFormat
     from nemo_like.training.datamodule import SpeechDataModule
     from nemo_like.training.module import SpeechModule
     from nemo_like.training.run import train
@@ -57,7 +57,7 @@ _HOMES = {
     "Encoder": "nn.encoder",
     "IncrementalDecoder": "text.incremental",
     "InputError": "errors",
-    "PromptFormat": "text.protocols",
+    "PromptFormat": "text.prompt",
     "PromptedAudioToTextLhotseDataset": "data.dataset",
     "PromptedAudioToTextMiniBatch": "data.dataset",
     "Source": "data.sources",
@@ -70,8 +70,8 @@ _HOMES = {
     "evaluate": "api",
     "export": "api",
     "load": "api",
-    "register_encoder": "parts",
-    "register_prompt_format": "parts",
+    "register_encoder": "registry",
+    "register_prompt_format": "registry",
     "register_source": "data.sources",
     "shard": "data.shard",
     "tile_images": "audio.video",

@@ -13,16 +13,15 @@ import torch
 from nemo_like.data.sources import Data, open_source
 from nemo_like.data.sources.reading import source_files
 from nemo_like.errors import InputError, Problem, keeping, require_choice
+from nemo_like.export.report import describe
+from nemo_like.export.run import claim_export, export_checked
 from nemo_like.files import PathLike, to_json
 from nemo_like.formats import native
-from nemo_like.formats.exports import claim_export
-from nemo_like.formats.hub_upload import require_repository_name
-from nemo_like.formats.models import load_model
+from nemo_like.formats.hub import require_repository_name
+from nemo_like.formats.load import load_model
 from nemo_like.formats.provenance import Provenance, trace
-from nemo_like.inference import export_report
 from nemo_like.inference.devices import pick_device, ready_model
 from nemo_like.inference.evaluation import evaluate_rows
-from nemo_like.inference.exporting import export_checked
 from nemo_like.inference.inputs import Audio, as_clip, input_rows
 from nemo_like.inference.journal import open_journal
 from nemo_like.inference.options import named_files, requested_slots, take_options
@@ -45,8 +44,8 @@ from nemo_like.inference.transcriber import transcribe_clips
 from nemo_like.logging import notice, quietly, warn
 from nemo_like.model import Model
 from nemo_like.overwriting import Outputs
+from nemo_like.text.metrics import read_terms, score_terms
 from nemo_like.text.normalizers import NORMALIZERS
-from nemo_like.text.terms import read_terms, score_terms
 
 
 class SpeechModel(Model):
@@ -269,7 +268,7 @@ def _provenance(model: Model) -> Provenance:
 
 
 def _notify(report: dict[str, Any]) -> None:
-    for line in export_report.describe(report):
+    for line in describe(report):
         notice(line)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 def prepare(references, folder):
     import nemo_like
-    from nemo_like.inference.runtimes import runtime_of
+    from nemo_like.export.runtime import runtime_of
 
     small = ["model=canary_tiny", "model.encoder.num_layers=1", "model.decoder.num_layers=1"]
     runs = {"scratch": ("flash", [*small, "trainer.max_steps=150"])}

@@ -39,7 +39,7 @@ from nemo_like.logging import Progress, counted, is_first_process, notice, warn
 from nemo_like.model import Model
 from nemo_like.parallel import map_in_order
 from nemo_like.text.normalizers import has_case_or_punctuation
-from nemo_like.text.protocols import PromptFormat
+from nemo_like.text.prompt import PromptFormat
 
 # `num_tokens` is 0 for a row that is not used. `sound` is a hash of a row's audio.
 COLUMNS = np.dtype([("num_tokens", "i4"), ("num_targets", "i4"), ("sound", "u8")])

@@ -12,8 +12,8 @@ from typing import Any
 from lhotse import AudioSource, SupervisionSegment
 from lhotse.cut import Cut, MixedCut
 
-from nemo_like.text.protocols import Slots, asks_translation
-from nemo_like.text.scripts import with_leading_space
+from nemo_like.text.prompt import Slots, asks_translation
+from nemo_like.text.words import with_leading_space
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from nemo_like.data import cuts as cut_tools
 from nemo_like.data.loading import load_each
 from nemo_like.errors import InputError, Problem
 from nemo_like.logging import timed, warn
-from nemo_like.text.protocols import TIMED_SLOT, PromptFormat, Tokenizer
+from nemo_like.text.prompt import TIMED_SLOT, PromptFormat, Tokenizer
 
 
 @dataclass

@@ -25,7 +25,7 @@ from nemo_like.data.cuts import (
     with_fields,
 )
 from nemo_like.data.dataset import PromptedAudioToTextMiniBatch, collate
-from nemo_like.text.protocols import TIMED_SLOT, PromptFormat
+from nemo_like.text.prompt import TIMED_SLOT, PromptFormat
 
 # A longer gap may hold speech that has no text, such as a song or a cue that was removed.
 _MAX_GAP_SECONDS = 2.0

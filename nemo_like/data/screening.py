@@ -8,7 +8,7 @@ from nemo_like.data.loading import require_audio
 from nemo_like.errors import InputError
 from nemo_like.files import NOT_UNICODE, is_unicode
 from nemo_like.model import Model
-from nemo_like.text.protocols import Slots
+from nemo_like.text.prompt import Slots
 
 _OVERHANG_SECONDS = 0.5
 # No token is this long, so a longer text can be refused without the cost of tokenising it.

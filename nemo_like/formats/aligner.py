@@ -20,7 +20,7 @@ from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.nn.fastconformer import FastConformer
 from nemo_like.text import pieces
-from nemo_like.text.timed import is_spoken
+from nemo_like.text.segments import is_spoken
 
 _CONFIG, _WEIGHTS = "timestamps_asr_model_config.yaml", "timestamps_asr_model_weights.ckpt"
 _HEAD = "decoder.decoder_layers.0"

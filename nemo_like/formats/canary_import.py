@@ -18,8 +18,7 @@ from nemo_like.logging import warn
 from nemo_like.model import Model, SearchRules
 from nemo_like.nn.decoder import CANARY_STYLE, DecoderConfig, fixed_positions
 from nemo_like.nn.fastconformer import FastConformer
-from nemo_like.text.canary_prompt import Canary2Prompt, CanaryPrompt
-from nemo_like.text.canary_tokenizer import CanaryTokenizer
+from nemo_like.text.canary import Canary2Prompt, CanaryPrompt, CanaryTokenizer
 
 # Our settings, with their keys in config.json and what transformers assumes when one is absent.
 ENCODER_KEYS = {

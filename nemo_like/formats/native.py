@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_like import parts
+from nemo_like import registry as parts
 from nemo_like.errors import InputError, require_choice
 from nemo_like.files import read_json, require_version, write_json
-from nemo_like.formats.adapters import Adapter
 from nemo_like.formats.attachments import copy_attachment
 from nemo_like.formats.weights import build_network, read_tensors, reading, write_tensors
-from nemo_like.model import Attachment, Model, SearchRules
+from nemo_like.model import Adapter, Attachment, Model, SearchRules
 from nemo_like.nn.decoder import DecoderConfig
 from nemo_like.nn.lora import DOWN, UP
 

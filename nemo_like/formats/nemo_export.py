@@ -10,7 +10,7 @@ from typing import IO, Any
 import torch
 import yaml
 
-from nemo_like import parts
+from nemo_like import registry as parts
 from nemo_like.errors import InputError
 from nemo_like.formats import canary_names as names
 from nemo_like.formats import nemo_config
@@ -19,7 +19,7 @@ from nemo_like.formats.nemo_import import CONFIG_MEMBER, TOKENIZER_KEYS, WEIGHTS
 from nemo_like.model import Model
 from nemo_like.nn.fastconformer import FastConformer
 from nemo_like.text import pieces
-from nemo_like.text.canary_tokenizer import UNIFIED, CanaryTokenizer
+from nemo_like.text.canary import UNIFIED, CanaryTokenizer
 
 _TOKENIZERS = "nemo.collections.common.tokenizers.canary_tokenizer"
 _LOSS = "nemo.collections.common.losses.smoothed_cross_entropy.SmoothedCrossEntropyLoss"

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import torch
 
-from nemo_like import parts
+from nemo_like import registry as parts
 from nemo_like.errors import InputError
 from nemo_like.formats import canary_names as names
 from nemo_like.formats import nemo_config
@@ -18,7 +18,7 @@ from nemo_like.logging import warn
 from nemo_like.model import Attachment, Model, SearchRules
 from nemo_like.nn.fastconformer import FastConformer
 from nemo_like.text import pieces
-from nemo_like.text.canary_tokenizer import UNIFIED, CanaryTokenizer
+from nemo_like.text.canary import UNIFIED, CanaryTokenizer
 
 CONFIG_MEMBER, WEIGHTS_MEMBER = "model_config.yaml", "model_weights.ckpt"
 TOKENIZER_KEYS = ("model_path", "vocab_path", "spe_tokenizer_vocab")

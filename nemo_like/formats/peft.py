@@ -11,10 +11,9 @@ from torch import Tensor
 from nemo_like.errors import InputError
 from nemo_like.files import read_json, require_version, write_json
 from nemo_like.formats import native, whisper_import, whisper_names
-from nemo_like.formats.adapters import Adapter
 from nemo_like.formats.hub import is_hub_id, split_revision
 from nemo_like.formats.weights import read_tensors, reading, write_tensors
-from nemo_like.model import Model
+from nemo_like.model import Adapter, Model
 from nemo_like.nn.lora import DOWN, UP
 from nemo_like.nn.whisper_encoder import WhisperEncoder
 

@@ -10,7 +10,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from nemo_like.errors import InputError
 from nemo_like.text import pieces as sp
-from nemo_like.text.canary_tokenizer import UNIFIED, CanaryTokenizer
+from nemo_like.text.canary import UNIFIED, CanaryTokenizer
 
 
 def _steps(stage: Any) -> Iterator[Mapping[str, Any]]:

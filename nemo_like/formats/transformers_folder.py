@@ -10,7 +10,7 @@ from torch import Tensor
 from nemo_like.errors import InputError
 from nemo_like.files import read_json
 from nemo_like.formats.weights import read_tensors, reading
-from nemo_like.text.canary_tokenizer import is_tokenizer_file
+from nemo_like.text.canary import is_tokenizer_file
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"

@@ -6,7 +6,7 @@ from typing import Any
 
 import tokenizers
 
-from nemo_like import parts
+from nemo_like import registry as parts
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.errors import InputError
 from nemo_like.files import write_json
@@ -15,8 +15,7 @@ from nemo_like.formats.weights import write_tensors
 from nemo_like.model import Model
 from nemo_like.nn.decoder import CANARY_STYLE, DecoderConfig
 from nemo_like.nn.whisper_encoder import FFT_SIZE, HOP, WhisperEncoder
-from nemo_like.text.whisper_prompt import WhisperPrompt
-from nemo_like.text.whisper_tokenizer import WhisperTokenizer
+from nemo_like.text.whisper import WhisperPrompt, WhisperTokenizer
 
 
 def whisper_parts(model: Model, target: str) -> tuple[WhisperEncoder, WhisperTokenizer, WhisperPrompt]:

@@ -24,9 +24,8 @@ from nemo_like.model import Model
 from nemo_like.nn.decoder import DecoderConfig
 from nemo_like.nn.whisper_encoder import FFT_SIZE, WhisperEncoder
 from nemo_like.text.languages import resolve_language
-from nemo_like.text.protocols import PromptFormat, asks_translation
-from nemo_like.text.whisper_prompt import WhisperPrompt
-from nemo_like.text.whisper_tokenizer import WhisperTokenizer
+from nemo_like.text.prompt import PromptFormat, asks_translation
+from nemo_like.text.whisper import WhisperPrompt, WhisperTokenizer
 
 _ENGLISH_ONLY_VOCAB_SIZE = 51_864
 

@@ -25,8 +25,8 @@ from nemo_like.inference.results import Result, transcribe_rows
 from nemo_like.logging import quietly, warn
 from nemo_like.model import Model
 from nemo_like.overwriting import Outputs
-from nemo_like.text.matching import match_words
-from nemo_like.text.timed import Word, joined, spaced_words
+from nemo_like.text.alignment import match_words
+from nemo_like.text.segments import Word, joined, spaced_words
 
 FORMAT_VERSION = 1
 _MIN_MAX_SECONDS = 3.0

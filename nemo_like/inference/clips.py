@@ -21,7 +21,7 @@ from nemo_like.inference.passages import Passage
 from nemo_like.inference.searching import Searcher
 from nemo_like.inference.switching import by_language
 from nemo_like.model import Model
-from nemo_like.text.protocols import Slots
+from nemo_like.text.prompt import Slots
 
 # A first window that is shorter, such as a cough or a greeting, does not decide a recording's language alone.
 _SECONDS_TO_DETECT_LANGUAGE = 10.0

@@ -19,8 +19,8 @@ from nemo_like.audio.vad import FRAME, SpeechDetector, levels, runs_of
 from nemo_like.inference.drafts import MAX_WORDS_A_SECOND, Draft, attention_of, rescored
 from nemo_like.inference.listening import encode
 from nemo_like.model import Model
-from nemo_like.text.scripts import split_words
-from nemo_like.text.timed import is_spoken
+from nemo_like.text.segments import is_spoken
+from nemo_like.text.words import split_words
 
 _FRAMES_A_SECOND = SAMPLE_RATE / FRAME
 # In seconds of speech, the least that is worth decoding: after a pause, after none, and between two words.

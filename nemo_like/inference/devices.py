@@ -8,7 +8,7 @@ import torch
 
 from nemo_like.errors import InputError, first_line, require_choice
 from nemo_like.files import PathLike
-from nemo_like.formats.models import load_model
+from nemo_like.formats.load import load_model
 from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.nn.instructions import has_amx, has_bf16

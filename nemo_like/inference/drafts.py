@@ -11,8 +11,8 @@ from nemo_like.decoding.loops import Repeat, closing_repeat, longest_repeat
 from nemo_like.decoding.rescoring import Gaze, Rescored, read_back, rescore
 from nemo_like.inference.listening import Encoded, cross_cache
 from nemo_like.model import Model
-from nemo_like.text.protocols import Slots
-from nemo_like.text.scripts import split_words
+from nemo_like.text.prompt import Slots
+from nemo_like.text.words import split_words
 
 # No one repeats words faster than this. The allowance covers a short clip's "1000000" or "hahaha".
 MAX_WORDS_A_SECOND, _WORDS_ALLOWED = 8, 6

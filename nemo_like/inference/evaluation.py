@@ -16,8 +16,8 @@ from nemo_like.inference.ranks import ALONE, Ranks
 from nemo_like.inference.results import Result, transcribe_rows
 from nemo_like.logging import warn
 from nemo_like.model import Model
-from nemo_like.text.protocols import Slots, asks_translation
-from nemo_like.text.scoring import Utterance, score
+from nemo_like.text.metrics import Utterance, score
+from nemo_like.text.prompt import Slots, asks_translation
 
 FORMAT_VERSION = 1
 

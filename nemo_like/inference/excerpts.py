@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from nemo_like.text.matching import Match
-from nemo_like.text.timed import Word, divide, joined
+from nemo_like.text.alignment import Match
+from nemo_like.text.segments import Word, divide, joined
 
 _PAUSE_SECONDS, _LONG_PAUSE_SECONDS = 0.12, 2.0
 # Of the pause on each side of a window, so that no word is clipped.

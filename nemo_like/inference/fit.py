@@ -20,7 +20,7 @@ from nemo_like.inference.evaluation import reference_language
 from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.transcriber import transcribe_clips
 from nemo_like.model import Model
-from nemo_like.text.scoring import Utterance, words_of
+from nemo_like.text.metrics import Utterance, words_of
 
 NUM_RANKED = 50
 _ROWS_AT_ONCE = 64

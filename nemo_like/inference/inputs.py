@@ -32,7 +32,7 @@ from nemo_like.files import PathLike
 from nemo_like.inference.clips import Clip
 from nemo_like.inference.options import DecodeOptions
 from nemo_like.logging import Progress
-from nemo_like.text.protocols import Slots
+from nemo_like.text.prompt import Slots
 
 Audio = PathLike | np.ndarray | torch.Tensor | tuple[Any, int]
 

@@ -20,7 +20,7 @@ from nemo_like.inference.passages import Passage, Transcript
 from nemo_like.inference.ranks import Ranks
 from nemo_like.inference.transcriber import Step
 from nemo_like.model import Model
-from nemo_like.text.protocols import Slots
+from nemo_like.text.prompt import Slots
 
 FORMAT_VERSION = 1
 _JOB_FILE = "job.json"

@@ -14,9 +14,9 @@ from nemo_like.inference.drafts import Draft, num_copied_words, rescored
 from nemo_like.inference.listening import Encoded, cross_cache, encode
 from nemo_like.inference.searching import Searcher
 from nemo_like.model import Model
-from nemo_like.text.scripts import split_words
-from nemo_like.text.timed import is_spoken
-from nemo_like.text.whisper_prompt import WhisperPrompt
+from nemo_like.text.segments import is_spoken
+from nemo_like.text.whisper import WhisperPrompt
+from nemo_like.text.words import split_words
 
 # The detector takes the odd note or clap for speech: up to a second, or this share of a long or short window.
 _STRAY_SECONDS, _STRAY_SHARE, _SHORT_STRAY_SHARE = 1.0, 0.1, 0.4

@@ -11,8 +11,8 @@ from nemo_like.files import PathLike, is_unicode, read_text
 from nemo_like.inference.devices import PRECISIONS
 from nemo_like.model import Model
 from nemo_like.nn.sampled_window import windows_of
-from nemo_like.text.protocols import Slots
-from nemo_like.text.terms import read_terms, split_terms
+from nemo_like.text.metrics import read_terms, split_terms
+from nemo_like.text.prompt import Slots
 
 _MAX_BEAM = 64
 _MAX_HOTWORDS, _MAX_HOTWORD_CHARS, _MAX_PROMPT_CHARS = 5_000, 100, 20_000

@@ -14,13 +14,13 @@ from nemo_like.data.sources.paths import is_media
 from nemo_like.data.sources.reading import source_files
 from nemo_like.errors import InputError, require_choice
 from nemo_like.files import PathLike, require_writable, to_json
-from nemo_like.formats.models import model_files
+from nemo_like.formats.load import model_files
 from nemo_like.inference.inputs import is_standard_input
 from nemo_like.logging import printable, warn
 from nemo_like.model import Model
 from nemo_like.overwriting import Outputs
+from nemo_like.text.segments import Segment
 from nemo_like.text.subtitles import subtitle_lines, timecode
-from nemo_like.text.timed import Segment
 
 SUBTITLES = ("srt", "vtt")
 FORMATS = ("txt", "jsonl", *SUBTITLES)

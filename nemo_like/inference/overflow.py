@@ -13,7 +13,7 @@ from nemo_like.inference.coverage import token_places
 from nemo_like.inference.drafts import MAX_WORDS_A_SECOND, Draft
 from nemo_like.model import Model
 from nemo_like.text.incremental import IncrementalDecoder
-from nemo_like.text.timed import cut_into_words
+from nemo_like.text.segments import cut_into_words
 
 _MIN_SECONDS, _MIN_REST_SECONDS = 2.0, 1.5
 # The two parts overlap by this much on each side of where the text ends, and join at a seam as chunks do.

@@ -17,7 +17,7 @@ from nemo_like.inference.statistics import Statistics
 from nemo_like.inference.transcriber import Step, transcribe_clips
 from nemo_like.logging import counted, notice, warn
 from nemo_like.model import Model
-from nemo_like.text.protocols import Slots
+from nemo_like.text.prompt import Slots
 
 __all__ = ["Result", "format_lines", "transcribe_rows"]
 

@@ -19,7 +19,7 @@ from nemo_like.inference.drafts import Draft, num_copied_words, rescored
 from nemo_like.inference.listening import Encoded, Odds, encode, language_odds, likeliest
 from nemo_like.inference.searching import Searcher
 from nemo_like.parallel import chunked
-from nemo_like.text.protocols import Slots
+from nemo_like.text.prompt import Slots
 
 _FRAMES_A_SECOND = SAMPLE_RATE / FRAME
 _SLICE_SECONDS, _MIN_PHRASE_SECONDS, _MIN_PAUSE_FRAMES = 4.5, 1.0, 3

@@ -19,10 +19,10 @@ from nemo_like.inference.preparing import source_of
 from nemo_like.inference.searching import Searcher
 from nemo_like.model import Model
 from nemo_like.text.alignment import matching_pairs
-from nemo_like.text.canary_prompt import SECONDS_PER_TIME_TOKEN, Canary2Prompt
+from nemo_like.text.canary import SECONDS_PER_TIME_TOKEN, Canary2Prompt
 from nemo_like.text.incremental import IncrementalDecoder
 from nemo_like.text.normalizers import basic
-from nemo_like.text.timed import Word, cut_into_words, is_spoken
+from nemo_like.text.segments import Word, cut_into_words, is_spoken
 
 _TIMED_WORD = re.compile(r"<\|(\d+)\|>([^<]+)<\|(\d+)\|>")
 # Below this share of the words, a model is taken not to have learnt its time tokens.

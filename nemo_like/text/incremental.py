@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nemo_like.errors import InputError
-from nemo_like.text.protocols import Tokenizer
+from nemo_like.text.prompt import Tokenizer
 
 
 def _flattened(ids: Any) -> list[int]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from nemo_like.text.normalizers import basic
-from nemo_like.text.timed import Word
+from nemo_like.text.segments import Word
 
 # More words, or characters of an unspaced script, than fit into the one-second overlap.
 SEAM_WORDS = 10

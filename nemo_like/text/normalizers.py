@@ -7,7 +7,7 @@ from functools import cache
 
 import regex
 
-from nemo_like.text.scripts import split_words
+from nemo_like.text.words import split_words
 
 NORMALIZERS = ("auto", "english", "basic", "none")
 

@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterable, Iterator
 import numpy as np
 
 from nemo_like.text import pieces
-from nemo_like.text.canary_tokenizer import CanaryTokenizer
-from nemo_like.text.protocols import Tokenizer
-from nemo_like.text.whisper_tokenizer import WhisperTokenizer
+from nemo_like.text.canary import CanaryTokenizer
+from nemo_like.text.prompt import Tokenizer
+from nemo_like.text.whisper import WhisperTokenizer
 
 
 def _merges(tokenizer: Tokenizer) -> Iterator[tuple[int, int, int]]:

@@ -16,13 +16,13 @@ import torch
 
 from nemo_like.data.corpus import Corpus
 from nemo_like.data.loader import SampledBatch
-from nemo_like.formats.models import load_model
+from nemo_like.formats.load import load_model
 from nemo_like.inference.evaluation import Evaluation, evaluate_rows
 from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.passages import Transcript
 from nemo_like.logging import notice
 from nemo_like.model import Model
-from nemo_like.text.scoring import Utterance
+from nemo_like.text.metrics import Utterance
 from nemo_like.training.checkpoint import BestModelCheckpoint
 from nemo_like.training.preparation import Prepared
 from nemo_like.training.retention import Comparison, Keeping, Kept, listed_losses, written_scores

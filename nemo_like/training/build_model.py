@@ -16,7 +16,7 @@ import torch
 from lhotse.cut import Cut
 from torch import nn
 
-from nemo_like import parts
+from nemo_like import registry as parts
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.samples import mel_filters
 from nemo_like.data.cache import cached_folder
@@ -25,7 +25,7 @@ from nemo_like.data.cuts import composed, in_time_order, slots_of, text_of
 from nemo_like.data.index import Collection
 from nemo_like.errors import InputError, first_line
 from nemo_like.files import is_unicode, write_json
-from nemo_like.formats.models import load_model
+from nemo_like.formats.load import load_model
 from nemo_like.formats.weights import reading
 from nemo_like.logging import counted, is_first_process, notice, warn
 from nemo_like.model import VOCABULARY_TABLES, Model, SearchRules
@@ -35,12 +35,10 @@ from nemo_like.nn.network import EncoderDecoder
 from nemo_like.nn.whisper_encoder import WhisperEncoder
 from nemo_like.parallel import map_in_order
 from nemo_like.text import pieces
-from nemo_like.text.canary_prompt import TIME_TOKEN
-from nemo_like.text.canary_tokenizer import SPECIALS, UNIFIED, CanaryTokenizer
+from nemo_like.text.canary import SPECIALS, TIME_TOKEN, UNIFIED, CanaryTokenizer
 from nemo_like.text.languages import language_code, resolve_language
-from nemo_like.text.protocols import asks_translation
-from nemo_like.text.whisper_prompt import WhisperPrompt
-from nemo_like.text.whisper_tokenizer import WhisperTokenizer
+from nemo_like.text.prompt import asks_translation
+from nemo_like.text.whisper import WhisperPrompt, WhisperTokenizer
 from nemo_like.training.config import ModelSettings
 
 _MAX_SAMPLE_LINES = 100_000

@@ -16,11 +16,10 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from nemo_like.errors import InputError, first_line
 from nemo_like.files import require_version, staged_file, staged_folder
 from nemo_like.formats import native, peft
-from nemo_like.formats.adapters import Adapter
-from nemo_like.formats.models import load_model
+from nemo_like.formats.load import load_model
 from nemo_like.logging import is_first_process, notice, warn
-from nemo_like.model import Model
-from nemo_like.text.scoring import Utterance, score
+from nemo_like.model import Adapter, Model
+from nemo_like.text.metrics import Utterance, score
 from nemo_like.training.module import SpeechModule
 from nemo_like.training.validation import Validation, merit
 

@@ -12,8 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import parametrize
 
 from nemo_like.errors import InputError, require_at_least, require_choice, suggest
-from nemo_like.formats.adapters import Adapter
-from nemo_like.model import VOCABULARY_TABLES, Model
+from nemo_like.model import VOCABULARY_TABLES, Adapter, Model
 from nemo_like.nn.lora import LoraLinear, TrainedRows
 from nemo_like.training.parallelize import whole
 

@@ -14,7 +14,7 @@ from nemo_like.data.corpus import Corpus
 from nemo_like.data.index import Collection
 from nemo_like.data.sources.reading import source_files
 from nemo_like.files import PathLike
-from nemo_like.formats.models import load_model, model_files
+from nemo_like.formats.load import load_model, model_files
 from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.training import defaults

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from nemo_like.formats import peft
-from nemo_like.formats.models import load_model
+from nemo_like.formats.load import load_model
 from nemo_like.logging import counted
 from nemo_like.model import Model
-from nemo_like.text.scoring import Utterance, count_errors, words_of
+from nemo_like.text.metrics import Utterance, count_errors, words_of
 from nemo_like.training.blend import Candidate, Choice, Examiner, without_warnings
 from nemo_like.training.checkpoint import BestModelCheckpoint, save
 from nemo_like.training.preparation import Prepared

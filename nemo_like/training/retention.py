@@ -23,9 +23,9 @@ from nemo_like.inference.statistics import Statistics
 from nemo_like.inference.transcriber import transcribe_clips
 from nemo_like.model import Model
 from nemo_like.nn.sampled_window import cheapest_like
-from nemo_like.text.scoring import Utterance, count_errors, percent, score, words_of
-from nemo_like.text.scripts import with_leading_space
+from nemo_like.text.metrics import Utterance, count_errors, percent, score, words_of
 from nemo_like.text.style import is_bare
+from nemo_like.text.words import with_leading_space
 from nemo_like.training.distill.replay import shipped_test_rows
 
 _KEPT_SCORES = ("wer", "wer_interval", "cer", "raw_wer", "written_wer", "num_utterances", "num_words")

@@ -15,7 +15,7 @@ from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.passages import Transcript
 from nemo_like.inference.transcriber import transcribe_clips
 from nemo_like.model import Model
-from nemo_like.text.scoring import Utterance, score
+from nemo_like.text.metrics import Utterance, score
 
 METRICS = ("wer", "cer", "raw_wer", "loss")
 

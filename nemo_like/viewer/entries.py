@@ -9,7 +9,7 @@ from typing import Any
 from nemo_like.data import codec_rows
 from nemo_like.data.cuts import Row, in_time_order, slots_of, text_of
 from nemo_like.errors import InputError
-from nemo_like.text.scripts import with_leading_space
+from nemo_like.text.words import with_leading_space
 
 _NUM_CODES_SHOWN = 6
 

@@ -9,8 +9,8 @@ from functools import lru_cache
 from nemo_like.errors import InputError
 from nemo_like.inference.evaluation import reference_language
 from nemo_like.text.alignment import Stretch, align
-from nemo_like.text.scoring import Utterance, percent, words_of
-from nemo_like.text.scripts import join_words
+from nemo_like.text.metrics import Utterance, percent, words_of
+from nemo_like.text.words import join_words
 from nemo_like.viewer.corpus import Corpus
 from nemo_like.viewer.entries import Entry
 from nemo_like.viewer.predictions import Prediction, Predictor

@@ -6,7 +6,7 @@ from pathlib import Path
 from markupsafe import Markup
 
 from nemo_like.logging import clock, counted
-from nemo_like.text.scripts import join_words, with_leading_space
+from nemo_like.text.words import join_words, with_leading_space
 from nemo_like.viewer.corpus import Corpus
 from nemo_like.viewer.edits import Edit
 from nemo_like.viewer.entries import Entry

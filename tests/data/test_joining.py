@@ -7,7 +7,7 @@ from nemo_like import PromptedAudioToTextLhotseDataset
 from nemo_like.data.cuts import slots_of, text_of, with_fields
 from nemo_like.data.packing import join_rows
 from nemo_like.data.sources import read_rows
-from nemo_like.text.protocols import TIMED_SLOT
+from nemo_like.text.prompt import TIMED_SLOT
 from tests.helpers import RATE
 
 

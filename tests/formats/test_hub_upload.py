@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import constants
 
 import nemo_like
-from nemo_like.inference.runtimes import Runtime
+from nemo_like.export.runtime import Runtime
 from tests.formats.hub_uploads import taking_uploads
 
 

@@ -14,7 +14,7 @@ from huggingface_hub import constants, hf_hub_download
 
 import nemo_like
 from nemo_like import InputError
-from nemo_like.formats.models import model_files
+from nemo_like.formats.load import model_files
 from tests.helpers import ROOT, make_whisper, same_weights
 
 NAME, OLD, NEW = "someone/whisper", "a1" * 20, "b2" * 20

@@ -13,8 +13,8 @@ import nemo_like
 from nemo_like.data.loading import load_audio
 from nemo_like.data.sources import read_rows
 from nemo_like.inference import coverage, searching
-from nemo_like.text.scoring import Utterance, score
-from nemo_like.text.scripts import split_words
+from nemo_like.text.metrics import Utterance, score
+from nemo_like.text.words import split_words
 from tests.helpers import RATE, SHIPPED, write_wav
 
 

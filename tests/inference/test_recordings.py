@@ -10,7 +10,7 @@ from nemo_like.inference.clips import Clip
 from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.passages import Transcript
 from nemo_like.inference.transcriber import transcribe_clips
-from nemo_like.text.scoring import Utterance, score
+from nemo_like.text.metrics import Utterance, score
 from tests.audio.test_media import load
 from tests.helpers import RATE, read_jsonl
 

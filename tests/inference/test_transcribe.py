@@ -5,9 +5,9 @@ import nemo_like
 from nemo_like import InputError
 from nemo_like.inference import searching
 from nemo_like.text.alignment import matching_pairs
-from nemo_like.text.cues import parse_cues
+from nemo_like.text.metrics import Utterance, score
 from nemo_like.text.normalizers import basic
-from nemo_like.text.scoring import Utterance, score
+from nemo_like.text.subtitles import parse_cues
 from tests.helpers import DEMO, RATE, read_jsonl, sound, write_rows, write_wav
 
 

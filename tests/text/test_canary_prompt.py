@@ -4,7 +4,7 @@ import pytest
 import sacrebleu
 
 from nemo_like import InputError
-from nemo_like.text.scoring import Utterance, score
+from nemo_like.text.metrics import Utterance, score
 
 
 def spelled(model, **slots):

@@ -1,7 +1,7 @@
 import pytest
 
 from nemo_like import InputError
-from nemo_like.text.cues import Cue, parse_cues
+from nemo_like.text.subtitles import Cue, parse_cues
 
 SRT = "1\n00:00:01,000 --> 00:00:02,500\nIs 1 < 2\n& more\n\n2\n01:00:03,000 --> 01:00:04,000\n42\n"
 VTT = """WEBVTT - a title

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import nemo_like
 from nemo_like import InputError
 from nemo_like.text import pieces
-from nemo_like.text.canary_tokenizer import UNIFIED, CanaryTokenizer
+from nemo_like.text.canary import UNIFIED, CanaryTokenizer
 
 WORDS = [
     "今日は",

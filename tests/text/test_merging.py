@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from nemo_like.inference.passages import Passage, transcript_of
 from nemo_like.text.merging import SEAM_WORDS
-from nemo_like.text.timed import Word, cut_into_words, joined
+from nemo_like.text.segments import Word, cut_into_words, joined
 
 
 def merged(*chunks):

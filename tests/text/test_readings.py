@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from rapidfuzz.distance import Levenshtein
 
 from nemo_like.text.letters import guess_language
+from nemo_like.text.metrics import Utterance, count_errors, words_of
 from nemo_like.text.readings import Text
-from nemo_like.text.scoring import Utterance, count_errors, words_of
 
 SAME = """
 en | at 10:30 | at ten thirty

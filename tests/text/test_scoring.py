@@ -9,9 +9,8 @@ from whisper_normalizer.english import EnglishTextNormalizer
 
 from nemo_like import InputError
 from nemo_like.text import alignment
+from nemo_like.text.metrics import Utterance, read_terms, score, score_terms
 from nemo_like.text.normalizers import normalized_words
-from nemo_like.text.scoring import Utterance, score
-from nemo_like.text.terms import read_terms, score_terms
 
 WORDS = st.lists(st.sampled_from(["a", "b", "cat", "dog"]), max_size=8)
 

@@ -16,7 +16,7 @@ from nemo_like.data.cuts import slots_of, with_fields
 from nemo_like.data.dataset import collate, tokenize
 from nemo_like.data.sources import read_rows
 from nemo_like.text import pieces
-from nemo_like.text.canary_prompt import CanaryPrompt
+from nemo_like.text.canary import CanaryPrompt
 from nemo_like.training.build_model import balanced_sample, build_network
 from tests.helpers import (
     PLAIN_TRAINING,

@@ -18,7 +18,7 @@ from nemo_like.data.sources.texts import keyed_lines, notice_once
 from nemo_like.data.sources.utterances import CLEARLY_LONGER_SECONDS, PAST_END
 from nemo_like.errors import InputError
 from nemo_like.files import read_text
-from nemo_like.text.cues import Cue, parse_cues, parse_labels
+from nemo_like.text.subtitles import Cue, parse_cues, parse_labels
 
 _SUBTITLES = (".srt", ".vtt")
 _LIST_SUFFIX = ".trans.txt"

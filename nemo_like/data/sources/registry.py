@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lhotse import CutSet
 
-from nemo_like import parts
+from nemo_like import registry as parts
 from nemo_like.audio.codecs import find_codec
 from nemo_like.data.sources.base import Source
 from nemo_like.data.sources.common_voice import CommonVoice

@@ -18,7 +18,7 @@ from nemo_like.data.screening import require_decodable
 from nemo_like.errors import InputError, Problem
 from nemo_like.logging import clock, notice
 from nemo_like.model import Model
-from nemo_like.text.protocols import Slots
+from nemo_like.text.prompt import Slots
 
 
 class Span(NamedTuple):

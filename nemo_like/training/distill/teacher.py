@@ -31,9 +31,9 @@ from nemo_like.nn.cache import CrossCache
 from nemo_like.nn.distillation import SoftTargets, soften, summed_divergence
 from nemo_like.nn.sampled_window import SAMPLED, cheapest_like
 from nemo_like.parallel import chunked
-from nemo_like.text.canary_prompt import Canary2Prompt
-from nemo_like.text.protocols import TIMED_SLOT, PromptFormat, Slots
-from nemo_like.text.whisper_prompt import WhisperPrompt
+from nemo_like.text.canary import Canary2Prompt
+from nemo_like.text.prompt import TIMED_SLOT, PromptFormat, Slots
+from nemo_like.text.whisper import WhisperPrompt
 from nemo_like.training.distill.labels import Example, LabelStore, PseudoLabels, target_mask, write_lessons
 from nemo_like.training.distill.speech import Span, UnlabelledSpeech
 

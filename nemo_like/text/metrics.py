@@ -2,21 +2,24 @@
 
 import heapq
 import math
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
+from nemo_like.errors import InputError
+from nemo_like.files import read_text
 from nemo_like.text.alignment import align, pieces, word_diff
 from nemo_like.text.languages import language_code
-from nemo_like.text.lattice import closest_reading
-from nemo_like.text.letters import guess_language
+from nemo_like.text.letters import guess_language, lower, plain_letters
 from nemo_like.text.normalizers import has_case_or_punctuation, normalized_words
-from nemo_like.text.readings import Text
-from nemo_like.text.scripts import join_words
-from nemo_like.text.translation import score_translations
+from nemo_like.text.readings import Text, closest_reading
+from nemo_like.text.words import join_words
 
 _NUM_RESAMPLES = 1_000
 _NUM_WORST = 5
@@ -129,5 +132,96 @@ def score(
             }
             for index in worst
             if word_counts[index][0]
+        ],
+    }
+
+
+# sacreBLEU's default splits at spaces. Its Japanese tokenizer needs MeCab, so characters stand in.
+_TOKENIZERS = {"zh": "zh", "yue": "zh"} | dict.fromkeys(("ja", "th", "lo", "km", "my", "bo"), "char")
+
+
+def score_translations(triples: Sequence[tuple[str, str, str | None]]) -> dict[str, Any]:
+    """From each utterance's reference, prediction and language."""
+    from sacrebleu.metrics import BLEU, CHRF
+
+    names = [_TOKENIZERS.get(str(language).split("-")[0], "13a") for _, _, language in triples]
+    tokenizers = {name: BLEU(tokenize=name).tokenizer for name in set(names)}
+    references, predictions = ([triple[side] or "" for triple in triples] for side in (0, 1))
+
+    def split(texts: list[str]) -> list[str]:
+        return [tokenizers[name](text) for name, text in zip(names, texts, strict=True)]
+
+    bleu = BLEU(tokenize="none", force=True).corpus_score(split(predictions), [split(references)])
+    return {
+        "bleu": round(bleu.score, 4),
+        "chrf": round(CHRF().corpus_score(predictions, [references]).score, 4),
+        "bleu_tokenizer": "+".join(sorted(tokenizers)),
+        "num_translations": len(triples),
+    }
+
+
+_MINUS = re.compile(r"(?<![\w-])-(?=\d)")
+# A comma between digits belongs to the number.
+_SEPARATOR = re.compile(r"[\n\t;、，]|(?<!\d),|,(?!\d)")
+
+Terms = dict[tuple[str, ...], str]
+
+
+def split_terms(text: str) -> list[str]:
+    terms = (" ".join(written.strip().strip('"').split()) for written in _SEPARATOR.split(text))
+    return [term for term in terms if term]
+
+
+def _words(text: str, language: str | None) -> list[str]:
+    """Not `auto`'s: a term is listed for its spelling, so no other way to write it will do."""
+    return normalized_words(_MINUS.sub("−", lower(plain_letters(text, language), language)), "basic")
+
+
+def _by_words(listed: Iterable[str], language: str | None) -> Terms:
+    terms: Terms = {}
+    for written in listed:
+        if words := tuple(_words(written, language)):
+            terms.setdefault(words, written)
+    return terms
+
+
+def read_terms(path: Path) -> Terms:
+    """Each term's normalised words, and the term as the user wrote it."""
+    if not (terms := _by_words(split_terms(read_text(path)), None)):
+        raise InputError(f"{path} lists no terms. Write one word or phrase on each line.")
+    return terms
+
+
+def _occurrences(words: list[str], terms: Terms, lengths: set[int]) -> Iterator[str]:
+    for length in lengths:
+        for start in range(len(words) - length + 1):
+            if (term := terms.get(tuple(words[start : start + length]))) is not None:
+                yield term
+
+
+def score_terms(utterances: Sequence[Utterance], terms: Terms) -> dict[str, Any]:
+    """A term in a reference is missed unless the prediction has all its words, in place and unbroken."""
+    by_language: dict[str | None, tuple[Terms, set[int]]] = {}
+    spoken, written, correct = Counter[str](), Counter[str](), Counter[str]()
+    for utterance in utterances:
+        if (language := language_of(utterance)) not in by_language:
+            own = _by_words(terms.values(), language)
+            by_language[language] = own, {len(words) for words in own}
+        own, lengths = by_language[language]
+        reference, prediction = _words(utterance.reference, language), _words(utterance.prediction, language)
+        spoken.update(_occurrences(reference, own, lengths))
+        written.update(_occurrences(prediction, own, lengths))
+        for stretch in align(reference, prediction):
+            if stretch.is_correct:
+                correct.update(_occurrences(stretch.reference, own, lengths))
+    missed = spoken - correct
+    return {
+        "error_rate": percent(missed.total(), spoken.total()) if spoken else None,
+        "num_occurrences": spoken.total(),
+        "num_missed": missed.total(),
+        "num_false_alarms": (written - correct).total(),
+        "missed": [
+            {"term": term, "num_missed": count, "num_occurrences": spoken[term]}
+            for term, count in missed.most_common()
         ],
     }

@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nemo_like
+from nemo_like.export import report as export_report
+from nemo_like.export import verify as check_audio
+from nemo_like.export.runtime import Runtime
+from nemo_like.export.verify import is_same_text
 from nemo_like.formats import whisper_export
-from nemo_like.inference import check_audio, export_report
-from nemo_like.inference.comparison import is_same_text
-from nemo_like.inference.runtimes import Runtime
 from nemo_like.training.build_model import add_languages
 from tests.formats.test_ctranslate2 import random_whisper
 from tests.helpers import DEMO, make_rows, read_jsonl, sound, write_rows, write_wav

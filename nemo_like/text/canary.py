@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from nemo_like.errors import InputError
 from nemo_like.text import pieces as sp
+from nemo_like.text.languages import resolve_language
+from nemo_like.text.pieces import SPACE
+from nemo_like.text.prompt import TIMED_SLOT, PromptFormat, Slots
 
 UNIFIED, SPECIALS = "unified", "spl_tokens"
 _FILE = re.compile(r"tokenizer\.(\d+)\.([\w-]+)\.model")
@@ -100,3 +103,94 @@ class CanaryTokenizer:
     def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
         content = b"".join(self.bytes_of(int(token), keep_special=keep_special) for token in ids)
         return content.decode(errors="replace").strip()
+
+
+TIME_TOKEN = re.compile(r"(<\|\d+\|>)")
+SECONDS_PER_TIME_TOKEN = 0.08
+_EMOTIONS = ("undefined", "neutral", "happy", "sad", "angry")
+_COMMON_TOKENS = ("<|nospeech|>", "<|startoftranscript|>", "<|pnc|>", "<|nopnc|>")
+
+
+def read_switch(name: str, value: object) -> bool:
+    word = str(value).strip().strip("<|>").lower()
+    if word in ("yes", "true", "on", "1", name):
+        return True
+    if word in ("no", "false", "off", "0", f"no{name}"):
+        return False
+    raise InputError(f"{name} is {str(value)[:40]!r}. Use yes or no.")
+
+
+class CanaryPrompt(PromptFormat):
+    special_tokens: ClassVar[tuple[str, ...]] = (*_COMMON_TOKENS, "<|transcribe|>", "<|translate|>")
+    slots: ClassVar[tuple[str, ...]] = ("task", "pnc")
+    switches: ClassVar[dict[str, bool]] = {"pnc": True}
+    tokenizer: CanaryTokenizer
+
+    def resolve(self, slots: Slots) -> Slots:
+        switches = {
+            name: default if slots.get(name) is None else read_switch(name, slots[name])
+            for name, default in self.switches.items()
+        }
+        return {**super().resolve(slots), **switches}
+
+    def _ids(self, *names: str) -> list[int]:
+        return [self.tokenizer.token_id(f"<|{name}|>") for name in names]
+
+    def _switch_ids(self, slots: Slots) -> list[int]:
+        return self._ids(*(name if slots[name] else f"no{name}" for name in self.switches))
+
+    def _opening(self) -> list[int]:
+        # NeMo encodes a unified prompt as one string, to which SentencePiece adds a leading space.
+        return [self.tokenizer.token_id(SPACE)] if self.tokenizer.is_unified else []
+
+    def encode(self, slots: Slots) -> list[int]:
+        source, target = slots["source_lang"], slots["target_lang"]
+        task = slots["task"] or ("transcribe" if source == target else "translate")
+        return (
+            self._opening() + self._ids("startoftranscript", source, task, target) + self._switch_ids(slots)
+        )
+
+    def encode_text(self, text: str, language: str | None, slots: Slots) -> list[int]:
+        code = resolve_language(language, self.languages, "a supervision's language")
+        if not slots.get("timestamp") or "timestamp" not in self.switches:
+            return self.tokenizer.encode(text, code)
+        ids = []
+        for part in TIME_TOKEN.split(text):
+            ids += (
+                [self.tokenizer.token_id(part)]
+                if TIME_TOKEN.fullmatch(part)
+                else self.tokenizer.encode(part, code)
+            )
+        return ids
+
+
+class Canary2Prompt(CanaryPrompt):
+    special_tokens = (
+        *_COMMON_TOKENS,
+        "<|startofcontext|>",
+        *(f"<|{no}{name}|>" for name in ("itn", "timestamp", "diarize") for no in ("", "no")),
+        *(f"<|emo:{name}|>" for name in _EMOTIONS),
+    )
+    slots = ("task", "pnc", "itn", "timestamp", "diarize", "emotion", "decodercontext")
+    context_slot = "decodercontext"
+    switches: ClassVar[dict[str, bool]] = {"pnc": True, "itn": False, "timestamp": False, "diarize": False}
+
+    def resolve(self, slots: Slots) -> Slots:
+        emotion = str(slots.get("emotion") or "undefined").strip().strip("<|>").lower().removeprefix("emo:")
+        if emotion not in _EMOTIONS:
+            raise InputError(f"emotion is {emotion[:40]!r}. Use one of: {' '.join(_EMOTIONS)}.")
+        timed = {"timestamp": True} if slots.get(TIMED_SLOT) else {}
+        return {**super().resolve(slots), "emotion": emotion, **timed}
+
+    def time_token(self, seconds: float) -> int:
+        return self.tokenizer.token_id(f"<|{round(seconds / SECONDS_PER_TIME_TOKEN)}|>")
+
+    def encode(self, slots: Slots) -> list[int]:
+        source, target = slots["source_lang"], slots["target_lang"]
+        text = str(slots.get("decodercontext") or "")
+        context = self.tokenizer.encode(text, target, leading_space=not self.tokenizer.is_unified)
+        request = self._ids("startoftranscript", f"emo:{slots['emotion']}", source, target)
+        return self._opening() + self._ids("startofcontext") + context + request + self._switch_ids(slots)
+
+    def plain_text(self, text: str, slots: Slots) -> str:
+        return " ".join(TIME_TOKEN.sub(" ", text).split()) if slots["timestamp"] else text

@@ -8,8 +8,7 @@ from typing import Any, Self
 
 import regex
 
-from nemo_like.text.breaks import Break, breaks_between
-from nemo_like.text.scripts import with_leading_space, word_spans
+from nemo_like.text.words import Break, breaks_between, with_leading_space, word_spans
 
 _SEGMENT_PAUSE_SECONDS = 1.0
 _MAX_SEGMENT_SECONDS = 15.0

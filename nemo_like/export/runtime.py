@@ -17,8 +17,8 @@ import numpy as np
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.formats.ctranslate2_export import language_codes
 from nemo_like.model import Model
-from nemo_like.text.protocols import Slots
-from nemo_like.text.whisper_prompt import WhisperPrompt
+from nemo_like.text.prompt import Slots
+from nemo_like.text.whisper import WhisperPrompt
 
 _WHISPER_MAX_TOKENS = 448
 

@@ -1,27 +1,81 @@
-"""`export`: refuses what cannot work, then writes the model, checks it, describes it and uploads it."""
+"""Writes a model for another runtime."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from nemo_like.data.sources import Data
-from nemo_like.errors import InputError
-from nemo_like.formats import exports, hub_upload
+from nemo_like.errors import InputError, require_choice
+from nemo_like.export.model_card import CARD_FILE, model_card
+from nemo_like.export.report import cautions, findings
+from nemo_like.export.runtime import runtime_of
+from nemo_like.export.verify import bundled_audio, choose_audio, compare
+from nemo_like.files import PathLike
+from nemo_like.formats import (
+    canary_export,
+    ctranslate2_export,
+    hub,
+    nemo_export,
+    whisper_export,
+)
 from nemo_like.formats.ctranslate2_export import language_codes
-from nemo_like.formats.model_card import CARD_FILE, model_card
 from nemo_like.formats.provenance import Provenance
-from nemo_like.inference import export_report
-from nemo_like.inference.check_audio import bundled_audio, choose_audio
-from nemo_like.inference.comparison import compare
 from nemo_like.inference.inputs import input_rows
 from nemo_like.inference.options import requested_slots
-from nemo_like.inference.runtimes import runtime_of
 from nemo_like.logging import warn
 from nemo_like.model import Model
+from nemo_like.nn.whisper_encoder import WhisperEncoder
 from nemo_like.overwriting import Outputs
-from nemo_like.text.protocols import Slots
-from nemo_like.text.whisper_prompt import WhisperPrompt
+from nemo_like.text.prompt import Slots
+from nemo_like.text.whisper import WhisperPrompt
+
+TARGETS = ("transformers", "nemo", "ctranslate2")
+
+
+def _is_archive(out: Path, to: str) -> bool:
+    return to == "nemo" and out.suffix == ".nemo" and not out.is_dir()
+
+
+def claim_export(outputs: Outputs, out: PathLike, to: str) -> Path:
+    """Refuses what can be refused before the model is read."""
+    require_choice("The export target", to, TARGETS)
+    if to == "ctranslate2":
+        ctranslate2_export.require_installed()
+    return outputs.claim_file(out) if _is_archive(Path(out).expanduser(), to) else outputs.claim_folder(out)
+
+
+def _is_whisper(model: Model) -> bool:
+    return isinstance(model.network.encoder, WhisperEncoder)
+
+
+def require_representable(model: Model, to: str) -> None:
+    if to == "nemo":
+        nemo_export.require_representable(model)
+    elif to == "ctranslate2":
+        ctranslate2_export.require_representable(model)
+    elif _is_whisper(model):
+        whisper_export.whisper_parts(model, to)
+    else:
+        canary_export.require_representable(model)
+
+
+def write_export(model: Model, outputs: Outputs, out: Path, to: str, texts: Mapping[str, str]) -> Path:
+    """Returns what it wrote. An archive goes inside `out`, with `texts`, unless that ends in .nemo."""
+    if _is_archive(out, to):
+        with outputs.file(out) as staging:
+            nemo_export.write_archive(model, staging)
+        return out
+    with outputs.folder(out) as staging:
+        if to == "nemo":
+            nemo_export.write_archive(model, staging / "model.nemo")
+        elif to == "ctranslate2":
+            ctranslate2_export.write_folder(model, staging)
+        else:
+            (whisper_export if _is_whisper(model) else canary_export).write_folder(model, staging)
+        for name, text in texts.items():
+            (staging / name).write_text(text, encoding="utf-8", newline="\n")
+    return out / "model.nemo" if to == "nemo" else out
 
 
 def _usual_slots(model: Model, provenance: Provenance, codes: dict[str, str], language: str | None) -> Slots:
@@ -60,7 +114,7 @@ def export_checked(
     public: bool,
     on_report: Callable[[dict[str, Any]], None],
 ) -> Path:
-    exports.require_representable(model, to)
+    require_representable(model, to)
     runtime = runtime_of(model, to, device)
     codes = language_codes(model) if to == "ctranslate2" else {code: code for code in model.prompt.languages}
     slots = _usual_slots(model, provenance, codes, language)
@@ -77,7 +131,7 @@ def export_checked(
     def card() -> str:
         location = "model.nemo" if to == "nemo" else push or "path/to/this/folder"
         example = runtime_of(model, to, "cpu").example(location, slots)
-        return model_card(model, provenance, to, example, list(export_report.findings(report)), name=push)
+        return model_card(model, provenance, to, example, list(findings(report)), name=push)
 
     with ExitStack() as stack:
         if isinstance(check, bool):
@@ -86,8 +140,8 @@ def export_checked(
             rows = stack.enter_context(input_rows([check], with_text=True))
             overrides, lost = requested_slots(model, language, None, {}), {*model.prompt.languages} - {*codes}
             audio = choose_audio(model, rows, overrides, runtime.long_seconds, lost)
-        repo = None if push is None else hub_upload.open_repository(push, public=public)
-        written = exports.write_export(model, outputs, out, to, {CARD_FILE: card()})
+        repo = None if push is None else hub.open_repository(push, public=public)
+        written = write_export(model, outputs, out, to, {CARD_FILE: card()})
         if audio is None:
             report["skipped"] = "the check was turned off."
         else:
@@ -98,7 +152,7 @@ def export_checked(
     on_report(report | {"path": str(written), "example": runtime.example(str(written), slots)})
     if report.get("clips", {}).get("our_wer") is None:
         _warn_of_window(model, out, to)
-    for caution in export_report.cautions(report):
+    for caution in cautions(report):
         warn(caution)
     if repo is not None:
         if "error" in report:
@@ -107,5 +161,5 @@ def export_checked(
             warn("the base model's licence is not known, so the card names none. Add it before you share.")
         # The folder may hold other files, which are not for sharing.
         files = {file.name: file for file in outputs.written} if out.is_dir() else {"model.nemo": out}
-        hub_upload.upload(repo, {**files, CARD_FILE: card().encode()}, out)
+        hub.upload(repo, {**files, CARD_FILE: card().encode()}, out)
     return written

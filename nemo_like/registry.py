@@ -15,11 +15,9 @@ from nemo_like.errors import InputError, first_line
 from nemo_like.nn.encoder import Encoder
 from nemo_like.nn.fastconformer import FastConformer
 from nemo_like.nn.whisper_encoder import WhisperEncoder
-from nemo_like.text.canary_prompt import Canary2Prompt, CanaryPrompt
-from nemo_like.text.canary_tokenizer import CanaryTokenizer
-from nemo_like.text.protocols import PromptFormat
-from nemo_like.text.whisper_prompt import WhisperPrompt
-from nemo_like.text.whisper_tokenizer import WhisperTokenizer
+from nemo_like.text.canary import Canary2Prompt, CanaryPrompt, CanaryTokenizer
+from nemo_like.text.prompt import PromptFormat
+from nemo_like.text.whisper import WhisperPrompt, WhisperTokenizer
 
 Part = TypeVar("Part", bound=type)
 

@@ -1,0 +1,1 @@
+"""Writes a model for another runtime, and checks it there."""
