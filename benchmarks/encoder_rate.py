@@ -16,8 +16,8 @@ import torch.nn.functional as F
 import nemo_like
 from benchmarks.machine import processor_name
 from nemo_like.cli.allocator import keep_freed_memory
-from nemo_like.inference import searching, transcriber
-from nemo_like.inference.listening import decoding, encode
+from nemo_like.inference import decode, transcribe
+from nemo_like.inference.encode import decoding, encode
 from nemo_like.inference.preparing import prepare
 from nemo_like.nn import int8, lowering
 from nemo_like.nn.cache import CrossCache
@@ -84,12 +84,12 @@ def report_job(model, data: str, precision: str) -> None:
 
         setattr(owner, name, timed)
 
-    count(transcriber, "encode", "encoder, the rest")
+    count(transcribe, "encode", "encoder, the rest")
     count(F, "scaled_dot_product_attention", "encoder, attention", only_in="encoder, the rest")
     count(lowering, "attend_by_heads", "encoder, attention")
     count(type(model.network.encoder.features), "forward", "features")
-    count(searching, "cross_cache", "projecting the audio's keys and values")
-    count(searching, "search", "decoder, the rest")
+    count(decode, "cross_cache", "projecting the audio's keys and values")
+    count(decode, "search", "decoder, the rest")
     count(CrossCache, "attend", "decoder, cross-attention")
     count(HalfCrossCache, "attend", "decoder, cross-attention")
     count(Decoder, "logits", "decoder, vocabulary")

@@ -16,7 +16,7 @@ from nemo_like.data.loading import load_audio
 from nemo_like.data.sources import read_rows
 from nemo_like.decoding.filters import suppress
 from nemo_like.decoding.search import search
-from nemo_like.inference.listening import (
+from nemo_like.inference.encode import (
     STRIDES,
     cross_cache,
     decoding,

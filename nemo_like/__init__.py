@@ -1,18 +1,20 @@
 """Fine-tune and run prompted speech-to-text models. The names in `__all__` are the public API."""
 
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from nemo_like.align import align
     from nemo_like.api import SpeechModel, evaluate, export, load, transcribe
     from nemo_like.audio.video import tile_images, video_steps
+    from nemo_like.check.run import check
     from nemo_like.data.dataset import PromptedAudioToTextLhotseDataset, PromptedAudioToTextMiniBatch
     from nemo_like.data.shard import shard
     from nemo_like.data.sources import Source, register_source
     from nemo_like.errors import InputError
-    from nemo_like.inference.align import align
-    from nemo_like.inference.check import check
-    from nemo_like.inference.passages import Transcript
+    from nemo_like.inference.results import Transcript
     from nemo_like.nn.encoder import Encoder
     from nemo_like.registry import register_encoder, register_prompt_format
     from nemo_like.text.incremental import IncrementalDecoder
@@ -64,9 +66,9 @@ _HOMES = {
     "SpeechDataModule": "training.datamodule",
     "SpeechModel": "api",
     "SpeechModule": "training.module",
-    "Transcript": "inference.transcriber",
-    "align": "inference.align",
-    "check": "inference.check",
+    "Transcript": "inference.results",
+    "align": "align",
+    "check": "check.run",
     "evaluate": "api",
     "export": "api",
     "load": "api",
@@ -90,3 +92,14 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+class _Package(ModuleType):
+    """Python binds an imported submodule to its package, which would hide a function such as `check`."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _HOMES or not isinstance(value, ModuleType):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

@@ -20,27 +20,25 @@ from nemo_like.formats import native
 from nemo_like.formats.hub import require_repository_name
 from nemo_like.formats.load import load_model
 from nemo_like.formats.provenance import Provenance, trace
+from nemo_like.inference.bulk import Result, joined_ranks, open_journal, transcribe_rows
 from nemo_like.inference.devices import pick_device, ready_model
-from nemo_like.inference.evaluation import evaluate_rows
+from nemo_like.inference.evaluate import evaluate_rows
 from nemo_like.inference.inputs import Audio, as_clip, input_rows
-from nemo_like.inference.journal import open_journal
 from nemo_like.inference.options import named_files, requested_slots, take_options
 from nemo_like.inference.outputs import (
     SUBTITLES,
     Destination,
     choose_format,
+    claim_sheets,
     claim_text_file,
     files_read,
     format_lines,
+    save_sheets,
     write_results,
 )
-from nemo_like.inference.passages import Transcript
-from nemo_like.inference.ranks import joined_ranks
-from nemo_like.inference.results import Result, transcribe_rows
-from nemo_like.inference.segment_sheets import claim_sheets, save_sheets
-from nemo_like.inference.statistics import Statistics
-from nemo_like.inference.streaming import TextStream
-from nemo_like.inference.transcriber import transcribe_clips
+from nemo_like.inference.results import Statistics, Transcript
+from nemo_like.inference.stream import TextStream
+from nemo_like.inference.transcribe import transcribe_clips
 from nemo_like.logging import notice, quietly, warn
 from nemo_like.model import Model
 from nemo_like.overwriting import Outputs

@@ -110,6 +110,6 @@ def decoding_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def prints_results() -> bool:
     """Of the ranks that share a job, only the first does."""
-    from nemo_like.inference.ranks import is_launched
+    from nemo_like.inference.bulk import is_launched
 
     return not is_launched() or os.environ["RANK"] == "0"

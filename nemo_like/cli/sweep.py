@@ -13,7 +13,7 @@ from hydra.errors import HydraException
 
 from nemo_like.errors import InputError
 from nemo_like.files import read_json
-from nemo_like.inference.ranks import is_launched
+from nemo_like.inference.bulk import is_launched
 from nemo_like.logging import notice, printable
 from nemo_like.training.compose import Command, config_layers
 

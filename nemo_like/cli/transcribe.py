@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _stream(arguments: argparse.Namespace, inputs: list[Any], settings: dict[str, Any]) -> int:
     from nemo_like.inference.outputs import one_line
-    from nemo_like.inference.streaming import stream_inputs
+    from nemo_like.inference.stream import stream_inputs
 
     given = [name for name in ("output", "timestamps", "frames", "stats") if getattr(arguments, name)]
     if given or arguments.format not in (None, "txt") or arguments.beam != 1:
@@ -61,7 +61,7 @@ def _stream(arguments: argparse.Namespace, inputs: list[Any], settings: dict[str
 
 def _transcribe(arguments: argparse.Namespace, inputs: list[Any], settings: dict[str, Any]) -> int:
     from nemo_like.inference.outputs import format_lines
-    from nemo_like.inference.statistics import describe
+    from nemo_like.inference.results import describe
 
     # Only JSON Lines can name the sheets.
     format = arguments.format or ("jsonl" if arguments.frames and not arguments.output else None)

@@ -34,7 +34,7 @@ from nemo_like.data.screening import screen
 from nemo_like.data.sources import with_slots
 from nemo_like.errors import InputError, Problem, require_at_least
 from nemo_like.files import to_json, write_json
-from nemo_like.inference.listening import detect_languages
+from nemo_like.inference.encode import detect_languages
 from nemo_like.logging import Progress, counted, is_first_process, notice, warn
 from nemo_like.model import Model
 from nemo_like.parallel import map_in_order

@@ -16,14 +16,13 @@ from nemo_like.data.cuts import Row
 from nemo_like.data.screening import require_decodable, require_reference
 from nemo_like.errors import InputError, Problem, first_line
 from nemo_like.export.runtime import Runtime
-from nemo_like.inference.clips import Clip
-from nemo_like.inference.drafts import Draft
+from nemo_like.inference.decode import Searcher
+from nemo_like.inference.encode import decoding, encode
+from nemo_like.inference.hypothesis import Draft
 from nemo_like.inference.inputs import as_clip, clip_of
-from nemo_like.inference.listening import decoding, encode
 from nemo_like.inference.options import DecodeOptions
-from nemo_like.inference.searching import Searcher
-from nemo_like.inference.statistics import Statistics
-from nemo_like.inference.transcriber import transcribe_clips
+from nemo_like.inference.results import Statistics
+from nemo_like.inference.transcribe import Clip, transcribe_clips
 from nemo_like.logging import Progress, warn
 from nemo_like.model import Model
 from nemo_like.text.metrics import Utterance, score

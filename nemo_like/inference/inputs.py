@@ -29,8 +29,8 @@ from nemo_like.data.sources import Data, iter_rows, parse_source, read_media
 from nemo_like.data.sources.utterances import SHORTFALL_FIELD
 from nemo_like.errors import InputError
 from nemo_like.files import PathLike
-from nemo_like.inference.clips import Clip
 from nemo_like.inference.options import DecodeOptions
+from nemo_like.inference.transcribe import Clip
 from nemo_like.logging import Progress
 from nemo_like.text.prompt import Slots
 

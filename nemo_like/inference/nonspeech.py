@@ -10,9 +10,9 @@ import torch
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.chunking import Window
 from nemo_like.audio.vad import FRAME, SpeechDetector, runs_of
-from nemo_like.inference.drafts import Draft, num_copied_words, rescored
-from nemo_like.inference.listening import Encoded, cross_cache, encode
-from nemo_like.inference.searching import Searcher
+from nemo_like.inference.decode import Searcher
+from nemo_like.inference.encode import Encoded, cross_cache, encode
+from nemo_like.inference.hypothesis import Draft, num_copied_words, rescored
 from nemo_like.model import Model
 from nemo_like.text.segments import is_spoken
 from nemo_like.text.whisper import WhisperPrompt

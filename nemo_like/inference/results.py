@@ -1,117 +1,219 @@
-"""Transcribes rows: shares them among ranks, saves and resumes their batches, and warns of faults."""
+"""What is kept of a decoded window, and how a clip's windows join into its transcript."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+import dataclasses
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Self
 
-from nemo_like.data.cuts import Row
-from nemo_like.errors import Problem
-from nemo_like.inference.clips import Clip
-from nemo_like.inference.inputs import clip_of
-from nemo_like.inference.journal import Journal, row_key
-from nemo_like.inference.options import DecodeOptions
-from nemo_like.inference.outputs import format_lines
-from nemo_like.inference.passages import Transcript
-from nemo_like.inference.ranks import ALONE, Ranks
-from nemo_like.inference.statistics import Statistics
-from nemo_like.inference.transcriber import Step, transcribe_clips
-from nemo_like.logging import counted, notice, warn
+from nemo_like.inference.decode import Searcher
+from nemo_like.inference.hypothesis import Draft, num_loose_words
+from nemo_like.inference.timestamps import attended_words, timed_words
+from nemo_like.logging import clock, counted
 from nemo_like.model import Model
-from nemo_like.text.prompt import Slots
-
-__all__ = ["Result", "format_lines", "transcribe_rows"]
-
-# An input row can be an earlier result.
-_RESULT_FIELDS = ("pred_text", "truncated", "looped", "error")
+from nemo_like.text.incremental import IncrementalDecoder
+from nemo_like.text.merging import SEAM_WORDS, find_seam
+from nemo_like.text.segments import Segment, Word, cut_into_words, in_order, joined, segments_of
+from nemo_like.text.words import with_leading_space
 
 
 @dataclass(frozen=True)
-class Result:
-    row: Row
-    clip: Clip | None
-    outcome: Transcript | Problem
+class Transcript:
+    text: str
+    # The language spoken, as given or as detected. Of several, it is the one that is spoken longest.
+    language: str
+    # Whether some window had speech left after its text, even when it was tried again.
+    truncated: bool
+    # Whether that was because it looped. The text keeps the likeliest number of the repeats.
+    looped: bool = False
+    # Only if times were asked for.
+    segments: tuple[Segment, ...] | None = None
+    # What was wrong with a file that could be read only in part.
+    warning: str | None = None
 
-    def to_dict(self, *, with_words: bool = True) -> dict[str, Any]:
-        stale = (*_RESULT_FIELDS, *(("segments", "warning") if "pred_text" in self.row.fields else ()))
-        fields = {name: value for name, value in self.row.fields.items() if name not in stale}
-        if isinstance(outcome := self.outcome, Problem):
-            return fields | {"error": str(outcome)}
-        fields |= {"pred_text": outcome.text, "language": outcome.language, "truncated": outcome.truncated}
-        fields |= {name: value for name in ("looped", "warning") if (value := getattr(outcome, name))}
-        if outcome.segments is not None:
-            fields["segments"] = [asdict(segment) for segment in outcome.segments]
-            for segment in fields["segments"]:
-                words = segment.pop("words")
-                segment |= {"words": list(words)} if with_words else {}
-        return fields
-
-
-def _warn_about(where: str, outcome: Transcript | Problem) -> None:
-    if isinstance(outcome, Problem):
-        warn(str(outcome))
-        return
-    if outcome.truncated:
-        why = "it looped, also when tried again" if outcome.looped else "words may be missing"
-        warn(f"{where}: the text stops before the speech does: {why}.")
-    if outcome.warning:
-        warn(f"{where}: {outcome.warning}")
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Self:
+        segments = None if stored["segments"] is None else tuple(map(Segment.from_dict, stored["segments"]))
+        return dataclasses.replace(cls(**stored), segments=segments)
 
 
-def transcribe_rows(
-    model: Model,
-    rows: Sequence[Row],
-    options: DecodeOptions,
-    *,
-    overrides: Slots | None = None,
-    stage: str = "Transcribing",
-    statistics: Statistics | None = None,
-    journal: Journal | None = None,
-    ranks: Ranks = ALONE,
-    on_batch: Callable[[dict[int, Result]], None] | None = None,
-) -> list[Result]:
-    """Names each row that fails or is cut off in a warning, and carries on. Every rank gets all results."""
-    statistics = statistics or Statistics()
-    clips = {i: clip_of(row, options, overrides) for i, row in enumerate(rows) if row.cut and not row.problem}
-    # Dealt by length, so that the ranks get about as much audio each.
-    share = sorted(sorted(clips, key=lambda index: -clips[index].duration)[ranks.rank :: ranks.size])
-    outcomes: dict[int, Transcript | Problem] = {}
+@dataclass(frozen=True)
+class Passage:
+    span: tuple[float, float]
+    language: str
+    text: str
+    truncated: bool = False
+    looped: bool = False
+    # All the words if times were asked for, and those beside each overlap, timed the same way regardless.
+    words: list[Word] = field(default_factory=list)
+    opening: list[Word] = field(default_factory=list)
+    closing: list[Word] = field(default_factory=list)
+    with_special_tokens: str | None = None
 
-    def finish(done: dict[int, Transcript | Problem]) -> None:
-        outcomes.update(done)
-        for index in sorted(done):
-            _warn_about(rows[index].where, done[index])
-        if done and on_batch is not None:
-            on_batch({index: Result(rows[index], clips.get(index), done[index]) for index in sorted(done)})
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Self:
+        lists: dict[str, Any] = {
+            name: [Word(**word) for word in stored[name]] for name in ("words", "opening", "closing")
+        }
+        return dataclasses.replace(cls(**stored), span=tuple(stored["span"]), **lists)
 
-    def on_step(step: Step) -> None:
-        if journal is not None:
-            journal.save(step, keys)
-        finish({share[place]: outcome for place, outcome in step.finished.items()})
 
-    if ranks.rank == 0:
-        finish({i: Problem(row.where, str(row.problem)) for i, row in enumerate(rows) if i not in clips})
-    keys, earlier = [], {}
-    if journal is not None:
-        key_of = {index: row_key(rows[index], clips[index].slots) for index in share}
-        finish({index: journal.finished[key] for index, key in key_of.items() if key in journal.finished})
-        share = [index for index in share if index not in outcomes]
-        keys, statistics.num_resumed = [key_of[index] for index in share], len(key_of) - len(share)
-        earlier = {place: journal.passages[key] for place, key in enumerate(keys) if key in journal.passages}
-        if statistics.num_resumed or earlier:
-            notice(f"Continuing from {journal.folder}: {counted(statistics.num_resumed, 'row')} done before.")
-    if stage and ranks.size > 1:
-        stage = f"{stage} (rank 0 of {ranks.size})"
-    own = [clips[index] for index in share]
-    transcribe_clips(
-        model, own, options, stage=stage, statistics=statistics, earlier=earlier, on_step=on_step
+def opening_words(model: Model, draft: Draft) -> list[Word]:
+    """Timed from the first tokens alone, so that a stream need not wait for the rest of the window."""
+    decoder, text, length = IncrementalDecoder(model.tokenizer), "", 0
+    while length < len(draft.tokens) and not has_whole_opening(text):
+        text += decoder.push(draft.tokens[length])
+        length += 1
+    return attended_words(model, dataclasses.replace(draft, tokens=draft.tokens[:length]))[:SEAM_WORDS]
+
+
+def has_whole_opening(text: str) -> bool:
+    return len(cut_into_words(text)) > SEAM_WORDS + 1
+
+
+def passage_of(searcher: Searcher, draft: Draft) -> Passage:
+    model, options, window = searcher.model, searcher.options, draft.window
+    attended = attended_words(model, draft) if options.timestamps or window.overlaps_next else []
+    num_closing = min(num_loose_words(model, draft), SEAM_WORDS) if draft.written else SEAM_WORDS
+    special = None
+    if options.keep_special_tokens:
+        ending = [] if draft.truncated or draft.written else [model.tokenizer.eos_id]
+        ids = [*model.prompt.encode(draft.slots), *(draft.written or draft.tokens), *ending]
+        special = "".join(IncrementalDecoder(model.tokenizer, keep_special_tokens=True).decode([ids]))
+    return Passage(
+        window.span,
+        draft.slots["source_lang"],
+        model.tokenizer.decode(draft.tokens),
+        draft.truncated,
+        draft.looped,
+        words=timed_words(searcher, draft, attended) if options.timestamps else [],
+        opening=opening_words(model, draft) if window.overlaps_previous else [],
+        closing=attended[-num_closing:] if window.overlaps_next else [],
+        with_special_tokens=special,
     )
 
-    gathered = ranks.gather((outcomes, statistics))
-    outcomes = {index: outcome for done, _ in gathered for index, outcome in done.items()}
-    statistics.pool([figures for _, figures in gathered])
-    for index, row in enumerate(rows):
-        if isinstance(outcome := outcomes[index], Problem):
-            statistics.count_row(row.where, failed=True)
-        else:
-            statistics.count_row(row.where, failed=False, truncated=outcome.truncated, looped=outcome.looped)
-    return [Result(row, clips.get(index), outcomes[index]) for index, row in enumerate(rows)]
+
+def continued(
+    held: Sequence[Word], previous: Passage | None, passage: Passage
+) -> tuple[list[Word], list[Word]]:
+    """What stays of the previous passage's words `held`, and of this one's, which get a space first."""
+    words = list(passage.words) or [Word(0, 0, word, 0) for word in cut_into_words(passage.text)]
+    first = None
+    if previous is not None and held and previous.closing and passage.span[0] < previous.span[1]:
+        seam = find_seam(previous.closing[-len(held) :], passage.opening, (passage.span[0], previous.span[1]))
+        held, words, first = held[: len(held) - seam.num_closing], words[seam.num_opening :], seam.shared_word
+    if words:
+        first = first or (words[0].word if words[0].word[0].isspace() else with_leading_space(words[0].word))
+        words[0] = dataclasses.replace(words[0], word=first)
+    return list(held), words
+
+
+def _segments(words: Sequence[Word], languages: Sequence[str], offset: float) -> Iterator[Segment]:
+    """`languages` has each word's. No segment spans two."""
+    moved = [dataclasses.replace(word, start=word.start + offset, end=word.end + offset) for word in words]
+    for language, run in itertools.groupby(
+        zip(languages, in_order(moved), strict=True), lambda pair: pair[0]
+    ):
+        for segment in segments_of([word for _, word in run]):
+            yield dataclasses.replace(segment, language=language)
+
+
+def transcript_of(passages: Sequence[Passage], language: str, *, offset: float | None) -> Transcript:
+    """`offset` is added to all times. Without one, there are no segments. `language` is for no passages."""
+    seconds: dict[str, float] = defaultdict(float)
+    for passage in passages:
+        seconds[passage.language] += passage.span[1] - passage.span[0]
+    words: list[Word] = []
+    languages: list[str] = []
+    held: list[Word] = []
+    for previous, passage in zip([None, *passages], passages, strict=False):
+        kept, held = continued(held, previous, passage)
+        words += kept
+        languages[len(words) :] = [passage.language] * len(held)
+    words += held
+    segments = None if offset is None else tuple(_segments(words, languages, offset))
+    return Transcript(
+        "".join(passage.with_special_tokens or "" for passage in passages) or joined(words),
+        max(seconds, key=seconds.__getitem__, default=language),
+        any(passage.truncated for passage in passages),
+        any(passage.looped for passage in passages),
+        segments,
+    )
+
+
+FORMAT_VERSION = 1
+_NUM_IDS = 10
+
+
+@dataclass
+class Statistics:
+    """The work of this run. Only the counts of rows include those that an earlier run finished."""
+
+    num_rows: int = 0
+    num_failed: int = 0
+    num_resumed: int = 0
+    num_ended_naturally: int = 0
+    num_at_token_limit: int = 0
+    num_looped: int = 0
+    first_at_token_limit: list[str] = field(default_factory=list)
+    num_batches: int = 0
+    num_out_of_memory_retries: int = 0
+    num_window_retries: int = 0
+    # The times that the model ended its text while speech was left, which was then decoded.
+    num_early_ends: int = 0
+    final_batch_size: int = 0
+    num_generated_tokens: int = 0
+    # Of the inputs, of their windows, and of those with the padding that the encoder worked on.
+    audio_seconds: float = 0.0
+    real_input_seconds: float = 0.0
+    padded_input_seconds: float = 0.0
+    elapsed_seconds: float = 0.0
+
+    def count_row(self, name: str, *, failed: bool, truncated: bool = False, looped: bool = False) -> None:
+        self.num_rows += 1
+        self.num_failed += failed
+        self.num_ended_naturally += not failed and not truncated
+        self.num_at_token_limit += truncated
+        self.num_looped += looped
+        if truncated and len(self.first_at_token_limit) < _NUM_IDS:
+            self.first_at_token_limit.append(name)
+
+    def pool(self, ranks: Sequence["Statistics"]) -> None:
+        """Becomes the work of all ranks together."""
+        for name in (item.name for item in fields(self) if item.name != "first_at_token_limit"):
+            combine: Any = {"final_batch_size": min, "elapsed_seconds": max}.get(name, sum)
+            setattr(self, name, combine([getattr(rank, name) for rank in ranks]))
+
+    def to_dict(self) -> dict[str, Any]:
+        figures = {name: round(v, 2) if isinstance(v, float) else v for name, v in asdict(self).items()}
+        has_rate = self.audio_seconds and self.elapsed_seconds
+        return {
+            "format_version": FORMAT_VERSION,
+            **figures,
+            "real_time_factor": round(self.elapsed_seconds / self.audio_seconds, 5) if has_rate else None,
+            "rtfx": round(self.audio_seconds / self.elapsed_seconds, 2) if has_rate else None,
+        }
+
+
+def describe(figures: dict[str, Any]) -> Iterator[str]:
+    rows = [f"{figures['num_ended_naturally']:,} ended naturally"]
+    if num_cut := figures["num_at_token_limit"]:
+        more = ", ..." if num_cut > len(figures["first_at_token_limit"]) else ""
+        rows.append(f"{num_cut:,} cut short ({', '.join(figures['first_at_token_limit'])}{more})")
+    rows += [f"{figures[f'num_{kind}']:,} {kind}" for kind in ("looped", "failed") if figures[f"num_{kind}"]]
+    yield f"{counted(figures['num_rows'], 'row')}: {', '.join(rows)}."
+    if num_ends := figures["num_early_ends"]:
+        yield f"The model ended its text early {counted(num_ends, 'time')}, and the rest was decoded."
+    if figures["rtfx"]:
+        yield (
+            f"{clock(figures['audio_seconds'])} of audio in {clock(figures['elapsed_seconds'])}: "
+            f"real-time factor {figures['real_time_factor']:.3g}. "
+            f"{counted(figures['num_generated_tokens'], 'token')} generated."
+        )
+        yield (
+            f"Batches: {figures['num_batches']:,}, final size {figures['final_batch_size']}, "
+            f"out-of-memory retries {figures['num_out_of_memory_retries']}. "
+            f"Input: {clock(figures['real_input_seconds'])} real, "
+            f"{clock(figures['padded_input_seconds'])} padded."
+        )

@@ -17,9 +17,9 @@ import torch
 from nemo_like.data.corpus import Corpus
 from nemo_like.data.loader import SampledBatch
 from nemo_like.formats.load import load_model
-from nemo_like.inference.evaluation import Evaluation, evaluate_rows
+from nemo_like.inference.evaluate import Evaluation, evaluate_rows
 from nemo_like.inference.options import DecodeOptions
-from nemo_like.inference.passages import Transcript
+from nemo_like.inference.results import Transcript
 from nemo_like.logging import notice
 from nemo_like.model import Model
 from nemo_like.text.metrics import Utterance

@@ -16,7 +16,7 @@ from nemo_like.data.cuts import where_is
 from nemo_like.data.dataset import PromptedAudioToTextMiniBatch
 from nemo_like.data.screening import why_too_long
 from nemo_like.errors import InputError, require_choice
-from nemo_like.inference.listening import decoding
+from nemo_like.inference.encode import decoding
 from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.nn.distillation import SoftTargets

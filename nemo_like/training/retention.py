@@ -14,13 +14,11 @@ from nemo_like.audio import SAMPLE_RATE
 from nemo_like.data.cuts import Row, slots_of, text_of
 from nemo_like.data.loading import load_audio
 from nemo_like.errors import Problem
-from nemo_like.inference.clips import Clip
-from nemo_like.inference.evaluation import as_utterance
+from nemo_like.inference.evaluate import as_utterance
 from nemo_like.inference.inputs import clip_of
 from nemo_like.inference.options import DecodeOptions
-from nemo_like.inference.passages import Transcript
-from nemo_like.inference.statistics import Statistics
-from nemo_like.inference.transcriber import transcribe_clips
+from nemo_like.inference.results import Statistics, Transcript
+from nemo_like.inference.transcribe import Clip, transcribe_clips
 from nemo_like.model import Model
 from nemo_like.nn.sampled_window import cheapest_like
 from nemo_like.text.metrics import Utterance, count_errors, percent, score, words_of

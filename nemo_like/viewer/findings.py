@@ -4,11 +4,12 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from nemo_like.data.checks import KINDS, Examined, Finding, Survey, examine
+from nemo_like.check.dataset import DatasetChecks
+from nemo_like.check.model import model_faults
+from nemo_like.data.checks import KINDS, Examined, Finding, examine
 from nemo_like.data.checks.findings import finding
 from nemo_like.data.cuts import Row
 from nemo_like.data.packing import into_windows
-from nemo_like.inference.fit import model_faults
 from nemo_like.model import Model
 from nemo_like.viewer.entries import Entry
 from nemo_like.viewer.scans import Scan
@@ -33,7 +34,7 @@ class Findings(Scan):
         super().__init__(corpus)
         # With one, the findings are those of `check --model`.
         self.model: Model | None = None
-        self._survey = Survey()
+        self._survey = DatasetChecks()
         self._by_where: dict[str, list[Finding]] = {}
         self._num_covered = self._num_wanted = 0
 

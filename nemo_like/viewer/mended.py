@@ -12,7 +12,7 @@ from typing import Any
 from lhotse import SupervisionSegment
 from lhotse.cut import Cut
 
-from nemo_like.data.checks.good_rows import rows_file
+from nemo_like.check.run import rows_file
 from nemo_like.data.cuts import TOKEN_FIELDS, WHERE_FIELD, Row, leaves
 from nemo_like.data.sources.lhotse_cuts import is_cut
 from nemo_like.errors import InputError

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from nemo_like.errors import InputError
-from nemo_like.inference.evaluation import reference_language
+from nemo_like.inference.evaluate import reference_language
 from nemo_like.text.alignment import Stretch, align
 from nemo_like.text.metrics import Utterance, percent, words_of
 from nemo_like.text.words import join_words

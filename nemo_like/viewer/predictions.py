@@ -10,8 +10,8 @@ from typing import Any, Protocol
 from nemo_like.api import SpeechModel
 from nemo_like.data.sources.json_rows import json_rows
 from nemo_like.errors import InputError, Problem
+from nemo_like.inference.bulk import transcribe_rows
 from nemo_like.inference.options import DecodeOptions
-from nemo_like.inference.results import transcribe_rows
 from nemo_like.logging import counted, warn
 from nemo_like.viewer.corpus import Corpus
 from nemo_like.viewer.entries import Entry, digest_of, light_fields

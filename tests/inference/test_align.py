@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nemo_like
+from nemo_like.align import cut_excerpts
 from nemo_like.audio.io import read_audio
 from nemo_like.audio.samples import from_array
-from nemo_like.inference.excerpts import cut_excerpts
 from nemo_like.text.alignment import match_words
 from nemo_like.text.segments import Word, cut_into_words
 from tests.helpers import DEMO, RATE, read_jsonl, sound, write_rows, write_wav

@@ -14,8 +14,8 @@ from lhotse import CutSet
 import nemo_like
 from nemo_like import InputError, logging
 from nemo_like.data.sources import read_rows
-from nemo_like.inference import inputs, transcriber
-from nemo_like.inference.journal import Journal
+from nemo_like.inference import inputs, transcribe
+from nemo_like.inference.bulk import Journal
 from tests.helpers import read_jsonl, sound, write_rows, write_wav
 
 LENGTHS = [0.5, 1.9, 100, 0.7, 1.2, 1.5, 0.3, 1.0, 1.7, 0.9]
@@ -79,13 +79,13 @@ def test_a_job_killed_five_times_ends_as_an_unbroken_one(job, tmp_path):
     script = f"""
 import os, signal, nemo_like
 from nemo_like.inference import transcriber
-model, decode, calls = nemo_like.load({str(manifest.parent / "model")!r}), transcriber._Batcher._decode, []
+model, decode, calls = nemo_like.load({str(manifest.parent / "model")!r}), transcribe._Batcher._decode, []
 def dying(self, batch):
     if calls:
         os.kill(os.getpid(), signal.SIGKILL)
     calls.append(1)
     return decode(self, batch)
-transcriber._Batcher._decode = dying
+transcribe._Batcher._decode = dying
 for _ in range(5):
     if not os.fork():
         nemo_like.transcribe(model, {str(manifest)!r}, output={str(out)!r}, **{OPTIONS!r})
@@ -221,12 +221,12 @@ def test_two_ranks_share_the_rows_and_write_one_output(job, tmp_path):
 @pytest.mark.parametrize("quiet", [False, True])
 def test_lines_keep_coming_during_one_long_batch(job, monkeypatch, quiet):
     model, manifest, _ = job
-    lines, has_three, encode = [], threading.Event(), transcriber.encode
+    lines, has_three, encode = [], threading.Event(), transcribe.encode
     monkeypatch.setattr(logging, "_SECONDS_BETWEEN_REPORTS", 0.001)
     monkeypatch.setattr(
         logging, "notice", lambda line: lines.append(line) or (len(lines) > 2 and has_three.set())
     )
-    monkeypatch.setattr(transcriber, "encode", lambda *a: (quiet or has_three.wait(60)) and encode(*a))
+    monkeypatch.setattr(transcribe, "encode", lambda *a: (quiet or has_three.wait(60)) and encode(*a))
     nemo_like.transcribe(model, manifest.with_name("0.wav"), quiet=quiet)
     if quiet:
         assert lines == []

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import nemo_like
 from nemo_like.data.loading import load_audio
 from nemo_like.data.sources import read_rows
-from nemo_like.inference import coverage, searching
+from nemo_like.inference import decode, hypothesis
 from nemo_like.text.metrics import Utterance, score
 from nemo_like.text.words import split_words
 from tests.helpers import RATE, SHIPPED, write_wav
@@ -32,14 +32,14 @@ def dictation(sentences):
 @pytest.fixture
 def damage(monkeypatch):
     """`bias(draft, logits, tokens)` then has its say in every search."""
-    arguments = searching.Searcher._arguments
+    arguments = decode.Searcher._arguments
 
     def install(bias):
         def biased(self, drafts, beam):
             biases = [lambda logits, tokens, draft=draft: bias(draft, logits, tokens) for draft in drafts]
             return arguments(self, drafts, beam) | {"biases": biases}
 
-        monkeypatch.setattr(searching.Searcher, "_arguments", biased)
+        monkeypatch.setattr(decode.Searcher, "_arguments", biased)
 
     return install
 
@@ -109,6 +109,6 @@ def test_chinese_at_a_low_token_limit_keeps_its_characters(test_data):
 
 @given(st.lists(st.integers(0, 9), max_size=8))
 def test_the_places_kept_are_the_most_that_are_in_order(places):
-    kept = coverage._in_order(places)
+    kept = hypothesis._in_order(places)
     assert kept == sorted(set(kept)) and [places[i] for i in kept] == sorted(places[i] for i in kept)
     assert not any(list(more) == sorted(more) for more in itertools.combinations(places, len(kept) + 1))

@@ -3,10 +3,10 @@ import pytest
 import nemo_like
 from nemo_like.data import corpus
 from nemo_like.data.index import Collection
-from nemo_like.inference import evaluation
-from nemo_like.inference.clips import Clip
-from nemo_like.inference.passages import Transcript
-from nemo_like.inference.results import Result
+from nemo_like.inference import evaluate
+from nemo_like.inference.bulk import Result
+from nemo_like.inference.results import Transcript
+from nemo_like.inference.transcribe import Clip
 from tests.helpers import make_rows, write_rows
 
 
@@ -25,26 +25,26 @@ def test_the_model_does_not_choose_the_normaliser(
 ):
     def transcribe_rows(model, rows, options, overrides, **others):
         [row] = rows
-        clip = Clip(row.where, 1.0, list, evaluation.slots_of(row.cut, overrides))
+        clip = Clip(row.where, 1.0, list, evaluate.slots_of(row.cut, overrides))
         return [Result(row, clip, Transcript("I can not say", detected, truncated=False))]
 
-    monkeypatch.setattr(evaluation, "transcribe_rows", transcribe_rows)
+    monkeypatch.setattr(evaluate, "transcribe_rows", transcribe_rows)
     data = write_rows(tmp_path / "test.jsonl", [make_rows(tmp_path, 1)[0] | {"text": text, "lang": own}])
     scores = nemo_like.evaluate(model, data, language=flag)
     assert scores["num_words"] == num_words and (scores["wer"] == 0) == ("say" in text)
 
 
 def test_a_language_that_training_detected_is_not_the_references():
-    assert evaluation.reference_language({"source_lang": "de"}) == "de"
-    assert evaluation.reference_language({"source_lang": "de", "task": "translate"}) == "en"
-    assert evaluation.reference_language({"source_lang": "de", evaluation.DETECTED_FIELD: True}) is None
+    assert evaluate.reference_language({"source_lang": "de"}) == "de"
+    assert evaluate.reference_language({"source_lang": "de", "task": "translate"}) == "en"
+    assert evaluate.reference_language({"source_lang": "de", evaluate.DETECTED_FIELD: True}) is None
 
 
 @pytest.mark.parametrize(("given", "expected"), [(None, None), ("de", "de")])
 def test_training_scores_by_a_language_only_if_it_was_given(model, tmp_path, monkeypatch, given, expected):
     monkeypatch.setattr(corpus, "detect_languages", lambda model, audio: ["hi"] * len(audio))
     path = write_rows(tmp_path / "val.jsonl", [row | {"lang": None} for row in make_rows(tmp_path, 2)])
-    slots = evaluation.slots_of(
+    slots = evaluate.slots_of(
         corpus.Corpus(Collection.open("data.val", path, None), model, given).reader()[0].cut
     )
-    assert slots["source_lang"] == (given or "hi") and evaluation.reference_language(slots) == expected
+    assert slots["source_lang"] == (given or "hi") and evaluate.reference_language(slots) == expected

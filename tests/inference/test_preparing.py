@@ -14,8 +14,8 @@ import nemo_like
 from nemo_like import InputError
 from nemo_like.audio.io import read_audio
 from nemo_like.audio.samples import from_array
-from nemo_like.inference import ahead, devices, transcriber
-from nemo_like.inference.listening import cross_cache, decoding, encode
+from nemo_like.inference import ahead, devices, transcribe
+from nemo_like.inference.encode import cross_cache, decoding, encode
 from nemo_like.inference.preparing import prepare
 from nemo_like.nn import lowering
 from nemo_like.nn.layers import length_mask
@@ -188,7 +188,7 @@ def test_reading_ahead_changes_no_result_and_leaves_no_thread(model, tmp_path, m
     model.window = "fit"
 
     def run(is_ahead):
-        monkeypatch.setattr(transcriber, "pays_to_read_ahead", lambda _: is_ahead)
+        monkeypatch.setattr(transcribe, "pays_to_read_ahead", lambda _: is_ahead)
         batches = []
         nemo_like.transcribe(model, paths, batch_size=2, vad=False, on_batch=batches.append)
         return batches

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 from nemo_like.audio.vad import levelled
-from nemo_like.inference.clips import Clip
 from nemo_like.inference.options import DecodeOptions
-from nemo_like.inference.passages import Transcript
-from nemo_like.inference.transcriber import transcribe_clips
+from nemo_like.inference.results import Transcript
+from nemo_like.inference.transcribe import Clip, transcribe_clips
 from nemo_like.text.metrics import Utterance, score
 from tests.audio.test_media import load
 from tests.helpers import RATE, read_jsonl

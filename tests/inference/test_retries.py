@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import nemo_like
 from nemo_like.decoding import search as searches
 from nemo_like.errors import InputError
-from nemo_like.inference import coverage, drafts, searching, timing
+from nemo_like.inference import decode, hypothesis, timestamps
 from tests.helpers import RATE, make_whisper, sound
 
 PHRASE = "to be or not to be me "
@@ -31,7 +31,7 @@ def roomy(tmp_path_factory):
 def script(roomy, monkeypatch):
     """`say(seconds, beam)` is the text that the model then writes. Returns each search's window and beam."""
 
-    arguments = searching.Searcher._arguments
+    arguments = decode.Searcher._arguments
 
     def install(say, by_window=False):
         searched = []
@@ -49,7 +49,7 @@ def script(roomy, monkeypatch):
             texts = [say(d.window) if by_window else say(d.window.seconds, beam) for d in drafts]
             return arguments(self, drafts, beam) | {"biases": list(map(forced, texts))}
 
-        monkeypatch.setattr(searching.Searcher, "_arguments", scripted)
+        monkeypatch.setattr(decode.Searcher, "_arguments", scripted)
         return searched
 
     return install
@@ -107,7 +107,7 @@ def hear_words(model, monkeypatch, words, seconds):
         return "".join(word for word, _ in said(window)).strip()
 
     def rescored(model, draft):
-        real = drafts.rescored(model, draft)
+        real = hypothesis.rescored(model, draft)
         times = [middle for word, middle in said(draft.window) for _ in word.encode()]
         # A text is encoded with a space before it, whether or not its words have them.
         times = times if words[0][0] == " " else times[:1] + times
@@ -117,8 +117,8 @@ def hear_words(model, monkeypatch, words, seconds):
             real, attention=(-(((frames - torch.tensor(times)[:, None]) * 20) ** 2)).softmax(-1)
         )
 
-    monkeypatch.setattr(coverage, "attention_of", lambda *given: rescored(*given).attention)
-    monkeypatch.setattr(timing, "rescored", rescored)
+    monkeypatch.setattr(hypothesis, "attention_of", lambda *given: rescored(*given).attention)
+    monkeypatch.setattr(timestamps, "rescored", rescored)
     return text_of
 
 

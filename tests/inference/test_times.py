@@ -10,8 +10,7 @@ import nemo_like
 from nemo_like import InputError
 from nemo_like.audio.io import read_audio
 from nemo_like.audio.samples import from_array
-from nemo_like.inference.paths import attention_boundaries, ctc_spans
-from nemo_like.inference.timing import _spoken_spans
+from nemo_like.inference.timestamps import _spoken_spans, attention_boundaries, ctc_spans
 from tests.helpers import DEMO, RATE, read_jsonl, sound, write_rows, write_wav
 from tests.video_files import write_video
 

@@ -3,7 +3,7 @@ import pytest
 
 import nemo_like
 from nemo_like import InputError
-from nemo_like.inference import searching
+from nemo_like.inference import decode
 from nemo_like.text.alignment import matching_pairs
 from nemo_like.text.metrics import Utterance, score
 from nemo_like.text.normalizers import basic
@@ -51,9 +51,9 @@ def test_a_rows_language_applies_unless_a_flag_overrides_it(model, tmp_path, mon
         {"source_lang": "tw", "target_lang": "tw"},
     ]
     path = write_rows(tmp_path / "m.jsonl", [{"audio_filepath": "a.wav"} | row for row in fields])
-    monkeypatch.setattr(searching, "_MAX_RETRY_BEAM_SECONDS", 0)
-    prompts, search = [], searching.search
-    monkeypatch.setattr(searching, "search", lambda d, **k: prompts.extend(k["prompts"]) or search(d, **k))
+    monkeypatch.setattr(decode, "_MAX_RETRY_BEAM_SECONDS", 0)
+    prompts, search = [], decode.search
+    monkeypatch.setattr(decode, "search", lambda d, **k: prompts.extend(k["prompts"]) or search(d, **k))
     assert [result.get("language") for result in nemo_like.transcribe(model, path)] == ["de", "ja", None]
     assert [result["language"] for result in nemo_like.transcribe(model, path, language="hi")] == ["hi"] * 3
     translate = model.tokenizer.token_id("<|translate|>")

@@ -8,7 +8,7 @@ import nemo_like
 from nemo_like.data.loading import load_audio
 from nemo_like.data.sources import read_rows
 from nemo_like.errors import InputError
-from nemo_like.inference.listening import STRIDES, cross_cache, decoding, encode, encode_thinned
+from nemo_like.inference.encode import STRIDES, cross_cache, decoding, encode, encode_thinned
 from nemo_like.inference.preparing import prepare
 from nemo_like.nn.thinned_window import ThinnedWindow, thin_positions
 from tests.helpers import DEMO, RATE, assert_close, needs_int8, sound

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_like.inference.passages import Passage, transcript_of
+from nemo_like.inference.results import Passage, transcript_of
 from nemo_like.text.merging import SEAM_WORDS
 from nemo_like.text.segments import Word, cut_into_words, joined
 

@@ -13,7 +13,7 @@ import nemo_like
 from nemo_like import InputError, SpeechDataModule, SpeechModule
 from nemo_like.data.cuts import text_of, training_texts
 from nemo_like.data.sources import read_rows
-from nemo_like.inference import transcriber
+from nemo_like.inference import transcribe
 from nemo_like.text.normalizers import normalized_words
 from nemo_like.training import blend, retention
 from nemo_like.training.blend import SHARES, Candidate
@@ -297,8 +297,8 @@ def test_a_loss_is_clear_if_it_is_more_than_chance(after, is_clear):
 
 
 def test_a_processor_validates_in_fp32(default_run, monkeypatch):
-    precisions, prepare = set(), transcriber.prepare
-    monkeypatch.setattr(transcriber, "prepare", lambda *given: precisions.add(given[1]) or prepare(*given))
+    precisions, prepare = set(), transcribe.prepare
+    monkeypatch.setattr(transcribe, "prepare", lambda *given: precisions.add(given[1]) or prepare(*given))
     default_run("trainer.precision=bf16-mixed", "trainer.max_steps=1")
     assert precisions == {"fp32"}
 

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 import nemo_like
 from nemo_like.data.dataset import tokenize
 from nemo_like.data.sources import read_rows
-from nemo_like.inference.streaming import TextStream
+from nemo_like.inference.stream import TextStream
 from nemo_like.viewer import browse_tab, row_panel, row_view
 from nemo_like.viewer.markup import join
 from nemo_like.viewer.mistakes import Judge

@@ -2,6 +2,5 @@
 
 from nemo_like.data.checks.findings import KINDS, Finding
 from nemo_like.data.checks.single import Examined, examine, require_usable
-from nemo_like.data.checks.survey import Survey
 
-__all__ = ["KINDS", "Examined", "Finding", "Survey", "examine", "require_usable"]
+__all__ = ["KINDS", "Examined", "Finding", "examine", "require_usable"]

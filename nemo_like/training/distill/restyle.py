@@ -30,9 +30,9 @@ from nemo_like.data.overlap import digest_audio
 from nemo_like.decoding.search import search
 from nemo_like.files import require_version, to_json, write_lines
 from nemo_like.formats.weights import reading
-from nemo_like.inference.listening import decoding
+from nemo_like.inference.encode import decoding
 from nemo_like.inference.preparing import prepare
-from nemo_like.inference.transcriber import default_batch_size
+from nemo_like.inference.transcribe import default_batch_size
 from nemo_like.logging import Progress
 from nemo_like.model import Model
 from nemo_like.nn.sampled_window import cheapest_like

@@ -21,10 +21,10 @@ from nemo_like.decoding.search import Hypothesis, likeliest_next, search
 from nemo_like.decoding.time_rules import time_rules
 from nemo_like.errors import InputError
 from nemo_like.inference.devices import choose_precision, has_fast_bf16
-from nemo_like.inference.drafts import num_copied_words, outruns_audio
-from nemo_like.inference.listening import decoding
+from nemo_like.inference.encode import decoding
+from nemo_like.inference.hypothesis import num_copied_words, outruns_audio
 from nemo_like.inference.preparing import prepare
-from nemo_like.inference.transcriber import default_batch_size
+from nemo_like.inference.transcribe import default_batch_size
 from nemo_like.logging import Progress, counted, notice, warn
 from nemo_like.model import Model
 from nemo_like.nn.cache import CrossCache

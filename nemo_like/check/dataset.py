@@ -1,16 +1,19 @@
 """The faults that show only across rows or sets, and what a set holds."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 from lhotse.cut import Cut
 
+from nemo_like.check.text import Writing
 from nemo_like.data.checks.findings import KINDS, Finding, audio_name
 from nemo_like.data.checks.single import Examined
-from nemo_like.data.checks.writing import Writing
 from nemo_like.data.cuts import slots_of, text_of
 from nemo_like.data.overlap import identity_of
+from nemo_like.data.sampler import BucketedBatches, default_batch_duration
 from nemo_like.logging import counted
 from nemo_like.text.languages import language_code
 
@@ -32,7 +35,7 @@ def _keys(examined: Examined) -> dict[str, int]:
     return audio | {"speaker": identity.speaker, "sentence": identity.sentence}
 
 
-class Survey:
+class DatasetChecks:
     """Give it every row in order. It keeps a few hundred bytes of each."""
 
     def __init__(self, against: Iterable[Examined] = ()) -> None:
@@ -137,3 +140,27 @@ class Survey:
             }
             for table, totals in self._totals.items()
         }
+
+
+_EDGES = (0, 1, 2, 3, 5, 7, 10, 15, 20, 25, 30, 40, 60, 300, np.inf)
+
+
+def histogram(seconds: np.ndarray) -> list[dict[str, Any]]:
+    """From the shortest row's bin to the longest's. A bin holds its upper edge, and the last has none."""
+    counts = np.bincount(np.searchsorted(_EDGES[1:], seconds), minlength=len(_EDGES) - 1)
+    bins = [
+        {"from": low, "to": None if high == np.inf else high, "num_rows": int(count)}
+        for (low, high), count in zip(itertools.pairwise(_EDGES), counts, strict=True)
+    ]
+    filled = np.flatnonzero(counts)
+    return bins[filled[0] : filled[-1] + 1] if len(filled) else []
+
+
+def padding_percent(seconds: np.ndarray) -> float | None:
+    """In one pass of the batches that training would make by default."""
+    if not len(seconds):
+        return None
+    stream = BucketedBatches(seconds, default_batch_duration(seconds), seed=0)
+    batches = (seconds[stream[index]] for index in range(stream.batches_per_pass))
+    padded = sum(len(batch) * float(batch.max()) for batch in batches if len(batch))
+    return max(0.0, 100 * (1 - float(seconds.sum()) / padded))

@@ -9,11 +9,11 @@ from nemo_like.data.cuts import Row
 from nemo_like.data.sources import Data
 from nemo_like.errors import InputError
 from nemo_like.files import PathLike
-from nemo_like.inference.clips import Clip, Reading
+from nemo_like.inference.decode import Searcher
 from nemo_like.inference.devices import free_memory, is_out_of_memory, ready_model
-from nemo_like.inference.drafts import Draft
+from nemo_like.inference.encode import decoding, encode, languages_of
+from nemo_like.inference.hypothesis import Draft, num_firm_tokens
 from nemo_like.inference.inputs import clip_of, input_rows, is_standard_input, piped_clip
-from nemo_like.inference.listening import decoding, encode, languages_of
 from nemo_like.inference.options import (
     DecodeOptions,
     context_slots,
@@ -22,11 +22,16 @@ from nemo_like.inference.options import (
     take_options,
 )
 from nemo_like.inference.outputs import name_in
-from nemo_like.inference.overflow import num_firm_tokens
-from nemo_like.inference.passages import Passage, continued, has_whole_opening, opening_words, passage_of
 from nemo_like.inference.preparing import prepare
-from nemo_like.inference.searching import Searcher
-from nemo_like.inference.statistics import Statistics
+from nemo_like.inference.results import (
+    Passage,
+    Statistics,
+    continued,
+    has_whole_opening,
+    opening_words,
+    passage_of,
+)
+from nemo_like.inference.transcribe import Clip, Reading
 from nemo_like.logging import clock, warn
 from nemo_like.model import Model
 from nemo_like.text.incremental import IncrementalDecoder

@@ -15,9 +15,9 @@ import numpy as np
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.chunking import Window
 from nemo_like.audio.vad import FRAME, SpeechDetector, runs_of
-from nemo_like.inference.drafts import Draft, num_copied_words, rescored
-from nemo_like.inference.listening import Encoded, Odds, encode, language_odds, likeliest
-from nemo_like.inference.searching import Searcher
+from nemo_like.inference.decode import Searcher
+from nemo_like.inference.encode import Encoded, Odds, encode, language_odds, likeliest
+from nemo_like.inference.hypothesis import Draft, num_copied_words, rescored
 from nemo_like.parallel import chunked
 from nemo_like.text.prompt import Slots
 

@@ -10,20 +10,22 @@ from nemo_like.audio.vad import is_silent, quietest_point
 from nemo_like.decoding.filters import suppress
 from nemo_like.decoding.hotwords import Hotwords, Term, unheard_surprisal
 from nemo_like.decoding.search import greedy_tokens, search
-from nemo_like.inference.coverage import Gaps, find_gaps, has_speech
-from nemo_like.inference.drafts import (
+from nemo_like.inference.encode import cross_cache, encode
+from nemo_like.inference.hypothesis import (
     Draft,
+    Gaps,
     before_loop,
+    divided,
     ends_in_loop,
+    find_gaps,
     gaze_for,
+    has_speech,
     num_copied_words,
     outruns_audio,
 )
-from nemo_like.inference.listening import cross_cache, encode
 from nemo_like.inference.options import DecodeOptions
-from nemo_like.inference.overflow import divided
 from nemo_like.inference.preparing import Prepared
-from nemo_like.inference.statistics import Statistics
+from nemo_like.inference.results import Statistics
 from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.parallel import chunked

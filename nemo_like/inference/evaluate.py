@@ -9,11 +9,10 @@ from typing import Any
 from nemo_like.data.cuts import DETECTED_FIELD, Row, slots_of
 from nemo_like.data.screening import require_reference
 from nemo_like.errors import InputError, Problem
-from nemo_like.inference.clips import Clip
+from nemo_like.inference.bulk import ALONE, Ranks, Result, transcribe_rows
 from nemo_like.inference.options import DecodeOptions
-from nemo_like.inference.passages import Transcript
-from nemo_like.inference.ranks import ALONE, Ranks
-from nemo_like.inference.results import Result, transcribe_rows
+from nemo_like.inference.results import Transcript
+from nemo_like.inference.transcribe import Clip
 from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.text.metrics import Utterance, score

@@ -1,27 +1,28 @@
 """Decodes every row of a source, and says what is wrong with it."""
 
 import dataclasses
+import hashlib
 import itertools
 import re
 from array import array
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nemo_like.data.checks import Examined, Survey, examine
+from nemo_like.check.dataset import DatasetChecks, histogram, padding_percent
+from nemo_like.check.model import NUM_RANKED, Ranking, model_faults
+from nemo_like.data.checks import Examined, examine
 from nemo_like.data.checks.findings import finding
-from nemo_like.data.checks.good_rows import rows_file
-from nemo_like.data.checks.lengths import histogram, padding_percent
+from nemo_like.data.cuts import WHERE_FIELD, Row
 from nemo_like.data.packing import into_windows
 from nemo_like.data.sources import Data, Source, open_source, parse_source
 from nemo_like.data.sources.reading import source_files, with_progress
 from nemo_like.errors import InputError
-from nemo_like.files import PathLike
+from nemo_like.files import PathLike, staged_file, to_json
 from nemo_like.inference.devices import ready_model
-from nemo_like.inference.fit import NUM_RANKED, Ranking, model_faults
 from nemo_like.inference.outputs import claim_text_file, files_read
 from nemo_like.logging import warn
 from nemo_like.model import Model
@@ -77,7 +78,7 @@ def check(
         loaded = None if model is None else ready_model(model, device)
         ranking = None if loaded is None else Ranking(loaded)
         max_seconds = _WINDOW_SECONDS if loaded is None else loaded.max_seconds
-        survey = Survey(examined for other in others for examined in _examined(other))
+        survey = DatasetChecks(examined for other in others for examined in _examined(other))
         for examined in _examined(source):
             row = examined.row
             windows = [part.cut for part in into_windows([row], max_seconds, False) if part.cut is not None]
@@ -126,3 +127,48 @@ def check(
         return report
     worst = [{"row": _row_number(entry["where"], index), **entry} for index, entry, _ in ranked[:NUM_RANKED]]
     return report | {"least_fitting": worst}
+
+
+_SUFFIXES = {b"RIFF": ".wav", b"fLaC": ".flac", b"OggS": ".ogg", b"ID3": ".mp3", b"\xff": ".mp3"}
+
+
+def _saved(audio: bytes, folder: Path) -> str:
+    suffix = next((suffix for magic, suffix in _SUFFIXES.items() if audio.startswith(magic)), ".audio")
+    path = folder / (hashlib.sha256(audio).hexdigest()[:24] + suffix)
+    if not path.exists():
+        with staged_file(path) as staging:
+            staging.write_bytes(audio)
+    return str(path)
+
+
+def _stored(value: Any, folder: Path) -> Any:
+    """A cut as JSON, with the audio that it holds in memory saved in `folder`."""
+    if isinstance(value, dict) and {"type", "source", "channels"} <= value.keys():
+        source = value["source"]
+        path = _saved(source, folder) if isinstance(source, bytes) else str(Path(source).absolute())
+        return value | {"type": "file", "source": path}
+    if isinstance(value, dict):
+        return {name: _stored(item, folder) for name, item in value.items() if name != WHERE_FIELD}
+    if isinstance(value, list | tuple):
+        return [_stored(item, folder) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _as_manifest_row(row: Row, folder: Path) -> dict[str, Any]:
+    if row.portable:
+        return row.portable
+    assert row.cut is not None
+    cut = _stored(row.cut.to_dict(), folder)
+    if "audio_filepath" not in cut.get("custom", {}) or "type" in row.fields or len(cut["supervisions"]) != 1:
+        return cut
+    times = {"offset": cut["start"], "duration": cut["duration"]}
+    text = {"text": cut["supervisions"][0].get("text")}
+    return cut["custom"] | times | text | {"audio_filepath": cut["recording"]["sources"][0]["source"]}
+
+
+@contextmanager
+def rows_file(outputs: Outputs, path: Path) -> Iterator[Callable[[Row], None]]:
+    """Yields a function to call with each row to write."""
+    folder = path.absolute().with_name(f"{path.stem}_audio")
+    with outputs.file(path) as staging, staging.open("w", encoding="utf-8", newline="\n") as file:
+        yield lambda row: print(to_json(_as_manifest_row(row, folder)), file=file)

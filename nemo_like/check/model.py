@@ -15,10 +15,9 @@ from nemo_like.data.cuts import Row, slots_of, text_of, with_fields
 from nemo_like.data.loading import load_audio
 from nemo_like.data.screening import screen
 from nemo_like.errors import InputError, Problem
-from nemo_like.inference.clips import Clip
-from nemo_like.inference.evaluation import reference_language
+from nemo_like.inference.evaluate import reference_language
 from nemo_like.inference.options import DecodeOptions
-from nemo_like.inference.transcriber import transcribe_clips
+from nemo_like.inference.transcribe import Clip, transcribe_clips
 from nemo_like.model import Model
 from nemo_like.text.metrics import Utterance, words_of
 

@@ -1,0 +1,1 @@
+"""`nemo-like check`: what is wrong with a data set."""
