@@ -9,7 +9,7 @@ import shutil
 import uuid
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -21,25 +21,20 @@ PathLike = str | os.PathLike[str]
 MAX_TEXT_CHARS = 16_000_000
 NOT_UNICODE = "the text is not valid UTF-8 or UTF-16. Save the file as UTF-8."
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_DAMAGE = (OSError, EOFError, zlib.error)
-_SAMPLE_BYTES = 1 << 14
-# ASCII, but for the zeros of UTF-16 and the escape of ISO-2022.
-_PLAIN = bytes(range(1, 0x80)).replace(b"\x1b", b"")
-# What Windows, Excel, macOS and Unix save. With all that chardet knows, short files are misread more often.
-_COMMON_ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "utf-32-be", "utf-32-le"),
-    *("cp1250", "cp1252", "cp1254", "iso8859-1", "iso8859-2", "mac-roman", "iso2022_jp_2"),
-)
-_ENCODINGS = (
-    *_COMMON_ENCODINGS,
-    *(f"cp{page}" for page in (1251, 1253, 1255, 1256, 1257, 1258, 850, 866, 874, 932, 949)),
-    *("iso8859-5", "iso8859-7", "koi8-r", "koi8-u"),
-    *("big5hkscs", "euc_jis_2004", "gb18030"),
-)
+# How much of a file chardet is shown, which is its own default.
+_SAMPLE_BYTES = 200_000
+# UTF-7 and HZ would claim some ASCII, and cp1252 reads all that Latin-1 does.
+_NEVER_DETECTED = ("utf-7", "hz", "iso8859-1")
+# These show in a file's bytes, so they win over an encoding that was named for a whole folder.
+_SELF_EVIDENT = ("utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "utf-32-be", "utf-32-le")
 _announced: set[tuple[Path, str, str]] = set()
 
 
+# Reading
+
+
 def is_unicode(text: str) -> bool:
+    """False if `open_text` met bytes in it that its encoding does not have."""
     return text.isascii() or _SURROGATE.search(text) is None
 
 
@@ -52,67 +47,54 @@ def open_bytes(path: Path) -> Iterator[Any]:
             yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the path.") from None
-    except (*_DAMAGE, UnicodeError) as error:
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise InputError(
             f"{path} cannot be read ({first_line(error)}). Check that it is a whole, readable text file."
         ) from None
 
 
-def _is_telling(content: bytes) -> bool:
-    return bool(content.translate(None, _PLAIN))
+@contextmanager
+def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
+    """In `encoding`, or else the detected one, with any line ending. Bad bytes fail `is_unicode`."""
+    import chardet  # Not at the top, so that `--help` stays quick.
+
+    with open_bytes(path) as stream:
+        sample = stream.read(256 if encoding else _SAMPLE_BYTES)
+        stream.seek(0)
+        found = chardet.detect(
+            sample,
+            include_encodings=_SELF_EVIDENT if encoding else None,
+            exclude_encodings=_NEVER_DETECTED,
+            no_match_encoding=None,
+            empty_input_encoding=None,
+            compat_names=False,
+        )["encoding"]
+        if found in (None, "ascii"):
+            found = encoding or "utf-8"
+        elif not found.startswith("utf"):
+            _announce_code_page(path, found, sample)
+        yield io.TextIOWrapper(stream, found, errors="surrogateescape")
 
 
-def _telling_text(stream: Any) -> bytes:
-    """The lines and quoted strings that are not plain ASCII, however late they come. The rest misleads."""
-    sample = b""
-    with suppress(*_DAMAGE):  # Reported when the reader gets there.
-        while len(sample) < _SAMPLE_BYTES and (block := stream.read(1 << 16) + stream.readline(1 << 12)):
-            if _is_telling(block):
-                pieces = re.findall(rb'[^\r\n"]+[\r\n"]*', block)
-                sample += b"".join(piece for piece in pieces if _is_telling(piece))
-    stream.seek(0)
-    return sample
+def _announce_code_page(path: Path, encoding: str, sample: bytes) -> None:
+    """A code page is only a guess, so the user is shown what it gives, once for a folder."""
 
+    def foreign_words(encoding: str) -> list[str]:
+        return [word for word in sample.decode(encoding, "replace").split() if not word.isascii()]
 
-def _detect(sample: bytes) -> str:
-    if not _is_telling(sample):
-        return "utf-8"
-    import chardet  # Slow to load, and most files have no need of it.
-
-    # An accent or two among plain letters are no word of another script.
-    known = _ENCODINGS if len(sample.translate(None, _PLAIN)) > 3 else _COMMON_ENCODINGS
-    found = chardet.detect(sample, include_encodings=known, prefer_superset=True, compat_names=False)
-    return found["encoding"] or "utf-8"  # What is not text has none. Its reader says what is wrong with it.
-
-
-def _encoding_of(stream: Any, path: Path, named: str | None) -> str:
-    if named is not None:  # It may be meant for a whole folder, in which some files say what they are.
-        own = _detect(stream.peek(256)[:256])
-        return own if own.startswith(("utf-8-sig", "utf-16", "utf-32")) else named
-    if (encoding := _detect(sample := _telling_text(stream))).startswith("utf"):
-        return encoding
-    words = [word for word in sample.decode(errors="replace").split() if not word.isascii()]
-    damaged = [word for word in words if "\ufffd" in word]
-    if 0 < 2 * len(damaged) <= len(words):  # Any one encoding would garble some of it.
+    damaged = [word for word in foreign_words("utf-8") if "\ufffd" in word]
+    if 0 < 2 * len(damaged) <= len(foreign_words("utf-8")):  # Any code page would garble the rest.
         raise InputError(
             f"{path} is UTF-8 but for some bytes, as in {damaged[0][:40]!r}. Mend them, or leave out "
             "their rows with --encoding utf-8 (encoding in a source's settings)."
         )
     if (key := (path.parent, path.suffix, encoding)) not in _announced:
         _announced.add(key)
-        words = [word for word in sample.decode(encoding, "replace").split() if not word.isascii()]
+        example = " ".join(foreign_words(encoding)[:5])[:60]
         notice(
-            f"{path} is not Unicode, and is read as {encoding}, which gives {' '.join(words[:5])[:60]!r}. "
+            f"{path} is not Unicode, and is read as {encoding}, which gives {example!r}. "
             "If that is wrong, save it as UTF-8, or pass --encoding (encoding in a source's settings)."
         )
-    return encoding
-
-
-@contextmanager
-def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
-    """In `encoding`, or else the detected one, with any line ending. Bad bytes fail `is_unicode`."""
-    with open_bytes(path) as stream:
-        yield io.TextIOWrapper(stream, _encoding_of(stream, path, encoding), errors="surrogateescape")
 
 
 def numbered_lines(file: TextIO, path: Path) -> Iterator[tuple[int, str]]:
@@ -124,6 +106,7 @@ def numbered_lines(file: TextIO, path: Path) -> Iterator[tuple[int, str]]:
 
 
 def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
+    """The lines, but a file with no line breaks is refused before it fills the memory."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_TEXT_CHARS + 1), ""), start=1):
         if len(line) > MAX_TEXT_CHARS:
             raise InputError(
@@ -153,23 +136,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def require_version(stored: Mapping[str, Any], newest: int, path: Path) -> None:
+    """Refuses a stored file that a later release wrote."""
     version = stored.get("format_version")
     if not isinstance(version, int):
         raise InputError(f"{path} has no format_version, so it is damaged. Restore it from a good copy.")
     if version > newest:
         raise InputError(
             f"{path} has format version {version}, and this release reads up to {newest}. Upgrade nemo_like."
-        )
-
-
-def require_writable(path: Path) -> None:
-    """Fails before the long work whose result would have nowhere to go."""
-    if path.exists() and not path.is_file() and os.access(path, os.W_OK):
-        return  # A folder, a device or a pipe is written in place.
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK) or path.is_dir():
-        raise InputError(
-            f"{path} cannot be written: it, or {folder}, is not a writable folder. Choose another path."
         )
 
 
@@ -181,7 +154,7 @@ def cache_folder() -> Path:
 
 
 def stamp(path: PathLike) -> tuple[int, int, int] | None:
-    """It changes when the file does, even if a copy keeps the size and the date. None if it is not there."""
+    """A value that changes when the file does, even if a copy keeps its date. None if there is no file."""
     try:
         status = os.stat(path)  # noqa: PTH116  # A Path would take several times as long to make.
     except (OSError, ValueError):
@@ -189,8 +162,22 @@ def stamp(path: PathLike) -> tuple[int, int, int] | None:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+# Writing
+
+
 class WriteError(InputError, OSError):
-    """The disk did not take a file."""
+    """A file could not be written, as when the disk is full. The message names the file."""
+
+
+def require_writable(path: Path) -> None:
+    """Fails before the long work whose result would have nowhere to go."""
+    if path.exists() and not path.is_file() and os.access(path, os.W_OK):
+        return  # A folder, a device or a pipe is written in place.
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK) or path.is_dir():
+        raise InputError(
+            f"{path} cannot be written: it, or {folder}, is not a writable folder. Choose another path."
+        )
 
 
 def _write_failure(error: BaseException | None) -> str | None:
@@ -225,6 +212,7 @@ def _sync(path: Path) -> None:
 
 
 def staging_prefix(path: Path) -> str:
+    """How the temporary names for `path` begin, so that what a killed command left can be found."""
     return f".{zlib.crc32(os.fsencode(path.name)):08x}"
 
 

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nemo_like import InputError
 from nemo_like.files import read_text
 
 SENTENCES = {
@@ -28,20 +29,42 @@ SENTENCES = {
 }
 
 
-@pytest.mark.parametrize("num_plain_rows", [0, 20_000])
 @pytest.mark.parametrize("encoding", SENTENCES)
-def test_one_sentence_tells_the_encoding_however_late_it_comes(tmp_path, encoding, num_plain_rows):
-    text = (
-        "path,text\n" + "clips/a.wav,that is okay then\n" * num_plain_rows + f"b.wav,{SENTENCES[encoding]}\n"
-    )
+def test_one_sentence_tells_the_encoding(tmp_path, encoding):
+    text = f"path,text\nb.wav,{SENTENCES[encoding]}\n"
     (tmp_path / "t.csv").write_bytes(text.encode(encoding))
     assert read_text(tmp_path / "t.csv") == text
 
 
-def test_a_late_letter_in_one_long_gzipped_line(tmp_path):
-    text = json.dumps([{"text": "okay"}] * 30_000 + [{"text": SENTENCES["cp1251"]}], ensure_ascii=False)
+def test_a_gzipped_file(tmp_path):
+    text = json.dumps([{"text": SENTENCES["cp1251"]}] * 3, ensure_ascii=False)
     (tmp_path / "m.json.gz").write_bytes(gzip.compress(text.encode("cp1251")))
     assert read_text(tmp_path / "m.json.gz") == text
+
+
+def test_a_foreign_letter_beyond_the_sample_is_utf8_or_is_refused(tmp_path):
+    path, text = tmp_path / "t.csv", "clips/a.wav,that is okay then\n" * 20_000 + SENTENCES["cp1251"]
+    path.write_bytes(text.encode())
+    assert read_text(path) == text
+    path.write_bytes(text.encode("cp1251"))
+    with pytest.raises(InputError, match="Save the file as UTF-8"):
+        read_text(path)
+    assert read_text(path, "cp1251") == text
+
+
+def test_a_guess_is_shown_with_the_words_that_it_gives(tmp_path, capsys):
+    (tmp_path / "t.csv").write_bytes(
+        ("a.wav,that is okay then\n" * 300 + SENTENCES["cp1251"]).encode("cp1251")
+    )
+    last_line = read_text(tmp_path / "t.csv").splitlines()[-1]
+    said = capsys.readouterr().err
+    assert last_line[:20] in said and "--encoding" in said
+
+
+@pytest.mark.parametrize("text", ["", "one +AGE- two", "a ~{<:Ky2;S{~} b", "a.wav,end\n\x1a"])
+def test_ascii_is_read_as_it_is(tmp_path, capsys, text):
+    (tmp_path / "a.txt").write_text(text)
+    assert read_text(tmp_path / "a.txt") == text and not capsys.readouterr().err
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
@@ -52,7 +75,7 @@ def test_a_late_letter_in_one_long_gzipped_line(tmp_path):
 def test_unicode_is_never_taken_for_anything_else(text, encoding):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "a.txt").write_bytes(text.encode(encoding))
-        assert read_text(Path(folder, "a.txt")) == text
+        assert read_text(Path(folder, "a.txt")) == read_text(Path(folder, "a.txt"), "utf-8") == text
 
 
 def test_a_named_encoding_wins_over_detection_but_not_over_a_mark(tmp_path, capsys):
@@ -63,7 +86,7 @@ def test_a_named_encoding_wins_over_detection_but_not_over_a_mark(tmp_path, caps
 
 
 def test_a_folder_of_files_in_one_encoding_is_announced_once(tmp_path, capsys):
-    texts = ["On va à Paris demain.", "Il est déjà là.", "Où est la fenêtre ?"]
+    texts = ["On va à la fête demain.", "Il est déjà là.", "Où est la fenêtre ?"]
     for number, text in enumerate(texts):
         (tmp_path / f"{number}.txt").write_bytes(text.encode("cp1252"))
     assert [read_text(tmp_path / f"{number}.txt") for number in range(3)] == texts
@@ -82,6 +105,6 @@ def test_a_pipe():
 @pytest.mark.parametrize("encoding", ["utf-8", "cp932", "utf-16"])
 @pytest.mark.parametrize("shift", range(3))
 def test_a_line_that_is_longer_than_the_sample(tmp_path, encoding, shift):
-    text = "a" * shift + SENTENCES["cp932"] * 3_000
+    text = "a" * shift + SENTENCES["cp932"] * 5_000
     (tmp_path / "a.txt").write_bytes(("path,text\n" + text).encode(encoding))
     assert read_text(tmp_path / "a.txt") == "path,text\n" + text
