@@ -20,7 +20,7 @@ class InputError(ValueError):
 
 @contextmanager
 def keeping(result: object) -> Iterator[None]:
-    """For the saving of a `result` that took long to work out."""
+    """Attaches `result` to an `InputError` from saving it, so that the caller need not work it out again."""
     try:
         yield
     except InputError as error:
@@ -30,7 +30,7 @@ def keeping(result: object) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Problem:
-    """Why one row was left out. `where` names the file and the row."""
+    """Records why one row of data was left out. `where` names the file and the row."""
 
     where: str
     reason: str

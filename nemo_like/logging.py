@@ -1,4 +1,4 @@
-"""Everything said on standard error: notices, warnings and progress."""
+"""Everything said on standard error: notices, warnings and progress. Also a profiler of data loading."""
 
 import logging
 import os
@@ -8,10 +8,12 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from types import TracebackType
-from typing import Any, BinaryIO, Self, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, Self, cast
+
+if TYPE_CHECKING:
+    import rich.progress
 
 _SECONDS_BETWEEN_LINES = 10.0
 _SECONDS_BETWEEN_REPORTS, _SECONDS_BETWEEN_REDRAWS = 4.0, 0.2
@@ -42,26 +44,34 @@ def quietly(quiet: bool = True) -> Iterator[None]:
 
 
 def notice(message: str) -> None:
+    """Prints a line, on the first rank only, and not inside `quietly`."""
     if is_first_process() and not _IS_QUIET.get():
         print(printable(message), file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:
+    """Logs a warning to the `nemo_like` logger, on any rank."""
     logging.getLogger("nemo_like").warning("warning: %s", printable(message))
 
 
 def clock(seconds: float) -> str:
+    """A duration, as 2:05 or 1:02:05."""
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
 
 
 def counted(number: int, noun: str) -> str:
+    """A number with its noun, as in "1 row" and "1,200 rows"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 class Progress:
-    """A bar on a terminal, and a plain line every few seconds anywhere else."""
+    """Shows how far a long job is: as rich's bar on a terminal, and as a line every few seconds in a log.
+
+    Call `advance` as work is done. For a job whose steps are long, give `report` instead, which returns the
+    amount done and a status, and is polled from a thread.
+    """
 
     def __init__(
         self,
@@ -72,42 +82,18 @@ class Progress:
         enabled: bool = True,
         report: Callable[[], tuple[float, str]] | None = None,
     ) -> None:
-        """`report` gives the amount done and the status. A thread asks it, even during a long step."""
         self._stage, self._total, self._done, self._done_at_start = stage, total, done, done
         self._enabled = enabled and is_first_process() and not _IS_QUIET.get()
         self._started = self._last_line = time.monotonic()
+        self._closed, self._cleanup = threading.Event(), ExitStack()
         self._bar = None
         if self._enabled and sys.stderr.isatty():
-            from rich import progress
-            from rich.console import Console
-
-            self._bar = progress.Progress(
-                progress.TextColumn(stage, markup=False),
-                progress.BarColumn(bar_width=20),
-                progress.TextColumn("{task.description}", markup=False),
-                console=Console(stderr=True, soft_wrap=True),
-                transient=True,
-                redirect_stdout=False,
-            )
+            self._bar = self._cleanup.enter_context(_rich_bar(stage))
             self._task = self._bar.add_task(self._count(), total=total, completed=done)
-            self._bar.start()
-        self._closed, self._reporter = threading.Event(), None
         if self._enabled and report is not None:
-            self._reporter = threading.Thread(target=self._keep_reporting, args=[report], daemon=True)
-            self._reporter.start()
-
-    def _count(self) -> str:
-        return f"{self._done}" if self._total is None else f"{self._done}/{self._total}"
-
-    def _keep_reporting(self, report: Callable[[], tuple[float, str]]) -> None:
-        while not self._closed.wait(
-            _SECONDS_BETWEEN_REPORTS if self._bar is None else _SECONDS_BETWEEN_REDRAWS
-        ):
-            done, status = report()
-            if self._bar is None:
-                notice(f"{self._stage} {status}")
-            else:
-                self._bar.update(self._task, completed=done, description=status)
+            poller = threading.Thread(target=self._poll, args=[report], daemon=True)
+            poller.start()
+            self._cleanup.callback(poller.join)
 
     def advance(self, count: int = 1, detail: str = "", *, always: bool = False) -> None:
         """`always` writes the plain line even if the last one was a moment ago."""
@@ -115,56 +101,79 @@ class Progress:
         if not self._enabled or self._done == self._done_at_start:
             return
         now = time.monotonic()
-        pace = max(now - self._started, 1e-6) / (self._done - self._done_at_start)
+        if self._bar is None and not always and now - self._last_line < _SECONDS_BETWEEN_LINES:
+            return
+        self._last_line = now
+        speed = (self._done - self._done_at_start) / max(now - self._started, 1e-6)
         if self._total is None:
-            outlook = f"{1 / pace:,.0f}/s"
+            outlook = f"{speed:,.0f}/s"
         else:
-            outlook = f"{clock(pace * max(self._total - self._done, 0))} left"
-        status = "  ".join(filter(None, [self._count(), detail, outlook]))
-        if self._bar is not None:
-            self._bar.update(self._task, completed=self._done, description=status)
-        elif always or now - self._last_line >= _SECONDS_BETWEEN_LINES:
-            self._last_line = now
-            notice(f"{self._stage} {status}")
+            outlook = f"{clock(max(self._total - self._done, 0) / speed)} left"
+        self._show(self._done, "  ".join(filter(None, [self._count(), detail, outlook])))
 
     def close(self) -> None:
         self._closed.set()
-        if self._reporter is not None:
-            self._reporter.join()
-        if self._bar is not None:
-            self._bar.stop()
+        self._cleanup.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _count(self) -> str:
+        return f"{self._done}" if self._total is None else f"{self._done}/{self._total}"
 
-# Seconds by stage, and the stages that are open.
-_current: ContextVar[tuple[dict[str, float], list[str]] | None] = ContextVar("stopwatch", default=None)
+    def _poll(self, report: Callable[[], tuple[float, str]]) -> None:
+        seconds = _SECONDS_BETWEEN_REPORTS if self._bar is None else _SECONDS_BETWEEN_REDRAWS
+        while not self._closed.wait(seconds):
+            self._show(*report())
+
+    def _show(self, done: float, status: str) -> None:
+        if self._bar is None:
+            notice(f"{self._stage} {status}")
+        else:
+            self._bar.update(self._task, completed=done, description=printable(status))
+
+
+def _rich_bar(stage: str) -> "rich.progress.Progress":
+    from rich import progress
+    from rich.console import Console
+
+    # A stage can hold a file's name, whose brackets and braces must not be taken for markup or fields.
+    return progress.Progress(
+        progress.TextColumn(printable(stage).replace("{", "{{").replace("}", "}}"), markup=False),
+        progress.BarColumn(bar_width=20),
+        progress.TextColumn("{task.description}", markup=False),
+        console=Console(stderr=True, soft_wrap=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+
+
+# The seconds spent in each stage of loading, and the stages that are open.
+_profile: ContextVar[tuple[dict[str, float], list[str]] | None] = ContextVar("profile", default=None)
 
 
 @contextmanager
-def recording() -> Iterator[dict[str, float]]:
+def profile_stages() -> Iterator[dict[str, float]]:
+    """Yields the seconds that are spent in each `timed` stage. Outside it, `timed` costs nothing."""
     seconds: dict[str, float] = defaultdict(float)
-    token = _current.set((seconds, []))
+    token = _profile.set((seconds, []))
     try:
         yield seconds
     finally:
-        _current.reset(token)
+        _profile.reset(token)
 
 
-def is_recording() -> bool:
-    return _current.get() is not None
+def is_profiling() -> bool:
+    return _profile.get() is not None
 
 
 @contextmanager
 def timed(stage: str) -> Iterator[None]:
     """Time in a stage that is opened inside this one counts for that one alone."""
-    if (current := _current.get()) is None:
+    if (current := _profile.get()) is None:
         yield
         return
     seconds, stages = current
@@ -180,6 +189,8 @@ def timed(stage: str) -> Iterator[None]:
 
 
 class _TimedFile:
+    """A file whose reads and seeks count for the stage "read"."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
 
@@ -190,4 +201,4 @@ class _TimedFile:
 
 def timed_file(file: BinaryIO) -> BinaryIO:
     """Decoders read as they go, so only the file can tell reading from decoding."""
-    return cast(BinaryIO, _TimedFile(file)) if is_recording() else file
+    return cast(BinaryIO, _TimedFile(file)) if is_profiling() else file

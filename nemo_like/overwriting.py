@@ -57,9 +57,10 @@ def _contents(folder: Path) -> list[Path]:
 
 
 class Outputs:
-    """Writes for one command. Claim a path before the long work, so that a refusal comes at once.
+    """Writes the files and folders of one command, and refuses to replace what is not the command's own.
 
-    `inputs` is the files and folders that it reads. They are listed only if an output is already there.
+    Claim a path before the long work, so that a refusal comes at once, and then write it through `file` or
+    `folder`. `inputs` is what the command reads. It is listed only if an output is already there.
     """
 
     def __init__(self, command: str, inputs: Iterable[PathLike] = (), *, overwrite: bool = False) -> None:
@@ -75,10 +76,11 @@ class Outputs:
         return f"{_digest(content, stamp(content))} {self._command}"
 
     def _entries(self, path: Path) -> list[str]:
-        """Of what this command has written there."""
+        """The digests of what this command has written at `path`, each followed by its name."""
         return [entry for entry in _recorded(path) if entry.partition(" ")[2] == self._command]
 
     def is_own(self, path: Path) -> bool:
+        """Whether this command wrote the file, and nobody has changed it since."""
         entries = self._entries(path)
         return bool(entries) and path.is_file() and self._entry(path) in entries
 
@@ -105,6 +107,7 @@ class Outputs:
             )
 
     def claim_file(self, output: PathLike) -> Path:
+        """The path of `output`, once it is known that the command may write it."""
         path = Path(output).expanduser()
         if path.is_dir():
             raise InputError(f"The output {path} is a folder. Give the name of a file.")

@@ -1,4 +1,7 @@
-"""Spreads work on many rows over the processor's cores."""
+"""Ordered maps over threads or processes, and prefetching.
+
+Unlike `Executor.map`, each holds only a few items at once, so the input may be larger than memory.
+"""
 
 import itertools
 import multiprocessing
@@ -6,31 +9,94 @@ import os
 import signal
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any, TypeVar
 
-import torch
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-ROWS_PER_CHUNK = 1_024
-_MAX_PROCESSES = 16
-
-_function: Callable[[Any], Any]
+_MAX_THREADS, _MAX_PROCESSES = 8, 16
+# Fewer items than this are done sooner than a pool of processes starts.
+_MIN_ITEMS_TO_FORK = 3
 
 
-def _adopt(function: Callable[[Any], Any]) -> None:
-    global _function
-    _function = function
+def chunked(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
+    """Lists of `size` items, and a shorter last one."""
+    items = iter(items)
+    return iter(lambda: list(itertools.islice(items, size)), [])
+
+
+def _map_in_pool(
+    pool: Executor, function: Callable[[_Item], _Result], items: Iterable[_Item], depth: int
+) -> Generator[_Result, None, None]:
+    """Keeps `depth` items in the pool beyond the one that the caller has, and shuts the pool down after."""
+    pending: deque[Future[_Result]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > depth:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def map_in_threads(
+    function: Callable[[_Item], _Result], items: Iterable[_Item], *, chunk_size: int = 8
+) -> Iterator[_Result]:
+    """`map`, for work that waits on the disk or releases the GIL, as opening and decoding audio do."""
+    count = min(_MAX_THREADS, os.cpu_count() or 1)
+    chunks = (map(function, chunk) for chunk in chunked(items, chunk_size))
+    for results in _map_in_pool(ThreadPoolExecutor(count), list, chunks, 2 * count):
+        yield from results
+
+
+def prefetch(items: Iterator[_Item], depth: int) -> Generator[_Item, None, None]:
+    """The same items and errors, made in another thread up to `depth` items before they are taken."""
+    context = copy_context()
+
+    def take(_: None) -> list[_Item]:
+        return context.run(list, itertools.islice(items, 1))
+
+    taken = _map_in_pool(ThreadPoolExecutor(1, "prefetch"), take, itertools.repeat(None), depth)
+    try:
+        while next_item := next(taken):
+            yield next_item.pop()
+    finally:
+        taken.close()
+
+
+def map_in_processes(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+    """`map`, for work in Python itself. The processes are forked, so `function` need not pickle."""
+    items = iter(items)
+    head = list(itertools.islice(items, _MIN_ITEMS_TO_FORK))
+    items = itertools.chain(head, items)
+    # Elsewhere a fork is unsafe or impossible, and a fresh process would spend its time importing torch.
+    count = min(len(os.sched_getaffinity(0)), _MAX_PROCESSES) if sys.platform == "linux" else 1
+    if count == 1 or len(head) < _MIN_ITEMS_TO_FORK or multiprocessing.current_process().daemon:
+        yield from map(function, items)
+    else:
+        pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_worker, (function,))
+        yield from _map_in_pool(pool, _call_in_worker, items, 2 * count)
+
+
+_worker_function: Callable[[Any], Any]
+
+
+def _start_worker(function: Callable[[Any], Any]) -> None:
+    global _worker_function
+    _worker_function = function
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent reports Ctrl-C, once.
-    torch.set_num_threads(1)  # A fork has none of its parent's threads, and would wait for them.
+    if (torch := sys.modules.get("torch")) is not None:
+        torch.set_num_threads(1)  # A fork has none of its parent's threads, and would wait for them.
     end_with_parent()
 
 
-def _call(item: Any) -> Any:
-    return _function(item)
+def _call_in_worker(item: Any) -> Any:
+    return _worker_function(item)
 
 
 def end_with_parent() -> None:
@@ -40,27 +106,3 @@ def end_with_parent() -> None:
 
         set_parent_death_signal = 1
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
-
-
-def map_in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Only a few items are held at once. Processes are forked, so `function` need not pickle."""
-    items = iter(items)
-    head = list(itertools.islice(items, 3))
-    # Elsewhere a fork is unsafe or impossible, and a fresh process would spend its time importing torch.
-    count = min(len(os.sched_getaffinity(0)), _MAX_PROCESSES) if sys.platform == "linux" else 1
-    if count == 1 or len(head) < 3 or multiprocessing.current_process().daemon:
-        yield from map(function, itertools.chain(head, items))
-        return
-    pending: deque[Future[Result]] = deque()
-    with ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _adopt, (function,)) as pool:
-        for item in itertools.chain(head, items):
-            pending.append(pool.submit(_call, item))
-            if len(pending) > 2 * count:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-
-
-def chunked(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    items = iter(items)
-    return iter(lambda: list(itertools.islice(items, size)), [])

@@ -37,7 +37,7 @@ from nemo_like.files import to_json, write_json
 from nemo_like.inference.encode import detect_languages
 from nemo_like.logging import Progress, counted, is_first_process, notice, warn
 from nemo_like.model import Model
-from nemo_like.parallel import map_in_order
+from nemo_like.parallel import map_in_processes
 from nemo_like.text.normalizers import has_case_or_punctuation
 from nemo_like.text.prompt import PromptFormat
 
@@ -345,7 +345,9 @@ class Corpus(RowReader):
 
         def take() -> Survey:
             with Progress(f"Screening {self.setting}", len(collection)) as progress:
-                return join_pieces(map_in_order(piece, collection.spans()), len(collection), progress.advance)
+                return join_pieces(
+                    map_in_processes(piece, collection.spans()), len(collection), progress.advance
+                )
 
         def is_whole(folder: Path) -> bool:
             return len(Survey.load(folder).columns) == len(collection)

@@ -7,7 +7,6 @@ import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -28,7 +27,7 @@ from nemo_like.data.sources.nemo_config import NemoConfig
 from nemo_like.errors import InputError
 from nemo_like.files import read_json, stamp, to_json, write_json
 from nemo_like.logging import Progress, notice
-from nemo_like.parallel import ROWS_PER_CHUNK, chunked, map_in_order
+from nemo_like.parallel import chunked, map_in_processes, map_in_threads
 
 # What is known of every row without reading it. A broken row has zeros.
 _COLUMNS = {"duration": "f8", "is_divisible": "?", "lacks_language": "?"} | dict.fromkeys(
@@ -219,7 +218,7 @@ def _is_current(folder: Path) -> bool:
     if any((folder / name).stat().st_size != size for name, size in state["sizes"].items()):
         return False
     with (folder / "files").open("rb") as lines:
-        for some in map_in_order(lambda line: _stamps(json.loads(line)), lines):
+        for some in map_in_processes(lambda line: _stamps(json.loads(line)), lines):
             stamps.update(some)
     return stamps.hexdigest() == state["stamps"]
 
@@ -237,6 +236,7 @@ MAX_ROWS_IN_MEMORY = 2_000
 _NUM_SAMPLED = 1_000
 # Rows that carry their audio are large.
 _RECORDS_PER_CHUNK = 256
+ROWS_PER_CHUNK = 1_024
 # Of a sequential source that is only sampled from, so that a huge one is not read whole.
 _NUM_UNLABELLED = 5_000
 
@@ -252,9 +252,7 @@ class Part:
 
 def _resolve(source: Source, records: list[Row]) -> list[Row]:
     # Opening each file waits on the disk, so threads help even on one core.
-    with ThreadPoolExecutor(4) as pool:
-        shares = pool.map(lambda share: [source.resolve(record) for record in share], chunked(records, 32))
-        return [row for share in shares for row in share]
+    return list(map_in_threads(source.resolve, records, chunk_size=32))
 
 
 def _open_source(spec: SourceSpec, needs_text: bool, **purpose: bool) -> Source:
@@ -299,7 +297,7 @@ def _open_table(source: Source, name: str, limit: int | None) -> Table:
 
     def chunks() -> Iterator[Chunk]:
         pieces = chunked(records(), _RECORDS_PER_CHUNK)
-        return map_in_order(lambda piece: Chunk.of(_resolve(source, piece)), pieces)
+        return map_in_processes(lambda piece: Chunk.of(_resolve(source, piece)), pieces)
 
     return stored_table(origin, chunks, name)
 

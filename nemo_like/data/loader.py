@@ -21,7 +21,7 @@ from nemo_like.data.loading import load_each
 from nemo_like.data.packing import join_rows
 from nemo_like.data.sampler import BatchIndices, SamplerState
 from nemo_like.errors import InputError
-from nemo_like.logging import recording, timed
+from nemo_like.logging import profile_stages, timed
 from nemo_like.model import Model
 from nemo_like.text.splitting import TokenSplitter
 
@@ -134,7 +134,7 @@ class BatchDataset(Dataset):
         if not self._profile:
             return self._load(order)
         # What no other stage claims is collating.
-        with recording() as seconds, timed("collate"):
+        with profile_stages() as seconds, timed("collate"):
             batch = self._load(order)
         batch.seconds = dict(seconds)
         return batch

@@ -19,7 +19,7 @@ from nemo_like.cores import on_cores
 from nemo_like.data.codec_rows import is_token_audio, read_token_audio
 from nemo_like.data.cuts import audio_sources, split_source
 from nemo_like.errors import InputError, first_line
-from nemo_like.logging import is_recording
+from nemo_like.logging import is_profiling
 
 # Long recordings are read in blocks, so that only their 16 kHz mono form is ever whole in memory.
 _BLOCK_SECONDS = 300
@@ -174,7 +174,7 @@ def _suits_a_thread(cut: Cut) -> bool:
 def load_each(cuts: Sequence[Cut]) -> list[np.ndarray | InputError]:
     """Long clips of plain files are decoded side by side, unless their stages are being timed."""
     is_long = sum(cut.duration for cut in cuts) >= _SECONDS_FOR_A_THREAD * len(cuts)
-    if is_long and not is_recording() and all(map(_suits_a_thread, cuts)):
+    if is_long and not is_profiling() and all(map(_suits_a_thread, cuts)):
         return on_cores(_audio_or_error, cuts)
     return [_audio_or_error(cut) for cut in cuts]
 

@@ -33,7 +33,7 @@ from nemo_like.nn.decoder import CANARY_STYLE, Decoder, DecoderConfig
 from nemo_like.nn.fastconformer import FastConformer
 from nemo_like.nn.network import EncoderDecoder
 from nemo_like.nn.whisper_encoder import WhisperEncoder
-from nemo_like.parallel import map_in_order
+from nemo_like.parallel import map_in_processes
 from nemo_like.text import pieces
 from nemo_like.text.canary import SPECIALS, TIME_TOKEN, UNIFIED, CanaryTokenizer
 from nemo_like.text.languages import language_code, resolve_language
@@ -111,7 +111,7 @@ def _take_sample(rows: Collection, default_language: str | None, only: str | Non
     characters: dict[str, set[str]] = defaultdict(set)
     languages: set[str] = set()
     has_times = any(part.source.spec.pipeline == "timestamped" for part in rows.parts)
-    for scanned in map_in_order(scan, rows.spans()):
+    for scanned in map_in_processes(scan, rows.spans()):
         for number, texts, is_timed in scanned:
             has_times |= is_timed
             languages.update(texts)

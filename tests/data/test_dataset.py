@@ -8,7 +8,7 @@ from lhotse import CutSet, Recording, SupervisionSegment
 from nemo_like import InputError, PromptedAudioToTextLhotseDataset
 from nemo_like.audio.io import read_audio
 from nemo_like.data.dataset import collate
-from nemo_like.logging import recording
+from nemo_like.logging import profile_stages
 from tests.helpers import RATE, sound, write_wav
 
 
@@ -143,7 +143,7 @@ def test_clips_that_are_read_side_by_side_keep_their_order_and_fail_alone(
     for name in ("audio", "transcript"):
         assert rows(batch, name) == [row for each in alone for row in rows(each, name)]
     assert batch.skipped == alone[2].skipped and "c3.wav is empty" in str(*batch.skipped)
-    with recording() as seconds:
+    with profile_stages() as seconds:
         dataset[cuts]
     assert seconds["read"] > 0
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import nemo_like
-from nemo_like import InputError, SpeechModule, parallel
+from nemo_like import InputError, SpeechModule
 from nemo_like.data import index
 from nemo_like.data.cuts import leaves, training_texts
 from nemo_like.data.index import StoredTable
@@ -202,7 +202,7 @@ def test_an_index_is_reused_until_its_manifest_or_audio_changes(
     assert isinstance(first.collection.parts[0].table, StoredTable) and len(first.skipped) == 1
     assert pickle.loads(pickle.dumps(first.reader()))[3] == first[3]
     with monkeypatch.context() as patch:
-        patch.setattr(index, "map_in_order", None), patch.setattr(type(first), "screen", None)
+        patch.setattr(index, "map_in_processes", None), patch.setattr(type(first), "screen", None)
         assert rows().survey.digests == first.survey.digests
     (tmp_path / "away.wav").rename(tmp_path / "1.wav")
     assert not rows().skipped
@@ -210,12 +210,6 @@ def test_an_index_is_reused_until_its_manifest_or_audio_changes(
     assert rows()[2].cut.duration == 2 and first[2].cut.duration < 1
     write_rows(manifest, read_jsonl(manifest)[:10])
     assert len(rows().usable) == 10
-
-
-def test_work_on_many_rows_comes_back_in_order_with_its_errors():
-    assert list(parallel.map_in_order(lambda number: number * 2, range(50))) == list(range(0, 100, 2))
-    with pytest.raises(ZeroDivisionError):
-        list(parallel.map_in_order(lambda number: 1 / (number - 30), range(50)))
 
 
 def test_workers_persist_and_open_no_more_files(model, manifest, always_index):

@@ -2,9 +2,7 @@
 
 import itertools
 import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,26 +13,9 @@ from nemo_like.data.sources.registry import open_source
 from nemo_like.data.sources.spec import Data, SourceSpec
 from nemo_like.files import PathLike
 from nemo_like.logging import Progress
+from nemo_like.parallel import map_in_threads
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-
-def in_threads(work: Callable[[Item], Result], items: Iterable[Item], *, chunk: int = 8) -> Iterator[Result]:
-    """`map`, a bounded distance ahead. Opening a file waits on the disk, and decoders release the GIL."""
-    num_threads = min(8, os.cpu_count() or 1)
-    remaining = iter(items)
-    pending: deque[Future[list[Result]]] = deque()
-    pool = ThreadPoolExecutor(num_threads)
-    try:
-        while some := list(itertools.islice(remaining, chunk)):
-            pending.append(pool.submit(list, map(work, some)))
-            if len(pending) > 2 * num_threads:
-                yield from pending.popleft().result()
-        while pending:
-            yield from pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def all_records(source: Source) -> Iterator[Row]:
@@ -46,7 +27,9 @@ def with_progress(source: Source, work: Callable[[Row], Result], stage: str) -> 
     # Listing is cheap beside decoding, except where the listing carries the audio.
     total = None if source.is_sequential else sum(1 for _ in all_records(source))
     with Progress(f"{stage} {source.spec.label}", total) as bar:
-        for result in in_threads(lambda record: work(source.resolve(record)), all_records(source), chunk=2):
+        for result in map_in_threads(
+            lambda record: work(source.resolve(record)), all_records(source), chunk_size=2
+        ):
             yield result
             bar.advance()
 
@@ -54,13 +37,13 @@ def with_progress(source: Source, work: Callable[[Row], Result], stage: str) -> 
 def iter_rows(data: Data, *, with_text: bool) -> Iterator[Row]:
     """Every row in order, the broken ones too. Raises only if the source as a whole is unusable."""
     source = open_source(data, with_text=with_text)
-    return in_threads(source.resolve, all_records(source))
+    return map_in_threads(source.resolve, all_records(source))
 
 
 def _resolved(source: Source, records: Sequence[Row], label: str) -> list[Row]:
     rows = []
     with Progress(f"Reading {label}", len(records)) as bar:
-        for row in in_threads(source.resolve, records):
+        for row in map_in_threads(source.resolve, records):
             rows.append(row)
             bar.advance()
     return rows
@@ -82,5 +65,5 @@ def source_files(source: Source, rows: Iterable[Row] | None = None) -> Iterator[
     yield from source.files()
     if rows is None:
         # A sequential source's audio is in its shards.
-        rows = () if source.is_sequential else in_threads(source.resolve, all_records(source))
+        rows = () if source.is_sequential else map_in_threads(source.resolve, all_records(source))
     yield from (path for row in rows for path in audio_files(row))
