@@ -6,7 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.audio.vad import FRAME, SpeechDetector, is_silent, levelled, loud_level, runs_of
+from nemo_like.audio.vad import (
+    VAD_FRAME,
+    VoiceActivityDetector,
+    boost_quiet_speech,
+    is_silent,
+    loud_level,
+    runs_of,
+)
 
 OVERLAP = SAMPLE_RATE
 
@@ -51,7 +58,7 @@ class Tape:
 
 
 def _frames(seconds: float) -> int:
-    return round(seconds * SAMPLE_RATE / FRAME)
+    return round(seconds * SAMPLE_RATE / VAD_FRAME)
 
 
 # A pause this long always ends a window: models invent text in silence, or stop at it.
@@ -98,17 +105,17 @@ class _Speech:
     """Which frames of a tape are speech, worked out only as far as is asked."""
 
     def __init__(self, tape: Tape) -> None:
-        self._tape, self._detector = tape, SpeechDetector()
+        self._tape, self._detector = tape, VoiceActivityDetector()
         self._first, self._mask = 0, np.zeros(0, dtype=bool)
         self._before, self._loud = np.zeros(0, dtype=np.float32), 0.0
 
     def _next_block(self, start: int) -> np.ndarray:
         """A quiet speaker is raised in it, which takes some of the audio on each side to tell."""
-        ahead = self._tape.read(start * FRAME, (start + _DETECTOR_BLOCK + _LEVELLING_CONTEXT) * FRAME)
-        if not len(block := ahead[: _DETECTOR_BLOCK * FRAME]):
+        ahead = self._tape.read(start * VAD_FRAME, (start + _DETECTOR_BLOCK + _LEVELLING_CONTEXT) * VAD_FRAME)
+        if not len(block := ahead[: _DETECTOR_BLOCK * VAD_FRAME]):
             return block
-        raised = levelled(np.concatenate([self._before, ahead]), self._loud)[len(self._before) :]
-        self._before = block[-_LEVELLING_CONTEXT * FRAME :]
+        raised = boost_quiet_speech(np.concatenate([self._before, ahead]), self._loud)[len(self._before) :]
+        self._before = block[-_LEVELLING_CONTEXT * VAD_FRAME :]
         self._loud = max(self._loud * _LOUDNESS_MEMORY, loud_level(block))
         return raised[: len(block)]
 
@@ -136,7 +143,7 @@ class _Speech:
 
 def _best_pause(mask: np.ndarray) -> int | None:
     """A late pause makes for fewer windows, but a very short one may lie inside a word."""
-    pauses = [(a, b) for a, b in runs_of(~mask) if b - a >= _SHORT_PAUSE and a * FRAME > OVERLAP]
+    pauses = [(a, b) for a, b in runs_of(~mask) if b - a >= _SHORT_PAUSE and a * VAD_FRAME > OVERLAP]
     if not pauses:
         return None
     start, end = max(pauses, key=lambda pause: min(pause[1] - pause[0], _AMPLE_PAUSE) * pause[0])
@@ -144,10 +151,10 @@ def _best_pause(mask: np.ndarray) -> int | None:
 
 
 def _at_pauses(tape: Tape, chunk_seconds: tuple[int, int]) -> Iterator[Window]:
-    speech, limit = _Speech(tape), chunk_seconds[1] * SAMPLE_RATE // FRAME
+    speech, limit = _Speech(tape), chunk_seconds[1] * SAMPLE_RATE // VAD_FRAME
     start, is_overlapped, is_contiguous = 0, False, False
     while len(ahead := speech.between(start, start + _LONG_PAUSE)):
-        tape.forget(start * FRAME)
+        tape.forget(start * VAD_FRAME)
         lead = int(ahead.argmax()) if ahead.any() else _LONG_PAUSE
         if lead > _MARGIN and not is_contiguous:
             start += min(lead - _MARGIN, len(ahead))
@@ -155,13 +162,13 @@ def _at_pauses(tape: Tape, chunk_seconds: tuple[int, int]) -> Iterator[Window]:
         mask, is_finished = speech.until_long_pause(start, limit)
         size = len(mask) if is_finished else _best_pause(mask)
         if size is None:
-            length = len(speech.until_long_pause(start, 2 * limit)[0]) * FRAME
-            end = start * FRAME + plan_chunks(length, chunk_seconds)[0][1]
+            length = len(speech.until_long_pause(start, 2 * limit)[0]) * VAD_FRAME
+            end = start * VAD_FRAME + plan_chunks(length, chunk_seconds)[0][1]
             # The overlap is whole frames here, so it is a little over the dataset's second.
-            following = (end - OVERLAP) // FRAME
+            following = (end - OVERLAP) // VAD_FRAME
         else:
-            end, following = (start + size) * FRAME, start + size
-        window = Window(start * FRAME, tape.read(start * FRAME, end), is_overlapped, size is None)
+            end, following = (start + size) * VAD_FRAME, start + size
+        window = Window(start * VAD_FRAME, tape.read(start * VAD_FRAME, end), is_overlapped, size is None)
         if (
             is_overlapped
             or size is None
@@ -194,4 +201,4 @@ def cut_windows(
         expected = max(round(seconds * SAMPLE_RATE), limit + 1) if seconds else limit
         windows = _chunks(tape, plan_chunks(expected, chunk_seconds)[0][1])
     for window in windows:
-        yield replace(window, samples=levelled(window.samples))
+        yield replace(window, samples=boost_quiet_speech(window.samples))

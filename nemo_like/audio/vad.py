@@ -15,7 +15,7 @@ from nemo_like.audio import SAMPLE_RATE
 from nemo_like.errors import InputError
 
 # The detector gives a probability for each 32 ms.
-FRAME = 512
+VAD_FRAME = 512
 _CONTEXT = 64
 # Speech starts above the first and lasts until the second. Both are low: lost speech is the worse error.
 _ONSET, _OFFSET = 0.4, 0.2
@@ -41,7 +41,7 @@ def _weights() -> dict[str, Tensor]:
     return load_file(path)
 
 
-class SpeechDetector:
+class VoiceActivityDetector:
     """Takes one recording in consecutive blocks. All but the last must be whole frames."""
 
     def __init__(self) -> None:
@@ -53,9 +53,9 @@ class SpeechDetector:
     @torch.autocast("cpu", enabled=False)
     def probabilities(self, samples: np.ndarray) -> np.ndarray:
         weights = _weights()
-        audio = torch.cat([self._context, F.pad(torch.tensor(samples), (0, -len(samples) % FRAME))])
+        audio = torch.cat([self._context, F.pad(torch.tensor(samples), (0, -len(samples) % VAD_FRAME))])
         self._context = audio[-_CONTEXT:]
-        x = F.pad(audio.unfold(0, _CONTEXT + FRAME, FRAME)[:, None], (0, _CONTEXT), mode="reflect")
+        x = F.pad(audio.unfold(0, _CONTEXT + VAD_FRAME, VAD_FRAME)[:, None], (0, _CONTEXT), mode="reflect")
         x = torch.hypot(*F.conv1d(x, weights["stft_conv.weight"], stride=128).chunk(2, dim=1))
         for layer, stride in enumerate((1, 2, 2, 1), start=1):
             x = F.conv1d(x, weights[f"conv{layer}.weight"], weights[f"conv{layer}.bias"], stride, 1).relu()
@@ -81,9 +81,9 @@ class SpeechDetector:
         return np.array(frames)
 
 
-def levels(samples: np.ndarray) -> np.ndarray:
+def frame_levels(samples: np.ndarray) -> np.ndarray:
     """The loudness of each whole frame, without any constant offset."""
-    size = min(FRAME, len(samples))
+    size = min(VAD_FRAME, len(samples))
     return samples[: len(samples) // size * size].reshape(-1, size).std(axis=1)
 
 
@@ -95,23 +95,23 @@ def runs_of(mask: np.ndarray) -> list[tuple[int, int]]:
 
 def is_silent(samples: np.ndarray) -> bool:
     """Only on strong evidence. The detector alone is not that: it misses short words, and whispers."""
-    loudest = levels(samples).max()
-    if loudest < _INAUDIBLE or loudest > _FAINT or len(samples) < 4 * FRAME:
+    loudest = frame_levels(samples).max()
+    if loudest < _INAUDIBLE or loudest > _FAINT or len(samples) < 4 * VAD_FRAME:
         return bool(loudest < _INAUDIBLE)
     # Differences, because the level of rumble swings from frame to frame even when it is steady.
-    whitened = levels(np.diff(samples))
+    whitened = frame_levels(np.diff(samples))
     is_long = len(samples) >= _SECONDS_TO_TRUST_DETECTOR * SAMPLE_RATE
     is_steady = whitened.max() <= _STEADY_RATIO * whitened.min()
-    return bool(is_long or is_steady) and not SpeechDetector().speech(samples).any()
+    return bool(is_long or is_steady) and not VoiceActivityDetector().speech(samples).any()
 
 
 def is_tonal(samples: np.ndarray) -> bool:
     """Whether most of it is loud and pitched, as song is, and as noise and the odd knock are not."""
-    if len(samples) <= FRAME or np.median(levels(samples)) <= _FAINT:
+    if len(samples) <= VAD_FRAME or np.median(frame_levels(samples)) <= _FAINT:
         return False
 
     def flatness(signal: np.ndarray) -> float:
-        frames = signal[: len(signal) // FRAME * FRAME].reshape(-1, FRAME) * np.hanning(FRAME)
+        frames = signal[: len(signal) // VAD_FRAME * VAD_FRAME].reshape(-1, VAD_FRAME) * np.hanning(VAD_FRAME)
         power = np.abs(np.fft.rfft(frames)) ** 2 + 1e-20
         return float(np.median(np.exp(np.log(power).mean(axis=1)) / power.mean(axis=1)))
 
@@ -120,9 +120,9 @@ def is_tonal(samples: np.ndarray) -> bool:
 
 def quietest_point(samples: np.ndarray) -> int:
     """Where to halve a window: the sample amid the longest hush of its middle half."""
-    power = np.convolve(levels(samples) ** 2, np.hanning(9), "same")
+    power = np.convolve(frame_levels(samples) ** 2, np.hanning(9), "same")
     quarter = len(power) // 4
-    return (quarter + int(power[quarter : len(power) - quarter].argmin())) * FRAME + FRAME // 2
+    return (quarter + int(power[quarter : len(power) - quarter].argmin())) * VAD_FRAME + VAD_FRAME // 2
 
 
 # All counts are of the detector's frames. A level must last this long to be more than a click.
@@ -140,7 +140,7 @@ _SURE_SPEECH, _MIN_SPEECH_FRAMES = 0.8, 8
 
 
 def loud_level(samples: np.ndarray) -> float:
-    return float(np.sort(levels(samples))[-_HELD_FRAMES:][0])
+    return float(np.sort(frame_levels(samples))[-_HELD_FRAMES:][0])
 
 
 def _gains(stretch: np.ndarray, loud: float) -> np.ndarray | None:
@@ -152,18 +152,20 @@ def _gains(stretch: np.ndarray, loud: float) -> np.ndarray | None:
     return np.minimum(loud / np.maximum(nearby, 1.5 * own), _MAX_BOOST)
 
 
-def levelled(samples: np.ndarray, loud: float = 0.0) -> np.ndarray:
+def boost_quiet_speech(samples: np.ndarray, loud: float = 0.0) -> np.ndarray:
     """`samples` itself unless it has such speech. `loud` is the level of any louder sound before it."""
-    if len(samples) < _MIN_QUIET_FRAMES * FRAME:
+    if len(samples) < _MIN_QUIET_FRAMES * VAD_FRAME:
         return samples
-    loudness, loud, result = levels(samples), max(loud, loud_level(samples)), samples
+    loudness, loud, result = frame_levels(samples), max(loud, loud_level(samples)), samples
     for first, last in runs_of(loudness < _QUIET * loud):
         if last - first < _MIN_QUIET_FRAMES or (gains := _gains(loudness[first:last], loud)) is None:
             continue
-        stretch = samples[first * FRAME : last * FRAME]
-        ramp = np.interp(np.arange(len(stretch)) / FRAME - 0.5, np.arange(len(gains)), gains)
+        stretch = samples[first * VAD_FRAME : last * VAD_FRAME]
+        ramp = np.interp(np.arange(len(stretch)) / VAD_FRAME - 0.5, np.arange(len(gains)), gains)
         raised = ((stretch - stretch.mean()) * ramp + stretch.mean()).astype(np.float32)
-        if (SpeechDetector().levelled_probabilities(raised) >= _SURE_SPEECH).sum() >= _MIN_SPEECH_FRAMES:
+        if (
+            VoiceActivityDetector().levelled_probabilities(raised) >= _SURE_SPEECH
+        ).sum() >= _MIN_SPEECH_FRAMES:
             result = samples.copy() if result is samples else result
-            result[first * FRAME : last * FRAME] = raised
+            result[first * VAD_FRAME : last * VAD_FRAME] = raised
     return result

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.chunking import Window
-from nemo_like.audio.vad import FRAME, SpeechDetector, levels, runs_of
+from nemo_like.audio.vad import VAD_FRAME, VoiceActivityDetector, frame_levels, runs_of
 from nemo_like.decoding.loops import Repeat, closing_repeat, longest_repeat
 from nemo_like.decoding.rescoring import Gaze, Rescored, read_back, rescore
 from nemo_like.inference.encode import Encoded, cross_cache, encode
@@ -110,7 +110,7 @@ def before_loop(model: Model, draft: Draft) -> list[int]:
     return draft.tokens[: shortest + int(whole[shortest - 1 :].argmax())]
 
 
-_FRAMES_A_SECOND = SAMPLE_RATE / FRAME
+_FRAMES_A_SECOND = SAMPLE_RATE / VAD_FRAME
 # In seconds of speech, the least that is worth decoding: after a pause, after none, and between two words.
 _REST_SECONDS, _RUN_ON_SECONDS, _SKIPPED_SECONDS = 0.3, 1.5, 2.0
 # The speech that one token may stand for.
@@ -178,7 +178,7 @@ class _Speech:
     """A window's detected speech. Places are in seconds."""
 
     def __init__(self, samples: np.ndarray) -> None:
-        self._samples, detector = samples, SpeechDetector()
+        self._samples, detector = samples, VoiceActivityDetector()
         self._is_speech = detector.levelled_probabilities(samples) >= _SURE_SPEECH
         self._before = np.concatenate([[0], self._is_speech.cumsum()]) / _FRAMES_A_SECOND
 
@@ -199,7 +199,7 @@ class _Speech:
         return [point for point in points if self.between(point) >= _REST_SECONDS]
 
     def quietest(self, start: float, end: float) -> float:
-        loudness = levels(self._samples)
+        loudness = frame_levels(self._samples)
         first = min(self._frame(max(start, 0.0)), len(loudness) - 1)
         return (
             first + int(loudness[first : max(self._frame(end), first) + 1].argmin()) + 0.5

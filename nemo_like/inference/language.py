@@ -14,14 +14,14 @@ import numpy as np
 
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.chunking import Window
-from nemo_like.audio.vad import FRAME, SpeechDetector, runs_of
+from nemo_like.audio.vad import VAD_FRAME, VoiceActivityDetector, runs_of
 from nemo_like.inference.decode import Searcher
 from nemo_like.inference.encode import Encoded, Odds, encode, language_odds, likeliest
 from nemo_like.inference.hypothesis import Draft, num_copied_words, rescored
 from nemo_like.parallel import chunked
 from nemo_like.text.prompt import Slots
 
-_FRAMES_A_SECOND = SAMPLE_RATE / FRAME
+_FRAMES_A_SECOND = SAMPLE_RATE / VAD_FRAME
 _SLICE_SECONDS, _MIN_PHRASE_SECONDS, _MIN_PAUSE_FRAMES = 4.5, 1.0, 3
 # Less speech than this says too little of its language.
 _MIN_SPEECH_SECONDS = 2.5
@@ -36,7 +36,7 @@ _MAX_LOG_ODDS = 4.0
 
 
 def _is_speech(window: Window) -> np.ndarray:
-    return SpeechDetector().levelled_probabilities(window.samples) >= 0.5
+    return VoiceActivityDetector().levelled_probabilities(window.samples) >= 0.5
 
 
 def _has_enough(is_speech: np.ndarray) -> bool:
@@ -79,7 +79,7 @@ def _cuts(searcher: Searcher, window: Window, encoded: Encoded, main: str, other
     if not _has_enough(is_speech[start:end]):
         return []
     sides = ((start, is_speech[:start]), (end, is_speech[end:]))
-    return [cut * FRAME for cut, beyond in sides if _has_enough(beyond)]
+    return [cut * VAD_FRAME for cut, beyond in sides if _has_enough(beyond)]
 
 
 def _fluency(searcher: Searcher, draft: Draft) -> float:

@@ -9,7 +9,7 @@ import torch
 
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.chunking import Window
-from nemo_like.audio.vad import FRAME, SpeechDetector, runs_of
+from nemo_like.audio.vad import VAD_FRAME, VoiceActivityDetector, runs_of
 from nemo_like.inference.decode import Searcher
 from nemo_like.inference.encode import Encoded, cross_cache, encode
 from nemo_like.inference.hypothesis import Draft, num_copied_words, rescored
@@ -20,7 +20,7 @@ from nemo_like.text.words import split_words
 
 # The detector takes the odd note or clap for speech: up to a second, or this share of a long or short window.
 _STRAY_SECONDS, _STRAY_SHARE, _SHORT_STRAY_SHARE = 1.0, 0.1, 0.4
-_DETECTOR_BLOCK = 64 * FRAME
+_DETECTOR_BLOCK = 64 * VAD_FRAME
 # In the detector's frames: the shortest word, and the soft edges that it misses.
 _WORD_FRAMES, _MARGIN = 4, 10
 # For a caption or the no-speech token, and for the sum of the two.
@@ -34,11 +34,11 @@ _GUESSED, _MIN_SUNG_WORDS = -1.0, 8
 def _stray_speech(window: Window) -> np.ndarray | None:
     """Which frames are detected, or None if too many to be stray, as the first seconds usually show."""
     most = max(min(_STRAY_SECONDS, _SHORT_STRAY_SHARE * window.seconds), _STRAY_SHARE * window.seconds)
-    detector, is_speech = SpeechDetector(), np.zeros(0, dtype=bool)
+    detector, is_speech = VoiceActivityDetector(), np.zeros(0, dtype=bool)
     for start in range(0, len(window.samples), _DETECTOR_BLOCK):
         probabilities = detector.levelled_probabilities(window.samples[start : start + _DETECTOR_BLOCK])
         is_speech = np.concatenate([is_speech, probabilities >= 0.5])
-        if is_speech.sum() * FRAME > most * SAMPLE_RATE:
+        if is_speech.sum() * VAD_FRAME > most * SAMPLE_RATE:
             return None
     return is_speech
 
@@ -103,5 +103,5 @@ def is_speechless(searcher: Searcher, draft: Draft) -> bool:
     first, last = max(runs_of(is_speech), key=lambda run: run[1] - run[0], default=(0, 0))
     if last - first < _WORD_FRAMES:
         return _undetected_is_speechless(searcher, draft)
-    excerpt = draft.window.samples[max(first - _MARGIN, 0) * FRAME : (last + _MARGIN) * FRAME]
+    excerpt = draft.window.samples[max(first - _MARGIN, 0) * VAD_FRAME : (last + _MARGIN) * VAD_FRAME]
     return _detected_is_speechless(searcher, draft, excerpt)

@@ -11,7 +11,7 @@ import regex
 import torch
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.audio.vad import FRAME, SpeechDetector, runs_of
+from nemo_like.audio.vad import VAD_FRAME, VoiceActivityDetector, runs_of
 from nemo_like.formats.aligner import aligner_of
 from nemo_like.inference.decode import Searcher
 from nemo_like.inference.hypothesis import Draft, rescored
@@ -124,11 +124,12 @@ def _spoken_spans(words: Sequence[str], attended: Sequence[Span], speech: Sequen
 
 
 def _speech_in(samples: np.ndarray) -> list[Span]:
-    mask = SpeechDetector().speech(samples)
+    mask = VoiceActivityDetector().speech(samples)
     for start, end in runs_of(~mask):
         mask[start:end] = end - start < _MIN_PAUSE_FRAMES
     return [
-        (max(start - 1, 0) * FRAME / SAMPLE_RATE, end * FRAME / SAMPLE_RATE) for start, end in runs_of(mask)
+        (max(start - 1, 0) * VAD_FRAME / SAMPLE_RATE, end * VAD_FRAME / SAMPLE_RATE)
+        for start, end in runs_of(mask)
     ]
 
 

@@ -19,7 +19,6 @@ from nemo_like.audio.chunking import Window, cut_windows
 from nemo_like.audio.vad import is_tonal
 from nemo_like.data.screening import require_decodable
 from nemo_like.errors import InputError, Problem
-from nemo_like.inference.ahead import pays_to_read_ahead, read_ahead
 from nemo_like.inference.decode import Searcher
 from nemo_like.inference.devices import free_memory, is_out_of_memory
 from nemo_like.inference.encode import Encoded, decoding, detect_languages, encode, evaluating, languages_of
@@ -31,7 +30,7 @@ from nemo_like.inference.preparing import Prepared, prepare, source_of
 from nemo_like.inference.results import Passage, Statistics, Transcript, passage_of, transcript_of
 from nemo_like.logging import Progress, clock
 from nemo_like.model import Model
-from nemo_like.parallel import chunked
+from nemo_like.parallel import chunked, prefetch
 from nemo_like.text.prompt import Slots
 
 # A first window that is shorter, such as a cough or a greeting, does not decide a recording's language alone.
@@ -184,8 +183,8 @@ class _Batcher:
         jobs = (_Job(index, clips[index], dict(earlier.get(index, {}))) for index in order)
         events = ((job, event) for job in jobs for event in self._read(job))
         # Nothing could interrupt a thread that waits for a pipe.
-        is_ahead = pays_to_read_ahead(self.model.device) and all(clip.duration for clip in clips)
-        with closing(read_ahead(events, self.size) if is_ahead else events) as arrivals:
+        is_ahead = _pays_to_prefetch(self.model.device) and all(clip.duration for clip in clips)
+        with closing(prefetch(events, self.size) if is_ahead else events) as arrivals:
             for job, event in arrivals:
                 if not job.has_failed:
                     self._take(job, event)
@@ -347,3 +346,8 @@ def transcribe_clips(
                     on_step(step)
     figures.elapsed_seconds = time.perf_counter() - started
     return [results[index] for index in range(len(clips))]
+
+
+def _pays_to_prefetch(device: torch.device) -> bool:
+    # With fewer threads, reading is a small share of the time, and one more only holds up the network's.
+    return device.type != "cpu" or torch.get_num_threads() >= 4

@@ -13,7 +13,7 @@ from nemo_like.audio import chunking, vad
 from nemo_like.audio.chunking import OVERLAP, plan_chunks
 from nemo_like.audio.io import read_audio
 from nemo_like.audio.samples import from_array
-from nemo_like.audio.vad import FRAME, SpeechDetector, is_silent
+from nemo_like.audio.vad import VAD_FRAME, VoiceActivityDetector, is_silent
 from tests.helpers import DEMO, RATE, read_jsonl, sound
 
 SPEECH = from_array(*read_audio(DEMO / "audio/test-00-john.opus"))
@@ -35,8 +35,8 @@ def test_the_detector_is_sileros_and_leaves_the_thread_count_alone(tmp_path):
         "numpy.save(sys.argv[1], silero_vad.load_silero_vad().audio_forward(audio, 16000)[0].numpy())"
     )
     subprocess.run([sys.executable, "-W", "ignore", "-c", theirs, tmp_path / "in.npy"], check=True)
-    detector, state = SpeechDetector(), torch.get_rng_state()
-    ours = np.concatenate([detector.probabilities(part) for part in np.split(SPEECH, [20 * FRAME])])
+    detector, state = VoiceActivityDetector(), torch.get_rng_state()
+    ours = np.concatenate([detector.probabilities(part) for part in np.split(SPEECH, [20 * VAD_FRAME])])
     np.testing.assert_allclose(ours, np.load(tmp_path / "in.npy"), atol=1e-4)
     assert "silero_vad" not in sys.modules and torch.equal(state, torch.get_rng_state())
 
@@ -78,7 +78,7 @@ def test_sentences_in_a_long_silence_get_a_window_each(gain):
 
 class Loudness:
     def speech(self, samples):
-        return np.pad(samples, (0, -len(samples) % FRAME)).reshape(-1, FRAME).any(axis=1)
+        return np.pad(samples, (0, -len(samples) % VAD_FRAME)).reshape(-1, VAD_FRAME).any(axis=1)
 
 
 @settings(max_examples=60)
@@ -88,11 +88,11 @@ class Loudness:
     )
 )
 def test_all_speech_is_heard_and_cut_only_at_pauses_or_with_an_overlap(stretches):
-    audio = np.repeat(np.tile(np.float32([1, 0]), len(stretches)), FRAME * np.ravel(stretches))[:-7]
+    audio = np.repeat(np.tile(np.float32([1, 0]), len(stretches)), VAD_FRAME * np.ravel(stretches))[:-7]
     audio[::2] *= -1
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(chunking, "SpeechDetector", Loudness)
-        patch.setattr(vad, "SpeechDetector", Loudness)
+        patch.setattr(chunking, "VoiceActivityDetector", Loudness)
+        patch.setattr(vad, "VoiceActivityDetector", Loudness)
         found = cut(audio, limits=(4, 6))
         assert [w.span for w in cut(audio, block=len(audio), limits=(4, 6))] == [w.span for w in found]
     heard = np.zeros(len(audio), dtype=bool)

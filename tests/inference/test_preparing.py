@@ -14,7 +14,7 @@ import nemo_like
 from nemo_like import InputError
 from nemo_like.audio.io import read_audio
 from nemo_like.audio.samples import from_array
-from nemo_like.inference import ahead, devices, transcribe
+from nemo_like.inference import devices, transcribe
 from nemo_like.inference.encode import cross_cache, decoding, encode
 from nemo_like.inference.preparing import prepare
 from nemo_like.nn import lowering
@@ -188,7 +188,7 @@ def test_reading_ahead_changes_no_result_and_leaves_no_thread(model, tmp_path, m
     model.window = "fit"
 
     def run(is_ahead):
-        monkeypatch.setattr(transcribe, "pays_to_read_ahead", lambda _: is_ahead)
+        monkeypatch.setattr(transcribe, "_pays_to_prefetch", lambda _: is_ahead)
         batches = []
         nemo_like.transcribe(model, paths, batch_size=2, vad=False, on_batch=batches.append)
         return batches
@@ -196,24 +196,6 @@ def test_reading_ahead_changes_no_result_and_leaves_no_thread(model, tmp_path, m
     assert (batches := run(True)) == run(False)
     assert sum("error" in result for batch in batches for result in batch.values()) == 1
     assert not any(thread.name.startswith("read-ahead") for thread in threading.enumerate())
-
-
-def test_reading_goes_ahead_only_so_far_and_errors_come_in_their_place():
-    made, is_ahead = [], threading.Event()
-
-    def items():
-        for item in range(9):
-            made.append(item)
-            if item == 3:
-                is_ahead.set()
-            yield item
-        raise KeyError
-
-    reader = ahead.read_ahead(items(), 3)
-    assert next(reader) == 0 and is_ahead.wait(60) and made == [0, 1, 2, 3]
-    assert [next(reader) for _ in range(8)] == [*range(1, 9)]
-    with pytest.raises(KeyError):
-        next(reader)
 
 
 def test_a_job_from_before_compile_was_an_option_continues(model, tmp_path):

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from nemo_like.audio.vad import levelled
+from nemo_like.audio.vad import boost_quiet_speech
 from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.results import Transcript
 from nemo_like.inference.transcribe import Clip, transcribe_clips
@@ -91,7 +91,9 @@ def test_a_speaker_who_is_40_db_quieter_is_heard(whisper_tiny, speech, gains):
 
 
 def test_a_speakers_own_soft_words_are_not_raised(speech):
-    assert all(levelled(audio) is audio for audio, _ in speech("librispeech/dev.jsonl", slice(None)))
+    assert all(
+        boost_quiet_speech(audio) is audio for audio, _ in speech("librispeech/dev.jsonl", slice(None))
+    )
 
 
 def test_noise_and_music_between_sentences_are_not_raised(cases, speech):
@@ -99,7 +101,7 @@ def test_noise_and_music_between_sentences_are_not_raised(cases, speech):
     hiss = np.random.default_rng(0).normal(0, 0.05, 5 * RATE).astype(np.float32)
     for sound in (hiss, load(cases / "music.opus"), load(cases / "applause.opus")):
         quiet = 0.01 * sound[: 5 * RATE]
-        between = levelled(np.concatenate([audio, quiet, audio]))[len(audio) :][: len(quiet)]
+        between = boost_quiet_speech(np.concatenate([audio, quiet, audio]))[len(audio) :][: len(quiet)]
         np.testing.assert_array_equal(between, quiet)
 
 

@@ -10,7 +10,7 @@ from lhotse.cut import Cut
 from lhotse.cut.data import DataCut
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.audio.vad import FRAME, SpeechDetector
+from nemo_like.audio.vad import VAD_FRAME, VoiceActivityDetector
 from nemo_like.data.checks.findings import Fault
 from nemo_like.data.checks.sound import SILENCE, Sound
 from nemo_like.data.cuts import slots_of, text_of, without_text
@@ -47,7 +47,7 @@ def _num_letters(cut: Cut) -> float:
 
 
 def _seconds(speech: np.ndarray) -> float:
-    return float(speech.sum()) * FRAME / SAMPLE_RATE
+    return float(speech.sum()) * VAD_FRAME / SAMPLE_RATE
 
 
 def text_runs_on(cut: DataCut, *, is_segment: bool) -> bool:
@@ -64,10 +64,10 @@ def text_runs_on(cut: DataCut, *, is_segment: bool) -> bool:
         duration=min(_LONG_SECONDS, 3 * cut.duration), direction="right", pad_silence=False
     )
     try:
-        speech = SpeechDetector().speech(load_audio(longer))
+        speech = VoiceActivityDetector().speech(load_audio(longer))
     except InputError:
         return False
-    end = round(cut.duration * SAMPLE_RATE / FRAME)
+    end = round(cut.duration * SAMPLE_RATE / VAD_FRAME)
     kept, rest = _seconds(speech[:end]), _seconds(speech[end:])
     is_midway = bool(speech[max(end - 2, 0) : end + _FRAMES_OF_TAIL].all())
     if rest < _MIN_LOST_SECONDS:
@@ -96,7 +96,11 @@ def text_faults(cut: Cut, sound: Sound | None) -> Iterator[Fault]:
         return
     if not text:
         is_audible = sound is not None and sound.swing >= SILENCE
-        if sound and is_audible and _seconds(SpeechDetector().speech(sound.start)) >= _MIN_SPEECH_SECONDS:
+        if (
+            sound
+            and is_audible
+            and _seconds(VoiceActivityDetector().speech(sound.start)) >= _MIN_SPEECH_SECONDS
+        ):
             yield (
                 "missing_text",
                 "its text is empty, but someone speaks. Add the transcript, or remove the row.",

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.audio.vad import FRAME, is_silent, levels
+from nemo_like.audio.vad import VAD_FRAME, frame_levels, is_silent
 from nemo_like.data.dataset import collate
 from nemo_like.data.loading import load_audio
 from nemo_like.decoding.filters import suppress
@@ -45,7 +45,7 @@ _TIMED_WINDOW_SHARE = 0.6
 _CLIPS_PER_LONG_WINDOW, _CLIPS_PER_SILENCE = 16, 32
 _SECONDS_PER_CROP, _MIN_CROP_SECONDS = 4.0, 0.4
 # A crop's edge moves up to this far to the quietest frame, which usually lies between words.
-_REACH = round(0.15 * SAMPLE_RATE / FRAME)
+_REACH = round(0.15 * SAMPLE_RATE / VAD_FRAME)
 
 
 class LoadedClip(NamedTuple):
@@ -147,9 +147,9 @@ def replay_requests(
 
 
 def _crop(clip: LoadedClip, generator: np.random.Generator) -> LoadedClip:
-    loudness = levels(clip.audio)
+    loudness = frame_levels(clip.audio)
     seconds = np.exp(generator.uniform(np.log(_MIN_CROP_SECONDS), np.log(clip.span.duration)))
-    length = min(round(seconds * SAMPLE_RATE / FRAME), len(loudness))
+    length = min(round(seconds * SAMPLE_RATE / VAD_FRAME), len(loudness))
     start = int(generator.integers(len(loudness) - length + 1))
 
     def quietest(first: int, last: int) -> int:
@@ -161,7 +161,7 @@ def _crop(clip: LoadedClip, generator: np.random.Generator) -> LoadedClip:
         quietest(start - _REACH, start + reach),
         quietest(start + length - reach - 1, start + length + _REACH),
     )
-    return _part(clip, start * FRAME, min((end + 1) * FRAME, len(clip.audio)))
+    return _part(clip, start * VAD_FRAME, min((end + 1) * VAD_FRAME, len(clip.audio)))
 
 
 def crop_requests(
