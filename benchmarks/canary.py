@@ -20,12 +20,12 @@ def write_archive(archive: str, data: str) -> None:
     if Path(archive).exists():
         return
     import nemo_like
-    from nemo_like.data.index import Collection
+    from nemo_like.data.index import RowIndex
     from nemo_like.training.build_model import new_model
     from nemo_like.training.compose import Command
 
     settings = Command("model=canary_180m", {"data.train": data, "out": archive}).settings()
-    model = new_model(settings.model, Collection.open("data.train", data, None), "en", seed=0)
+    model = new_model(settings.model, RowIndex.open("data.train", data, None), "en", seed=0)
     nemo_like.export(nemo_like.SpeechModel(**vars(model)), archive, to="nemo")
 
 

@@ -9,10 +9,9 @@ import numpy as np
 from lhotse.cut import Cut
 
 from nemo_like.check.text import Writing
-from nemo_like.data.checks.findings import KINDS, Finding, audio_name
-from nemo_like.data.checks.single import Examined
 from nemo_like.data.cuts import slots_of, text_of
-from nemo_like.data.overlap import identity_of
+from nemo_like.data.faults import KINDS, Examined, Finding, audio_name
+from nemo_like.data.overlap import overlap_keys
 from nemo_like.data.sampler import BucketedBatches, default_batch_duration
 from nemo_like.logging import counted
 from nemo_like.text.languages import language_code
@@ -29,7 +28,7 @@ def languages_of(cut: Cut) -> tuple[str, str]:
 
 def _keys(examined: Examined) -> dict[str, int]:
     """What it could share with a row of another set. 0 is nothing."""
-    identity = identity_of(examined.row.cut)
+    identity = overlap_keys(examined.row.cut)
     # The same stretch, a copy of it, or at least the same recording.
     audio = {"clip": identity.clip, "copy": examined.digest, "recording": identity.recording}
     return audio | {"speaker": identity.speaker, "sentence": identity.sentence}

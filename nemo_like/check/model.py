@@ -10,8 +10,8 @@ import numpy as np
 from lhotse.cut import Cut
 from rapidfuzz.distance import Levenshtein
 
-from nemo_like.data.checks.findings import audio_name
 from nemo_like.data.cuts import Row, slots_of, text_of, with_fields
+from nemo_like.data.faults import audio_name
 from nemo_like.data.loading import load_audio
 from nemo_like.data.screening import screen
 from nemo_like.errors import InputError, Problem

@@ -14,9 +14,8 @@ import numpy as np
 
 from nemo_like.check.dataset import DatasetChecks, histogram, padding_percent
 from nemo_like.check.model import NUM_RANKED, Ranking, model_faults
-from nemo_like.data.checks import Examined, examine
-from nemo_like.data.checks.findings import finding
 from nemo_like.data.cuts import WHERE_FIELD, Row
+from nemo_like.data.faults import Examined, examine, finding
 from nemo_like.data.packing import into_windows
 from nemo_like.data.sources import Data, Source, open_source, parse_source
 from nemo_like.data.sources.reading import source_files, with_progress

@@ -43,7 +43,7 @@ class BatchingOptions:
 class Batching:
     def __init__(self, corpus: Corpus, rows: np.ndarray, encoder: Encoder, options: BatchingOptions) -> None:
         self._corpus, self._rows, self._encoder, self.options = corpus, rows, encoder, options
-        parts = corpus.collection.parts
+        parts = corpus.index.sources
         self.counts = corpus.counts(rows)
         self.is_sequential = any(part.is_streamed for part in parts)
         weights = [part.source.spec.weight for part in parts]
@@ -64,7 +64,7 @@ class Batching:
 
     @property
     def durations(self) -> np.ndarray:
-        return self._corpus.collection.column("duration")[self._rows]
+        return self._corpus.index.column("duration")[self._rows]
 
     @property
     def seconds(self) -> float:
@@ -73,7 +73,7 @@ class Batching:
 
     @property
     def num_tokens(self) -> np.ndarray:
-        return self._corpus.survey.columns["num_tokens"][self._rows]
+        return self._corpus.num_tokens[self._rows]
 
     def padded_seconds(self, durations: np.ndarray, window: str) -> np.ndarray:
         seconds = np.empty(len(durations))
@@ -123,7 +123,7 @@ class Batching:
         options, stream = self.options, self.stream(window, batch_duration)
         budget = None
         if options.tokens_per_epoch is not None:
-            budget = (options.tokens_per_epoch, self._corpus.survey.columns["num_targets"][self._rows])
+            budget = (options.tokens_per_epoch, self._corpus.num_targets[self._rows])
         if not self.is_sequential:
             length = limit(stream.batches_per_pass)
             return IndexedFeed(

@@ -1,21 +1,23 @@
-"""One pass over a corpus with a model's tokenizer: which rows are usable, and all else that a run needs."""
+"""The rows of data.train, data.val or data.test as one model sees them.
+
+A `Corpus` cuts its rows into the model's windows, gives a language to those that name none, and screens them
+all in one pass. That pass also gathers what else a run needs of every row, and is cached for a large corpus.
+"""
 
 import hashlib
-import json
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from lhotse.cut import Cut
 
 from nemo_like.data.cache import cached_folder
-from nemo_like.data.checks import require_usable
 from nemo_like.data.cuts import (
     DETECTED_FIELD,
     Row,
@@ -27,53 +29,44 @@ from nemo_like.data.cuts import (
     with_fields,
 )
 from nemo_like.data.dataset import Tokens
-from nemo_like.data.index import Collection, portable_line
+from nemo_like.data.faults import require_usable
+from nemo_like.data.index import RowIndex, portable_line
 from nemo_like.data.loading import load_audio
-from nemo_like.data.overlap import AudioIndex, sample_file
-from nemo_like.data.screening import screen
+from nemo_like.data.overlap import AudioIndex, find_shared, hold_out, sample_file
+from nemo_like.data.screening import Filters, screen
 from nemo_like.data.sources import with_slots
-from nemo_like.errors import InputError, Problem, require_at_least
-from nemo_like.files import to_json, write_json
-from nemo_like.inference.encode import detect_languages
+from nemo_like.errors import InputError, Problem
+from nemo_like.files import read_json, to_json, write_json
 from nemo_like.logging import Progress, counted, is_first_process, notice, warn
 from nemo_like.model import Model
 from nemo_like.parallel import map_in_processes
 from nemo_like.text.normalizers import has_case_or_punctuation
 from nemo_like.text.prompt import PromptFormat
 
-# `num_tokens` is 0 for a row that is not used. `sound` is a hash of a row's audio.
-COLUMNS = np.dtype([("num_tokens", "i4"), ("num_targets", "i4"), ("sound", "u8")])
+_MAX_UNUSABLE_FRACTION = 0.1
+_NUM_WARNINGS = 10
+_NUM_CLIPS_DETECTED = 12
+_NUM_CLIPS_TRIED = 200
+_MIN_AGREEMENT = 2 / 3
+# A larger corpus has its audio checked as its batches are loaded, since its run may read only some of it.
+_MAX_SECONDS_DECODED_AHEAD = 20 * 3_600
+# `num_tokens` is 0 for a row that is not used. `copy` is a hash of its audio, under any file name.
+_COLUMNS = np.dtype([("num_tokens", "i4"), ("num_targets", "i4"), ("copy", "u8")])
+_DIGESTS = ("all", "text", "audio")
 
-
-@dataclass(frozen=True)
-class Filters:
-    """The fields are the `data.*` settings of the same names."""
-
-    min_duration: float | None = None
-    max_duration: float | None = None
-    min_tokens_per_second: float | None = None
-    max_tokens_per_second: float | None = None
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            require_at_least(f"data.{name}", value, 0)
-
-    def excluding(self, measure: str, value: float) -> str | None:
-        """The setting that leaves out a row with this duration or rate of tokens."""
-        least, most = getattr(self, f"min_{measure}"), getattr(self, f"max_{measure}")
-        if least is not None and value < least:
-            return f"data.min_{measure}"
-        return f"data.max_{measure}" if most is not None and value > most else None
+# Gives the language of each clip. It needs decoding, which is above this package, so the caller hands it in.
+LanguageDetector = Callable[[Model, list[np.ndarray]], list[str]]
 
 
 @dataclass
-class Facts:
-    """Those of two stretches of rows add up. The keys are text, so that they can be stored as JSON."""
+class CorpusStats:
+    """What screening counted over a corpus. The keys are text, so that it can be stored as JSON."""
 
-    # Each unusable row's place, and the reason.
+    # The reason why each unusable row is so, by the row's place.
     problems: dict[str, str] = field(default_factory=dict)
-    # By the filter, or the scored set, that leaves them out.
+    # Rows that were left out, by the filter or the scored set that did it.
     filtered: Counter[str] = field(default_factory=Counter)
+    # The ids of the tokens that are trained on, and of those that answers start with.
     answer_tokens: Counter[str] = field(default_factory=Counter)
     first_tokens: Counter[str] = field(default_factory=Counter)
     # Each prompt's slots that differ from the defaults, as JSON.
@@ -84,24 +77,23 @@ class Facts:
     # The first row with `unknown` characters, and with each contradiction.
     first_rows: dict[str, str] = field(default_factory=dict)
 
-    def add(self, later: "Facts") -> None:
-        first_rows = later.first_rows | self.first_rows
-        for name, values in vars(later).items():
+    def merge(self, later: Mapping[str, Mapping[str, object]]) -> None:
+        """Adds the counts of the rows that follow, given by field."""
+        first_rows = dict(self.first_rows)
+        for name, values in later.items():
             getattr(self, name).update(values)
-        self.first_rows = first_rows
+        self.first_rows |= first_rows
 
-    def note(self, model: Model, cut: Cut, tokens: Tokens) -> None:
+    def count(self, model: Model, cut: Cut, tokens: Tokens) -> None:
+        """Adds one usable row."""
         answer = [str(token) for token in tokens.prompted_transcript[len(tokens.prompt) :]]
         self.answer_tokens.update(answer)
         self.first_tokens.update(answer[:1])
         prompt, given = model.prompt, slots_of(cut)
         slots = prompt.resolve(given)
         default = {**prompt.resolve({"source_lang": slots["source_lang"]}), "source_lang": None}
-        names = (
-            "source_lang",
-            "target_lang",
-            *(n for n in prompt.slots if n not in ("task", "decodercontext")),
-        )
+        others = (name for name in prompt.slots if name not in ("task", "decodercontext"))
+        names = ("source_lang", "target_lang", *others)
         self.prompts[to_json({n: str(slots[n]) for n in names if slots.get(n) != default.get(n)})] += 1
         if is_tokenized(cut):
             return
@@ -115,213 +107,75 @@ class Facts:
             self.first_rows.setdefault(kind, where_is(cut))
 
 
-@dataclass
-class Survey:
+class _Screened(NamedTuple):
     columns: np.ndarray
-    facts: Facts
-    # Of the usable rows' `text`, their `audio`, and `all` of their durations, file sizes and tokens.
+    stats: CorpusStats
     digests: dict[str, str]
 
-    def save(self, folder: Path) -> None:
-        np.save(folder / "columns.npy", self.columns)
-        write_json(folder / "survey.json", {"facts": vars(self.facts), "digests": self.digests})
 
-    @classmethod
-    def load(cls, folder: Path) -> "Survey":
-        stored, facts = json.loads((folder / "survey.json").read_bytes()), Facts()
-        for entry in fields(Facts):
-            getattr(facts, entry.name).update(stored["facts"][entry.name])
-        return cls(np.load(folder / "columns.npy", mmap_mode="r"), facts, stored["digests"])
+class Corpus:
+    """The rows of one setting, screened for one model. It also counts the rows that fail later on.
 
-
-def _sampled_files(cut: Cut, sample: Callable[[str], Any]) -> list[tuple[int, bytes]]:
-    return list(filter(None, (sample(s.source) for s in audio_sources(cut) if s.type == "file")))
-
-
-def _sound(cut: Cut, files: list[tuple[int, bytes]]) -> bytes:
-    sound = hashlib.sha256(repr((round(cut.start, 2), round(cut.duration, 2), files)).encode())
-    for source in (source for source in audio_sources(cut) if source.type == "memory"):
-        sound.update(source.source)
-    return sound.digest()
-
-
-def content_of(cut: Cut) -> str:
-    """Stands for the cut's recording, under any name."""
-    digest = hashlib.sha256()
-    for source in audio_sources(cut):
-        digest.update(
-            source.source
-            if source.type == "memory"
-            else repr(sample_file(source.source) or source.source).encode()
-        )
-    return digest.hexdigest()
-
-
-# A stretch's columns and facts, and what goes into each digest.
-Piece = tuple[np.ndarray, Facts, dict[str, bytes]]
-
-
-def survey_rows(model: Model, rows: Iterable[Any], screen: Callable[[Any], Tokens | str]) -> Piece:
-    """`screen` gives a row's tokens or the filter that leaves it out, or raises InputError."""
-    columns, facts = [], Facts()
-    digested = {name: bytearray() for name in ("all", "text", "audio")}
-    sample = lru_cache(64)(sample_file)
-    for row in rows:
-        columns.append((0, 0, 0))
-        try:
-            tokens = screen(row)
-        except InputError as error:
-            facts.problems[row.where] = str(error)
-            continue
-        if isinstance(tokens, str):
-            facts.filtered[tokens] += 1
-            continue
-        cut, sequence = row.cut, tokens.prompted_transcript
-        facts.note(model, cut, tokens)
-        files = _sampled_files(cut, sample)
-        sound = _sound(cut, files)
-        columns[-1] = (len(sequence), len(sequence) - len(tokens.prompt), int.from_bytes(sound[:8]))
-        digested["all"] += repr((round(cut.duration, 2), [size for size, _ in files], sequence)).encode()
-        digested["text"] += repr(sequence).encode()
-        digested["audio"] += sound
-    return np.array(columns, COLUMNS), facts, {name: bytes(content) for name, content in digested.items()}
-
-
-def join_pieces(pieces: Iterable[Piece], num_rows: int, advance: Callable[[int], None]) -> Survey:
-    columns, facts, start = np.empty(num_rows, COLUMNS), Facts(), 0
-    digests = {name: hashlib.sha256() for name in ("all", "text", "audio")}
-    for own_columns, own_facts, digested in pieces:
-        columns[start : start + len(own_columns)] = own_columns
-        start += len(own_columns)
-        facts.add(own_facts)
-        for name, content in digested.items():
-            digests[name].update(content)
-        advance(len(own_columns))
-    return Survey(columns, facts, {name: digest.hexdigest() for name, digest in digests.items()})
-
-
-_MAX_UNUSABLE_SHARE = 0.1
-_NUM_WARNINGS = 10
-_NUM_CLIPS_DETECTED = 12
-_NUM_CLIPS_TRIED = 200
-_MIN_AGREEMENT = 2 / 3
-# A larger corpus is screened as its batches are loaded, since its run may read only a part of it.
-_MAX_SECONDS_DECODED_AHEAD = 20 * 3_600
-
-
-def _require_time_tokens(model: Model, seconds: float) -> None:
-    with suppress(InputError):
-        if model.prompt.time_token(seconds) < model.network.decoder.config.vocab_size:
-            return
-    raise InputError(f"This model has no time tokens up to {seconds:g} s. Remove pipeline: timestamped.")
-
-
-class RowReader:
-    """Rows by number, with `language` given to those that name none. Workers get this, without the model."""
-
-    def __init__(
-        self, collection: Collection, prompt: PromptFormat, language: str | None, is_detected: bool
-    ) -> None:
-        self.collection, self.prompt, self.language = collection, prompt, language
-        # Whether the language came from the model. It then has no say in how the text is scored.
-        self.is_detected = is_detected
-
-    def _lacks_language(self, row: Row) -> bool:
-        with suppress(InputError):  # `screen` reports an unknown language.
-            return row.cut is not None and self.prompt.given_language(slots_of(row.cut)) is None
-        return False
-
-    def in_language(self, row: Row) -> Row:
-        if self.language is None or not self._lacks_language(row):
-            return row
-        row = with_slots(row, {"source_lang": self.language})
-        return replace(row, cut=with_fields(row.cut, **{DETECTED_FIELD: True})) if self.is_detected else row
-
-    def __getitem__(self, number: int) -> Row:
-        return self.in_language(self.collection[number])
-
-
-class Corpus(RowReader):
-    """`usable` is the numbers of the rows that passed. With no `filters`, the rows are only scored.
-
-    `is_screened` leaves out the rows that `check` calls errors. So are those with audio that is in `scored`,
-    which is by setting.
+    With `filters`, the rows are to be trained on. Without, they are only scored, and may be of any length.
+    `language` is for rows that name none. If it is None it is detected, and `is_detected` says that it was
+    detected elsewhere. `is_screened` leaves out the rows that `check` calls errors. `scored` is the audio of
+    other settings, by their names, and leaves out the rows that have any of it.
     """
 
     def __init__(
         self,
-        collection: Collection,
+        index: RowIndex,
         model: Model,
         language: str | None,
         filters: Filters | None = None,
         *,
+        detect_languages: LanguageDetector,
         is_screened: bool = False,
         scored: Mapping[str, AudioIndex] | None = None,
         is_detected: bool = False,
     ) -> None:
-        self.setting, self._model, self._filters = collection.setting, model, filters
-        self._scored = scored or {}
-        is_small = collection.column("duration").sum() <= _MAX_SECONDS_DECODED_AHEAD
-        is_streamed = any(part.is_streamed for part in collection.parts)
+        self.setting, self._model, self._filters, self._scored = index.setting, model, filters, scored or {}
+        is_small = index.column("duration").sum() <= _MAX_SECONDS_DECODED_AHEAD
+        is_streamed = any(source.is_streamed for source in index.sources)
         self._screens_ahead = is_screened and is_small and not is_streamed
         self.screens_on_loading = is_screened and not self._screens_ahead
-        # Before the pipelines.
-        self.original = collection
-        collection = collection if filters is None else collection.windowed(self.window_seconds)
-        super().__init__(collection, model.prompt, language, is_detected or not language)
-        if filters is not None and any(p.source.spec.pipeline == "timestamped" for p in collection.parts):
-            _require_time_tokens(model, self.window_seconds)
-        self.num_read = len(self.collection)
-        self.language = language or self._detect_language()
-        self.survey = self._survey()
-        self.usable = np.flatnonzero(self.survey.columns["num_tokens"]).astype(np.int32)
+
+        # The rows as their sources have them, before they were cut or packed into windows.
+        self.original = index
+        if filters is not None:
+            index = index.windowed(self.window_seconds)
+            if any(indexed.source.spec.pipeline == "timestamped" for indexed in index.sources):
+                _require_time_tokens(model, self.window_seconds)
+        self.is_detected = is_detected or not language
+        self.language = language or _main_language(index, model, detect_languages)
+        self.in_language = _DefaultLanguage(model.prompt, self.language, self.is_detected)
+        self.index = index.map(self.in_language)
+
+        # `digests` are of the usable rows' `text`, their `audio`, and `all`: lengths, file sizes and tokens.
+        self._columns, self.stats, self.digests = self._screen_all() if index.key is None else self._cached()
+        # Of each row, with its prompt and without.
+        self.num_tokens, self.num_targets = self._columns["num_tokens"], self._columns["num_targets"]
+        # The numbers of the rows that passed.
+        self.usable = np.flatnonzero(self.num_tokens).astype(np.int32)
+
+        self.num_read = len(index)
         self.skipped: dict[str, Problem] = {}
-        # Streamed rows that another rank or an earlier start skipped. They count there, not here.
         self.skipped_elsewhere: dict[str, Problem] = {}
-        self._streamed_and_filtered: dict[str, str] = {}
+        self._filtered_from_stream: dict[str, str] = {}
         self._report_left_out()
+
+    def __getitem__(self, number: int) -> Row:
+        return self.index[number]
 
     @property
     def window_seconds(self) -> float:
+        """The longest that a training row may be."""
         assert self._filters is not None
         return min(self._model.max_seconds, self._filters.max_duration or np.inf)
 
-    def reader(self) -> RowReader:
-        return RowReader(self.collection, self.prompt, self.language, self.is_detected)
-
-    def _detect_language(self) -> str | None:
-        if self._model.prompt.language_probe is None:
-            return None
-        lacking, audio = np.flatnonzero(self.collection.column("lacks_language")), []
-        if len(lacking) and (saved := self._model.prompt.default_language):
-            notice(
-                f"{self.setting}: the model was saved with the language {saved}, which is used for the "
-                f"{counted(len(lacking), 'row')} with no language. Set data.language if that is wrong."
-            )
-            return saved
-        for place in random.Random(0).sample(range(len(lacking)), min(len(lacking), _NUM_CLIPS_TRIED)):
-            row = self.collection[int(lacking[place])]
-            if row.cut is not None and self._lacks_language(row) and not is_tokenized(row.cut):
-                with suppress(InputError):  # Reported when the row is used.
-                    audio.append(load_audio(row.cut)[: self._model.network.encoder.max_samples].copy())
-            if len(audio) == _NUM_CLIPS_DETECTED:
-                break
-        if not audio:
-            return None
-        votes = Counter(detect_languages(self._model, audio)).most_common()
-        language, count = votes[0]
-        rows = counted(len(lacking), "row")
-        if count < _MIN_AGREEMENT * len(audio):
-            heard = ", ".join(f"{code} in {count}" for code, count in votes)
-            raise InputError(
-                f"{self.setting} has {rows} with no language, and the model is unsure (it heard {heard}). "
-                'Set data.language, or give each row a "lang" field.'
-            )
-        notice(
-            f"{self.setting}: {language} was detected in {count} of {counted(len(audio), 'clip')}, and is "
-            f"used for the {rows} with no language. Set data.language if that is wrong."
-        )
-        return language
+    def counts(self, numbers: np.ndarray) -> list[int]:
+        """How many of these sorted rows each source has."""
+        return np.diff(np.searchsorted(numbers, self.index.starts)).tolist()
 
     def screen(self, row: Row) -> Tokens | str:
         """The row's tokens, or the setting that leaves it out. Raises InputError if it is unusable."""
@@ -335,88 +189,152 @@ class Corpus(RowReader):
             return setting
         if self._screens_ahead:
             require_usable(row)
-        return next((setting for setting, index in self._scored.items() if index.find(row.cut)), tokens)
+        return next((setting for setting, audio in self._scored.items() if audio.find(row.cut)), tokens)
 
-    def _survey(self) -> Survey:
-        collection, model = self.collection, self._model
+    def _screen_span(self, span: tuple[int, int]) -> tuple[np.ndarray, CorpusStats, dict[str, bytearray]]:
+        """These rows' columns and counts, and what they add to each digest."""
+        columns, stats = np.zeros(span[1] - span[0], _COLUMNS), CorpusStats()
+        digested, sample = {name: bytearray() for name in _DIGESTS}, lru_cache(64)(sample_file)
+        for place, row in enumerate(self.index.rows(*span)):
+            try:
+                tokens = self.screen(row)
+            except InputError as error:
+                stats.problems[row.where] = str(error)
+                continue
+            if isinstance(tokens, str):
+                stats.filtered[tokens] += 1
+                continue
+            cut: Cut = row.cut
+            stats.count(self._model, cut, tokens)
+            # A run's identity is made from these digests, so a change to them stops stored runs resuming.
+            sources, sequence = audio_sources(cut), tokens.prompted_transcript
+            files = list(filter(None, (sample(source.source) for source in sources if source.type == "file")))
+            audio = hashlib.sha256(repr((round(cut.start, 2), round(cut.duration, 2), files)).encode())
+            for held in (source.source for source in sources if source.type == "memory"):
+                audio.update(held)
+            digested["all"] += repr((round(cut.duration, 2), [size for size, _ in files], sequence)).encode()
+            digested["text"] += repr(sequence).encode()
+            digested["audio"] += audio.digest()
+            copy = int.from_bytes(audio.digest()[:8])
+            columns[place] = (len(sequence), len(sequence) - len(tokens.prompt), copy)
+        return columns, stats, digested
 
-        def piece(span: tuple[int, int]) -> Piece:
-            return survey_rows(model, map(self.in_language, collection.rows(*span)), self.screen)
+    def _screen_all(self) -> _Screened:
+        columns, stats, start = np.empty(len(self.index), _COLUMNS), CorpusStats(), 0
+        digests = {name: hashlib.sha256() for name in _DIGESTS}
+        with Progress(f"Screening {self.setting}", len(columns)) as progress:
+            for own_columns, own_stats, digested in map_in_processes(self._screen_span, self.index.spans()):
+                columns[start : start + len(own_columns)] = own_columns
+                start += len(own_columns)
+                stats.merge(vars(own_stats))
+                for name, content in digested.items():
+                    digests[name].update(content)
+                progress.advance(len(own_columns))
+        return _Screened(columns, stats, {name: digest.hexdigest() for name, digest in digests.items()})
 
-        def take() -> Survey:
-            with Progress(f"Screening {self.setting}", len(collection)) as progress:
-                return join_pieces(
-                    map_in_processes(piece, collection.spans()), len(collection), progress.advance
-                )
+    def _cached(self) -> _Screened:
+        """The result of `_screen_all`, which is run only if the rows, the model or the rules are new."""
 
-        def is_whole(folder: Path) -> bool:
-            return len(Survey.load(folder).columns) == len(collection)
+        def save(folder: Path) -> None:
+            columns, stats, digests = self._screen_all()
+            np.save(folder / "columns.npy", columns)
+            write_json(folder / "screening.json", {"stats": vars(stats), "digests": digests})
 
-        if collection.key is None:
-            return take()
+        def load(folder: Path) -> _Screened:
+            stored, stats = read_json(folder / "screening.json"), CorpusStats()
+            stats.merge(stored["stats"])
+            return _Screened(np.load(folder / "columns.npy", mmap_mode="r"), stats, stored["digests"])
+
+        model = self._model
         tokenizer = hashlib.sha256(b"".join(model.tokenizer.files().values())).hexdigest()
         limits = [model.max_seconds, model.max_tokens, model.network.decoder.config.vocab_size]
         prompt = [type(model.prompt).__name__, model.prompt.settings()]
         rules = [self._filters, self._screens_ahead, {name: one.key for name, one in self._scored.items()}]
-        key = ["survey", collection.key, tokenizer, limits, prompt, self.language, rules]
-        return Survey.load(cached_folder(key, lambda folder: take().save(folder), is_whole))
+        key = ["screening", self.index.key, tokenizer, limits, prompt, self.language, rules]
+        return load(cached_folder(key, save, lambda folder: len(load(folder).columns) == len(self.index)))
 
     def _report_left_out(self) -> None:
-        facts = self.survey.facts
-        problems = [Problem(*pair) for pair in facts.problems.items()]
+        problems = [Problem(*pair) for pair in self.stats.problems.items()]
         if is_first_process():
             for problem in problems[:_NUM_WARNINGS]:
                 warn(f"skipped {problem}")
         if len(problems) > _NUM_WARNINGS:
             notice(f"{self.setting}: {counted(len(problems) - _NUM_WARNINGS, 'more row')} skipped.")
-        for setting, count in facts.filtered.items():
+        for setting, count in self.stats.filtered.items():
             why = " whose audio it has too" * (setting in self._scored)
             notice(f"{self.setting}: {setting} leaves out {counted(count, 'row')}{why}.")
         self.count_skipped(problems)
-        shared = " and ".join(setting for setting in self._scored if setting in facts.filtered)
-        for part, count in zip(self.collection.parts, self.counts(self.usable), strict=True):
+        shared = " and ".join(setting for setting in self._scored if setting in self.stats.filtered)
+        for source, count in zip(self.index.sources, self.counts(self.usable), strict=True):
             if not count and shared:
                 raise InputError(
-                    f"{self.setting}: the source {part.name} has no row left without the audio that is also "
-                    f"in {shared}. A score on training speech says nothing, so give {shared} other "
+                    f"{self.setting}: the source {source.name} has no row left without the audio that is "
+                    f"also in {shared}. A score on training speech says nothing, so give {shared} other "
                     "recordings, or leave it out."
                 )
             if not count:
                 raise InputError(
-                    f"{self.setting}: the source {part.name} has no usable row. "
+                    f"{self.setting}: the source {source.name} has no usable row. "
                     "Mend the rows named above, loosen the filters, or remove the source."
                 )
 
-    def counts(self, numbers: np.ndarray) -> list[int]:
-        """How many of these sorted rows each source has."""
-        return np.diff(np.searchsorted(numbers, self.collection.starts)).tolist()
+    def count_skipped(self, problems: Iterable[Problem], *, num_read: int = 0) -> None:
+        """Raises InputError once too many rows have failed. A row that fails in every epoch counts once.
 
-    def count_skipped(self, problems: Iterable[Problem]) -> None:
-        """A row that fails in every epoch counts once."""
+        `num_read` is how many more rows of a stream were read to meet these problems.
+        """
+        self.num_read += num_read
         self.skipped |= {problem.where: problem for problem in problems}
-        if len(self.skipped) > _MAX_UNUSABLE_SHARE * self.num_read:
+        if len(self.skipped) > _MAX_UNUSABLE_FRACTION * self.num_read:
             raise InputError(
                 f"{len(self.skipped):,} of the {counted(self.num_read, 'row')} in {self.setting} cannot be "
-                f"used, which is over {_MAX_UNUSABLE_SHARE:.0%}. Mend or remove them. "
+                f"used, which is over {_MAX_UNUSABLE_FRACTION:.0%}. Mend or remove them. "
                 f"The first is {next(iter(self.skipped.values()))}"
             )
 
+    def note_skipped_elsewhere(self, problems: Iterable[Problem]) -> None:
+        """Keeps for the report the streamed rows that another rank or an earlier start skipped."""
+        self.skipped_elsewhere = {problem.where: problem for problem in problems}
+
     def count_filtered(self, row: Row, setting: str) -> None:
-        """Of a stream, which the survey saw only the start of."""
-        self._streamed_and_filtered[row.where] = setting
+        """Counts a row of a stream that `setting` left out. Screening saw only the stream's start."""
+        self._filtered_from_stream[row.where] = setting
 
     @property
     def filtered(self) -> dict[str, int]:
         """How many rows each setting has left out."""
-        return dict(self.survey.facts.filtered | Counter(self._streamed_and_filtered.values()))
+        return dict(self.stats.filtered | Counter(self._filtered_from_stream.values()))
+
+    def hold_out(self, seed: int) -> tuple[np.ndarray, np.ndarray, str]:
+        """Divides the usable rows into training and validation rows, and names the unit that it held out."""
+        if streamed := [source.name for source in self.index.sources if source.is_streamed]:
+            raise InputError(
+                f"The source {streamed[0]} is sequential, so none can be held out. Set data.val."
+            )
+        sources, rows = self.original.sources, self.usable
+        for timed in (indexed for indexed in sources if indexed.source.spec.pipeline == "timestamped"):
+            others = (other.column("clip") for other in sources if other is not timed)
+            if any(np.intersect1d(timed.column("clip"), clips).any() for clips in others):
+                raise InputError(
+                    f"The source {timed.name} packs clips into windows that another source has too, so rows "
+                    "held out of one would be trained on through the other. Set data.val."
+                )
+        if len(rows) < 2:
+            raise InputError("data.train has one row, so none can be held out. Add rows, or set data.val.")
+        held, unit = hold_out(self.index.column("speaker")[rows], self.index.column("recording")[rows], seed)
+        return np.delete(rows, held), rows[held], unit
+
+    def overlap_column(self, kind: str) -> np.ndarray:
+        """Each row's key of a kind that `find_shared` compares."""
+        return self._columns[kind] if kind == "copy" else self.index.column(kind)
 
     def manifest_lines(self, numbers: np.ndarray) -> Iterator[str]:
-        """Of these sorted rows. Each names its language, or `evaluate` would detect one."""
-        lacks_language = self.collection.column("lacks_language")
+        """These sorted rows as a manifest's lines. Each names its language, or `evaluate` would detect it."""
+        lacks_language = self.index.column("lacks_language")
         ending = f', "source_lang": {to_json(self.language)}}}'
-        for start, stop in self.collection.spans():
+        for start, stop in self.index.spans():
             first, last = np.searchsorted(numbers, np.array([start, stop], numbers.dtype))
-            lines = self.collection.portable_lines(start, stop) if last > first else []
+            lines = self.index.portable_lines(start, stop) if last > first else []
             for number in numbers[first:last].tolist():
                 line = lines[number - start]
                 if self.language is None or not lacks_language[number]:
@@ -427,32 +345,85 @@ class Corpus(RowReader):
                     yield line[:-1] + ending
 
 
-def _is_among(wanted: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """Sorts `known`, in place."""
-    known.sort()
-    return (known[np.searchsorted(known, wanted).clip(max=len(known) - 1)] == wanted) & (wanted != 0)
+def _require_time_tokens(model: Model, seconds: float) -> None:
+    with suppress(InputError):
+        if model.prompt.time_token(seconds) < model.network.decoder.config.vocab_size:
+            return
+    raise InputError(f"This model has no time tokens up to {seconds:g} s. Remove pipeline: timestamped.")
+
+
+def _lacks_language(row: Row, prompt: PromptFormat) -> bool:
+    with suppress(InputError):  # `screen` reports an unknown language.
+        return row.cut is not None and prompt.given_language(slots_of(row.cut)) is None
+    return False
+
+
+@dataclass(frozen=True)
+class _DefaultLanguage:
+    """Gives `language` to a row that names none. It goes to loader workers, so it holds no network."""
+
+    prompt: PromptFormat
+    language: str | None
+    is_detected: bool
+
+    def __call__(self, row: Row) -> Row:
+        if self.language is None or not _lacks_language(row, self.prompt):
+            return row
+        row = with_slots(row, {"source_lang": self.language})
+        return replace(row, cut=with_fields(row.cut, **{DETECTED_FIELD: True})) if self.is_detected else row
+
+
+def _main_language(index: RowIndex, model: Model, detect_languages: LanguageDetector) -> str | None:
+    """The language of the rows that name none: the model's own, or what most of a sample of them speak."""
+    if model.prompt.language_probe is None:
+        return None
+    lacking, audio = np.flatnonzero(index.column("lacks_language")), []
+    rows = counted(len(lacking), "row")
+    if len(lacking) and (saved := model.prompt.default_language):
+        notice(
+            f"{index.setting}: the model was saved with the language {saved}, which is used for the "
+            f"{rows} with no language. Set data.language if that is wrong."
+        )
+        return saved
+    for place in random.Random(0).sample(range(len(lacking)), min(len(lacking), _NUM_CLIPS_TRIED)):
+        row = index[int(lacking[place])]
+        if _lacks_language(row, model.prompt) and not is_tokenized(row.cut):
+            with suppress(InputError):  # Reported when the row is used.
+                audio.append(load_audio(row.cut)[: model.network.encoder.max_samples].copy())
+        if len(audio) == _NUM_CLIPS_DETECTED:
+            break
+    if not audio:
+        return None
+    votes = Counter(detect_languages(model, audio)).most_common()
+    language, count = votes[0]
+    if count < _MIN_AGREEMENT * len(audio):
+        tally = ", ".join(f"{code} in {count}" for code, count in votes)
+        raise InputError(
+            f"{index.setting} has {rows} with no language, and the model is unsure (it heard {tally}). "
+            'Set data.language, or give each row a "lang" field.'
+        )
+    notice(
+        f"{index.setting}: {language} was detected in {count} of {counted(len(audio), 'clip')}, and is "
+        f"used for the {rows} with no language. Set data.language if that is wrong."
+    )
+    return language
 
 
 def warn_of_overlap(train: Corpus, train_rows: np.ndarray, scored: Corpus, scored_rows: np.ndarray) -> None:
-    """`scored` is data.val or data.test, or `train` itself if rows were held out of it."""
+    """Says what the scored rows share with the training rows. `scored` is `train` if rows were held out."""
 
-    def shares(name: str) -> np.ndarray:
+    def trained_on(kind: str) -> np.ndarray:
         # A window hides its clips and sentences, so look at the rows that it was made from.
-        is_windowed = scored is not train and len(train.original) != len(train.collection)
-        known = (
-            np.array(train.original.column(name))
-            if is_windowed
-            else train.collection.column(name)[train_rows]
-        )
-        return _is_among(scored.collection.column(name)[scored_rows], known)
+        if kind != "copy" and scored is not train and len(train.original) != len(train.index):
+            return train.original.column(kind)
+        return train.overlap_column(kind)[train_rows]
 
-    sounds = scored.survey.columns["sound"][scored_rows], train.survey.columns["sound"][train_rows]
-    same_audio = _is_among(*sounds) | shares("clip")
-    kinds = {"audio": same_audio, "recording": shares("recording") & ~same_audio}
-    kinds |= {"speaker": shares("speaker"), "sentence": shares("sentence")}
+    firsts = find_shared(lambda kind: scored.overlap_column(kind)[scored_rows], trained_on)
+    shared = {kind: first >= 0 for kind, first in firsts.items()}
+    shared = {"audio": shared.pop("clip") | shared.pop("copy")} | shared
     found = [
         f"{is_shared.sum():,} their {kind} (first {scored[int(scored_rows[is_shared.argmax()])].where})"
-        for kind, is_shared in kinds.items()
+        for kind, is_shared in shared.items()
         if is_shared.any()
     ]
     if found and is_first_process():
@@ -464,11 +435,11 @@ def warn_of_overlap(train: Corpus, train_rows: np.ndarray, scored: Corpus, score
         )
 
 
-def warn_of_validating_on(scored: dict[str, AudioIndex], val: Corpus) -> None:
-    """`scored` is the audio of data.test and the general speech, by their settings."""
-    for setting, index in scored.items() if is_first_process() else ():
+def warn_of_validating_on(scored: Mapping[str, AudioIndex], val: Corpus) -> None:
+    """Says which validation rows are in `scored`: the audio of data.test and the general speech."""
+    for setting, audio in scored.items() if is_first_process() else ():
         rows = (val[number] for number in val.usable.tolist())
-        if shared := [row.where for row in rows if index.find(row.cut)]:
+        if shared := [row.where for row in rows if audio.find(row.cut)]:
             warn(
                 f"{setting} has the audio of {counted(len(shared), 'validation row')}, first {shared[0]}. "
                 f"The model is chosen on those, which flatters it. Give a {setting} of other recordings."

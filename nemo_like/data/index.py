@@ -1,4 +1,8 @@
-"""A source's rows by number: in memory if they are few, and otherwise in an index in the cache."""
+"""Gives the rows of a setting's sources numbers, so that any row can be read without those before it.
+
+A source of a few rows is held in memory. A larger one is written once to the cache and read from there, so
+its size costs a run no memory. Columns, such as each row's duration, are known without reading the rows.
+"""
 
 import bisect
 import dataclasses
@@ -6,9 +10,9 @@ import hashlib
 import itertools
 import json
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -20,76 +24,254 @@ from lhotse.cut.set import deserialize_cut
 
 from nemo_like.data.cache import cached_folder, digest_of
 from nemo_like.data.cuts import Row, audio_files, audio_sources, member_source, slots_of
-from nemo_like.data.overlap import Identity, identity_of
+from nemo_like.data.overlap import OverlapKeys, overlap_keys
 from nemo_like.data.packing import into_windows
-from nemo_like.data.sources import Data, Source, SourceSpec, open_source, parse_source
+from nemo_like.data.sources import Data, Source, SourceSpec, all_records, open_source, parse_source
 from nemo_like.data.sources.nemo_config import NemoConfig
 from nemo_like.errors import InputError
 from nemo_like.files import read_json, stamp, to_json, write_json
 from nemo_like.logging import Progress, notice
 from nemo_like.parallel import chunked, map_in_processes, map_in_threads
 
-# What is known of every row without reading it. A broken row has zeros.
-_COLUMNS = {"duration": "f8", "is_divisible": "?", "lacks_language": "?"} | dict.fromkeys(
-    Identity._fields, "u8"
-)
+Sources: TypeAlias = Data | Sequence[Data]
+
+MAX_ROWS_IN_MEMORY = 2_000
+ROWS_PER_CHUNK = 1_024
+# The first rows of a streamed source, which tell its language, its text and its lengths.
+_NUM_ROWS_OF_STREAM = 1_000
+# Speech that needs no text is only sampled from, so a huge sequential source is not read whole.
+_NUM_ROWS_OF_SPEECH = 5_000
+# Fewer than other chunks hold, since records may carry their audio.
+_RECORDS_PER_CHUNK = 256
+# A row with no cut has zeros. `is_divisible` says that it has several supervisions.
+_COLUMNS = {"duration": "f8", "is_divisible": "?", "lacks_language": "?"}
+_COLUMNS |= dict.fromkeys(OverlapKeys._fields, "u8")
 
 
-def _describe(rows: Sequence[Row]) -> dict[str, np.ndarray]:
+class RowIndex:
+    """The rows of all the sources of one setting, such as data.train, as one numbered list.
+
+    `transform` is applied to each row as it is read. Loader workers get this object, so it pickles.
+    """
+
+    def __init__(
+        self, setting: str, sources: Sequence["SourceIndex"], transform: Callable[[Row], Row] | None = None
+    ) -> None:
+        self.setting, self.sources, self._transform = setting, list(sources), transform
+        # The first row of each source, and the end of the last.
+        self.starts = [0, *itertools.accumulate(map(len, sources))]
+        keys = [source.key for source in sources]
+        is_large = any(isinstance(source, _OnDisk) for source in sources)
+        # What is worked out from the rows is cached under this. For a few rows, that is not worth a file.
+        self.key = keys if is_large and None not in keys else None
+
+    @classmethod
+    def open(
+        cls,
+        setting: str,
+        sources: "Sources | RowIndex",
+        codec: str | None,
+        *,
+        needs_text: bool = True,
+        is_unsifted: bool = False,
+    ) -> "RowIndex":
+        """Indexes each source. Only data.train streams a sequential one, and indexes just its start."""
+        if isinstance(sources, RowIndex):
+            return sources
+        listed = sources if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
+        if not listed:
+            raise InputError(f"{setting} has no rows. Give a manifest or a folder of audio.")
+        specs = [parse_source(source, setting) for source in listed]
+        specs = [
+            dataclasses.replace(spec, codec=spec.codec or codec, is_unsifted=is_unsifted) for spec in specs
+        ]
+        opened = [source for spec in specs for source in _open_sources(spec, setting, needs_text)]
+        indexes = []
+        for source, name in zip(opened, _names(opened, setting), strict=True):
+            is_streamed = setting == "data.train" and source.is_sequential and needs_text
+            limit = _NUM_ROWS_OF_SPEECH if source.is_sequential and not needs_text else None
+            indexes.append(_index(source, name, is_streamed, _NUM_ROWS_OF_STREAM if is_streamed else limit))
+            if len(indexes[-1]) == limit:
+                notice(
+                    f"{setting}: the source {name} is sequential, so only its first {limit:,} rows are read."
+                )
+        return cls(setting, indexes)
+
+    def windowed(self, max_seconds: float) -> "RowIndex":
+        """The rows that each source's pipeline makes of these, for a model that takes `max_seconds`."""
+        return RowIndex(self.setting, [source.windowed(max_seconds) for source in self.sources])
+
+    def map(self, transform: Callable[[Row], Row]) -> "RowIndex":
+        """The same rows, changed as they are read. The columns stay as they are."""
+        return RowIndex(self.setting, self.sources, transform)
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def __iter__(self) -> Iterator[Row]:
+        return (row for span in self.spans() for row in self.rows(*span))
+
+    def __getitem__(self, number: int) -> Row:
+        return self.rows(number, number + 1)[0]
+
+    def source_of(self, number: int) -> int:
+        """The place among `sources` of the one that has this row."""
+        return bisect.bisect_right(self.starts, number) - 1
+
+    def spans(self) -> Iterator[tuple[int, int]]:
+        """Starts and stops that cover every row. Each pair lies in one source, as `rows` needs."""
+        for source, first in zip(self.sources, self.starts, strict=False):
+            yield from ((first + start, first + stop) for start, stop in source.spans())
+
+    def rows(self, start: int, stop: int) -> list[Row]:
+        place = self.source_of(start)
+        rows = self.sources[place].rows(start - self.starts[place], stop - self.starts[place])
+        return rows if self._transform is None else [*map(self._transform, rows)]
+
+    def portable_lines(self, start: int, stop: int) -> list[str]:
+        """The rows, without the transform, as the lines of a manifest that can lie in any folder."""
+        place = self.source_of(start)
+        return self.sources[place].portable_lines(start - self.starts[place], stop - self.starts[place])
+
+    def column(self, name: str) -> np.ndarray:
+        """`duration`, `lacks_language` or a field of `OverlapKeys`, for every row."""
+        columns = [source.column(name) for source in self.sources]
+        return columns[0] if len(columns) == 1 else np.concatenate(columns)
+
+
+class SourceIndex(ABC):
+    """The rows of one source, by number. If the source `is_streamed`, these are only its first rows.
+
+    `key` changes whenever the rows could have. It is None if nothing can tell that, as for a CutSet.
+    """
+
+    def __init__(self, source: Source, name: str, is_streamed: bool, key: str | None) -> None:
+        self.source, self.name, self.is_streamed, self.key = source, name, is_streamed, key
+
+    @abstractmethod
+    def column(self, name: str) -> np.ndarray: ...
+
+    @abstractmethod
+    def rows(self, start: int, stop: int) -> list[Row]: ...
+
+    def portable_lines(self, start: int, stop: int) -> list[str]:
+        return [portable_line(row) for row in self.rows(start, stop)]
+
+    def __len__(self) -> int:
+        return len(self.column("duration"))
+
+    def spans(self) -> Iterator[tuple[int, int]]:
+        return itertools.pairwise([*range(0, len(self), ROWS_PER_CHUNK), len(self)])
+
+    def windowed(self, max_seconds: float) -> "SourceIndex":
+        is_timed = self.source.spec.pipeline == "timestamped"
+        if not is_timed and not (self.column("is_divisible") & (self.column("duration") > max_seconds)).any():
+            return self
+        rows = into_windows((row for span in self.spans() for row in self.rows(*span)), max_seconds, is_timed)
+        origin = None if self.key is None else [self.key, max_seconds, is_timed]
+        if isinstance(self, _InMemory):
+            return _InMemory(self.source, self.name, self.is_streamed, origin, list(rows))
+        chunks = map(_Chunk, chunked(rows, ROWS_PER_CHUNK))
+        return _OnDisk.cached(self.source, self.name, self.is_streamed, origin, chunks)
+
+
+def portable_line(row: Row) -> str:
+    """The row as a manifest's line. A window, or a row whose audio is in the index, is written as its cut."""
+    return to_json(row.portable or (row.cut.to_dict() if row.cut is not None else {}))
+
+
+def _open_sources(spec: SourceSpec, setting: str, needs_text: bool) -> list[Source]:
+    """One source, or those that a NeMo config lists. Each is read with its text, if it has any."""
+    purpose = {
+        "for_training": setting in ("data.train", "data.replay"),
+        "for_validation": setting == "data.val",
+    }
+    try:
+        source = open_source(spec, with_text=True, **purpose)
+        if not needs_text:
+            next(source.records(0), None)
+    except InputError:
+        if needs_text:
+            raise
+        source = open_source(spec, with_text=False, **purpose)
+    if isinstance(source, NemoConfig):
+        return [one for listed in source.listed for one in _open_sources(listed, setting, needs_text)]
+    return [source]
+
+
+def _names(sources: Sequence[Source], setting: str) -> list[str]:
+    """A different name for each source, for logs and reports."""
+    given = [source.spec.name for source in sources if source.spec.name]
+    if repeated := [name for name in given if given.count(name) > 1]:
+        raise InputError(f"{setting} has two sources named {repeated[0]}. Give each its own name.")
+    paths = [Path("cuts" if isinstance(s.spec.path, CutSet) else s.spec.path) for s in sources]
+    stems = [path.name.split(".")[0] or "data" for path in paths]
+    names: list[str] = []
+    for source, path, stem in zip(sources, paths, stems, strict=True):
+        name = f"{path.absolute().parent.name}/{stem}" if stems.count(stem) > 1 else stem
+        names.append(source.spec.name or (f"{name} {len(names) + 1}" if name in names + given else name))
+    return names
+
+
+def _index(source: Source, name: str, is_streamed: bool, limit: int | None) -> SourceIndex:
+    """Indexes the source's first `limit` rows, or all of them."""
+
+    def records() -> Iterator[Row]:
+        every = itertools.islice(all_records(source), limit)
+        if (first := next(every, None)) is None:
+            raise InputError(f"The source {name} has no rows. Remove it, or give one that has.")
+        yield first
+        yield from every
+
+    def resolve(some: list[Row]) -> list[Row]:
+        # Opening each file waits on the disk, so threads help even on one core.
+        return list(map_in_threads(source.resolve, some, chunk_size=32))
+
+    if isinstance(source.spec.path, CutSet):
+        return _InMemory(source, name, is_streamed, None, [*map(source.resolve, records())])
+    spec = dataclasses.replace(source.spec, name=None, weight=None, pipeline="plain")
+    # Messages name the source as it was written, and relative paths start from the working folder.
+    origin = [repr(spec), str(Path.cwd()), source.fingerprint(), limit]
+    if not source.is_sequential:
+        head = records()
+        first = next(head)
+        if not _has_audio_in_memory(source.resolve(first)):
+            few = [first, *itertools.islice(head, MAX_ROWS_IN_MEMORY)]
+            if len(few) <= MAX_ROWS_IN_MEMORY:
+                return _InMemory(source, name, is_streamed, origin, resolve(few))
+    chunks = map_in_processes(lambda some: _Chunk(resolve(some)), chunked(records(), _RECORDS_PER_CHUNK))
+    return _OnDisk.cached(source, name, is_streamed, origin, chunks)
+
+
+def _has_audio_in_memory(row: Row) -> bool:
+    return row.cut is not None and any(source.type == "memory" for source in audio_sources(row.cut))
+
+
+def _columns_of(rows: Sequence[Row]) -> dict[str, np.ndarray]:
     def values(cut: Cut | None) -> tuple[Any, ...]:
         if cut is None:
             return (0,) * len(_COLUMNS)
-        return (
-            cut.duration,
-            len(cut.supervisions) > 1,
-            slots_of(cut)["source_lang"] is None,
-            *identity_of(cut),
-        )
+        lacks_language = slots_of(cut)["source_lang"] is None
+        return cut.duration, len(cut.supervisions) > 1, lacks_language, *overlap_keys(cut)
 
-    described = np.array([values(row.cut) for row in rows], dtype=list(_COLUMNS.items()))
-    return {name: np.ascontiguousarray(described[name]) for name in _COLUMNS}
+    table = np.array([values(row.cut) for row in rows], dtype=list(_COLUMNS.items()))
+    return {name: np.ascontiguousarray(table[name]) for name in _COLUMNS}
 
 
 def _stamps(paths: Iterable[str]) -> bytes:
     return ascii([*map(stamp, paths)]).encode()
 
 
-def has_audio_in_memory(row: Row) -> bool:
-    return row.cut is not None and any(source.type == "memory" for source in audio_sources(row.cut))
-
-
-def portable_line(row: Row) -> str:
-    """A window, or a row whose audio was copied into the index, can be written only as its cut."""
-    return to_json(row.portable or (row.cut.to_dict() if row.cut is not None else {}))
-
-
-class Table:
-    """`key` stands for the content, so that what is worked out from it can be cached, unless it is None."""
-
-    key: str | None
-
-    def __len__(self) -> int:
-        return len(self.column("duration"))
-
-    def column(self, name: str) -> np.ndarray:
-        raise NotImplementedError
-
-    def rows(self, start: int, stop: int) -> list[Row]:
-        raise NotImplementedError
-
-    def portable_lines(self, start: int, stop: int) -> list[str]:
-        raise NotImplementedError
-
-
-class MemoryTable(Table):
-    def __init__(self, rows: list[Row], origin: object | None) -> None:
-        self._rows = rows
+class _InMemory(SourceIndex):
+    def __init__(self, source: Source, name: str, is_streamed: bool, origin: object, rows: list[Row]) -> None:
         files = (path for row in rows for path in audio_files(row))
-        self.key = None if origin is None else digest_of([origin, _stamps(files)])
+        key = None if origin is None else digest_of([origin, _stamps(files)])
+        super().__init__(source, name, is_streamed, key)
+        self._rows = rows
 
     @cached_property
     def _columns(self) -> dict[str, np.ndarray]:
-        return _describe(self._rows)
+        return _columns_of(self._rows)
 
     def column(self, name: str) -> np.ndarray:
         return self._columns[name]
@@ -97,41 +279,61 @@ class MemoryTable(Table):
     def rows(self, start: int, stop: int) -> list[Row]:
         return self._rows[start:stop]
 
-    def portable_lines(self, start: int, stop: int) -> list[str]:
-        return [portable_line(row) for row in self._rows[start:stop]]
 
+class _OnDisk(SourceIndex):
+    """An index in a folder, which has a file for each column and these:
 
-class StoredTable(Table):
-    """Each row is two lines of `rows`: its portable form, and its cut. Audio from memory is in `audio`."""
+    - `rows`: two lines for each row, which are its portable form and its cut
+    - `offset`: where in `rows` each row starts
+    - `audio`: the audio that rows held in memory
+    - `files`: the audio files of the rows, whose stamps `state.json` has a digest of
+    """
 
-    def __init__(self, folder: Path, key: str | None) -> None:
-        self._folder, self.key = folder, key
+    def __init__(self, source: Source, name: str, is_streamed: bool, key: str | None, folder: Path) -> None:
+        super().__init__(source, name, is_streamed, key)
+        self._folder = folder
         # Held open, so that a run outlives the clearing of the cache.
         self._descriptor = os.open(folder / "rows", os.O_RDONLY | getattr(os, "O_BINARY", 0))
         self._offsets = np.memmap(folder / "offset", "i8", "r")
         self._durations = np.memmap(folder / "duration", _COLUMNS["duration"], "r")
+
+    @classmethod
+    def cached(
+        cls, source: Source, name: str, is_streamed: bool, origin: object, chunks: Iterator["_Chunk"]
+    ) -> "_OnDisk":
+        """`origin` is plain values that change when the rows could have. `chunks` is read only then."""
+        folder = cached_folder(origin, lambda folder: _write(chunks, folder, name), _is_current)
+        return cls(source, name, is_streamed, None if origin is None else folder.name, folder)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if hasattr(self, "_descriptor"):
             close(self._descriptor)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._folder, self.key)
+        return type(self), (self.source, self.name, self.is_streamed, self.key, self._folder)
 
     def column(self, name: str) -> np.ndarray:
         # The others are needed only at the start, so they leave memory when their caller is done.
         return self._durations if name == "duration" else np.memmap(self._folder / name, _COLUMNS[name], "r")
 
-    def _lines(self, start: int, stop: int) -> list[str]:
+    def rows(self, start: int, stop: int) -> list[Row]:
+        return [self._decode(*pair) for pair in self._line_pairs(start, stop)]
+
+    def portable_lines(self, start: int, stop: int) -> list[str]:
+        pairs = self._line_pairs(start, stop)
+        return [portable_line(self._decode(line, cut)) if line == "{}" else line for line, cut in pairs]
+
+    def _line_pairs(self, start: int, stop: int) -> Iterator[tuple[str, str]]:
         begin, end = (int(self._offsets[number]) for number in (start, stop))
         if hasattr(os, "pread"):  # Forked workers share the descriptor, and so its position.
             content = os.pread(self._descriptor, end - begin, begin)
         else:
             os.lseek(self._descriptor, begin, os.SEEK_SET)
             content = os.read(self._descriptor, end - begin)
-        return content.decode().split("\n")[:-1]
+        lines = content.decode().split("\n")[:-1]
+        return zip(lines[::2], lines[1::2], strict=True)
 
-    def _row(self, portable: str, line: str) -> Row:
+    def _decode(self, portable: str, line: str) -> Row:
         where, problem, raw = json.loads(line)
         cut = raw and deserialize_cut(raw)
         for source in audio_sources(cut) if cut is not None else []:
@@ -140,39 +342,21 @@ class StoredTable(Table):
         fields = json.loads(portable)
         return Row(where, fields, cut, problem, fields)
 
-    def rows(self, start: int, stop: int) -> list[Row]:
-        lines = self._lines(start, stop)
-        return [self._row(*pair) for pair in zip(lines[::2], lines[1::2], strict=True)]
 
-    def portable_lines(self, start: int, stop: int) -> list[str]:
-        lines = self._lines(start, stop)
-        pairs = zip(lines[::2], lines[1::2], strict=True)
-        return [portable_line(self._row(line, cut)) if line == "{}" else line for line, cut in pairs]
+class _Chunk:
+    """Rows, ready to be written. Making them so is most of the cost of indexing, and is done in parallel."""
 
-
-@dataclasses.dataclass
-class Chunk:
-    """Rows in the form that they are stored in. Making it is most of the cost of indexing."""
-
-    # A row with audio in memory is left as it is, since only the writer knows where that will lie.
-    entries: list[bytes | Row]
-    columns: dict[str, np.ndarray]
-    # Those that hold the rows' audio, or should.
-    files: list[str]
-    stamps: bytes
-
-    @classmethod
-    def of(cls, rows: Sequence[Row]) -> "Chunk":
-        entries = [row if has_audio_in_memory(row) else _encode(row) for row in rows]
-        files = list(dict.fromkeys(path for row in rows for path in audio_files(row)))
-        return cls(entries, _describe(rows), files, _stamps(files))
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else None if isinstance(value, bytes) else str(value)
+    def __init__(self, rows: Sequence[Row]) -> None:
+        # A row with audio in memory is left as it is, since only the writer knows where that will lie.
+        self.entries = [row if _has_audio_in_memory(row) else _encode(row) for row in rows]
+        self.columns = _columns_of(rows)
+        self.files = list(dict.fromkeys(path for row in rows for path in audio_files(row)))
+        self.stamps = _stamps(self.files)
 
 
 def _encode(row: Row, store: Callable[[bytes], str] | None = None) -> bytes:
+    """The row's two lines. `store` saves audio that is in memory, and returns its place."""
+
     def with_stored_audio(value: Any) -> Any:
         if isinstance(value, dict) and value.get("type") == "memory" and store is not None:
             return value | {"type": "file", "source": store(value["source"])}
@@ -180,12 +364,17 @@ def _encode(row: Row, store: Callable[[bytes], str] | None = None) -> bytes:
             return {name: with_stored_audio(item) for name, item in value.items()}
         return [with_stored_audio(item) for item in value] if isinstance(value, list) else value
 
+    def plain(value: Any) -> Any:
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        return None if isinstance(value, bytes) else str(value)
+
     raw = None if row.cut is None else row.cut.to_dict()
     content = [row.where, row.problem, raw if store is None else with_stored_audio(raw)]
-    return f"{to_json(row.portable)}\n{json.dumps(content, default=_plain)}\n".encode()
+    return f"{to_json(row.portable)}\n{json.dumps(content, default=plain)}\n".encode()
 
 
-def _write(chunks: Iterable[Chunk], folder: Path, label: str) -> None:
+def _write(chunks: Iterable[_Chunk], folder: Path, label: str) -> None:
     stamps = hashlib.sha256()
     with ExitStack() as stack:
         progress = stack.enter_context(Progress(f"Indexing {label}", None))
@@ -194,9 +383,9 @@ def _write(chunks: Iterable[Chunk], folder: Path, label: str) -> None:
 
         @lru_cache(1)  # Neighbouring rows can be segments of one recording.
         def store(audio: bytes) -> str:
-            name = member_source(Path("audio"), files["audio"].tell(), len(audio)).removeprefix("audio")
+            place = member_source(Path("audio"), files["audio"].tell(), len(audio)).removeprefix("audio")
             files["audio"].write(audio)
-            return name
+            return place
 
         files["offset"].write(np.zeros(1, "i8").tobytes())
         for chunk in chunks:
@@ -221,195 +410,3 @@ def _is_current(folder: Path) -> bool:
         for some in map_in_processes(lambda line: _stamps(json.loads(line)), lines):
             stamps.update(some)
     return stamps.hexdigest() == state["stamps"]
-
-
-def stored_table(origin: object | None, chunks: Callable[[], Iterator[Chunk]], label: str) -> StoredTable:
-    """`origin` is plain values that change when the rows could have. `chunks` is called only then."""
-    folder = cached_folder(origin, lambda folder: _write(chunks(), folder, label), _is_current)
-    return StoredTable(folder, None if origin is None else folder.name)
-
-
-Sources: TypeAlias = Data | Sequence[Data]
-
-MAX_ROWS_IN_MEMORY = 2_000
-# Of a sequential source, to learn its language, tokenizer and lengths from.
-_NUM_SAMPLED = 1_000
-# Rows that carry their audio are large.
-_RECORDS_PER_CHUNK = 256
-ROWS_PER_CHUNK = 1_024
-# Of a sequential source that is only sampled from, so that a huge one is not read whole.
-_NUM_UNLABELLED = 5_000
-
-
-@dataclass(frozen=True)
-class Part:
-    name: str
-    source: Source
-    table: Table
-    # The table then holds only the source's first rows.
-    is_streamed: bool
-
-
-def _resolve(source: Source, records: list[Row]) -> list[Row]:
-    # Opening each file waits on the disk, so threads help even on one core.
-    return list(map_in_threads(source.resolve, records, chunk_size=32))
-
-
-def _open_source(spec: SourceSpec, needs_text: bool, **purpose: bool) -> Source:
-    """With its text, if it has any."""
-    try:
-        source = open_source(spec, with_text=True, **purpose)
-        if not needs_text:
-            next(source.records(0), None)
-        return source
-    except InputError:
-        if needs_text:
-            raise
-        return open_source(spec, with_text=False, **purpose)
-
-
-def _open_sources(spec: SourceSpec, needs_text: bool, **purpose: bool) -> list[Source]:
-    if isinstance(source := _open_source(spec, needs_text, **purpose), NemoConfig):
-        return [_open_source(listed, needs_text, **purpose) for listed in source.listed]
-    return [source]
-
-
-def _open_table(source: Source, name: str, limit: int | None) -> Table:
-    def records() -> Iterator[Row]:
-        shards = (source.records(shard) for shard in range(source.num_shards))
-        every = itertools.islice(itertools.chain.from_iterable(shards), limit)
-        if (first := next(every, None)) is None:
-            raise InputError(f"The source {name} has no rows. Remove it, or give one that has.")
-        return itertools.chain([first], every)
-
-    if isinstance(source.spec.path, CutSet):
-        return MemoryTable([source.resolve(record) for record in records()], None)
-    spec = dataclasses.replace(source.spec, name=None, weight=None, pipeline="plain")
-    # Messages name the source as it was written, and relative paths start from the working folder.
-    origin = [repr(spec), str(Path.cwd()), source.fingerprint(), limit]
-    if not source.is_sequential:
-        head = records()
-        first = next(head)
-        if not has_audio_in_memory(source.resolve(first)):
-            few = [first, *itertools.islice(head, MAX_ROWS_IN_MEMORY)]
-            if len(few) <= MAX_ROWS_IN_MEMORY:
-                return MemoryTable(_resolve(source, few), origin)
-
-    def chunks() -> Iterator[Chunk]:
-        pieces = chunked(records(), _RECORDS_PER_CHUNK)
-        return map_in_processes(lambda piece: Chunk.of(_resolve(source, piece)), pieces)
-
-    return stored_table(origin, chunks, name)
-
-
-def _names(sources: Sequence[Source], setting: str) -> list[str]:
-    given = [source.spec.name for source in sources if source.spec.name]
-    if repeated := [name for name in given if given.count(name) > 1]:
-        raise InputError(f"{setting} has two sources named {repeated[0]}. Give each its own name.")
-    paths = [Path("cuts" if isinstance(s.spec.path, CutSet) else s.spec.path) for s in sources]
-    stems = [path.name.split(".")[0] or "data" for path in paths]
-    names: list[str] = []
-    for source, path, stem in zip(sources, paths, stems, strict=True):
-        name = f"{path.absolute().parent.name}/{stem}" if stems.count(stem) > 1 else stem
-        names.append(source.spec.name or (f"{name} {len(names) + 1}" if name in names + given else name))
-    return names
-
-
-def _spans(table: Table) -> Iterator[tuple[int, int]]:
-    return (
-        (start, min(start + ROWS_PER_CHUNK, len(table))) for start in range(0, len(table), ROWS_PER_CHUNK)
-    )
-
-
-def _windowed(part: Part, max_seconds: float) -> Part:
-    table, is_timed = part.table, part.source.spec.pipeline == "timestamped"
-    if not is_timed and not (table.column("is_divisible") & (table.column("duration") > max_seconds)).any():
-        return part
-    rows = into_windows((row for span in _spans(table) for row in table.rows(*span)), max_seconds, is_timed)
-    origin = None if table.key is None else [table.key, max_seconds, is_timed]
-    if isinstance(table, MemoryTable):
-        return dataclasses.replace(part, table=MemoryTable(list(rows), origin))
-    table = stored_table(origin, lambda: map(Chunk.of, chunked(rows, ROWS_PER_CHUNK)), part.name)
-    return dataclasses.replace(part, table=table)
-
-
-class Collection:
-    def __init__(self, setting: str, parts: Sequence[Part]) -> None:
-        self.setting, self.parts = setting, list(parts)
-        # The first row of each part, and the end of the last.
-        self.starts = [0, *itertools.accumulate(len(part.table) for part in parts)]
-        keys = [part.table.key for part in parts]
-        is_indexed = any(not isinstance(part.table, MemoryTable) for part in parts)
-        # What is worked out from the rows is cached under this. For a few rows, that is not worth a file.
-        self.key = keys if is_indexed and None not in keys else None
-
-    @classmethod
-    def open(
-        cls,
-        setting: str,
-        sources: "Sources | Collection",
-        codec: str | None,
-        *,
-        needs_text: bool = True,
-        is_unsifted: bool = False,
-    ) -> "Collection":
-        """Only training streams a sequential source. Anything else reads it whole, once, into the cache."""
-        if isinstance(sources, Collection):
-            return sources
-        listed = sources if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
-        if not listed:
-            raise InputError(f"{setting} has no rows. Give a manifest or a folder of audio.")
-        specs = [parse_source(source, setting) for source in listed]
-        specs = [
-            dataclasses.replace(spec, codec=spec.codec or codec, is_unsifted=is_unsifted) for spec in specs
-        ]
-        purpose = {
-            "for_training": setting in ("data.train", "data.replay"),
-            "for_validation": setting == "data.val",
-        }
-        opened = [source for spec in specs for source in _open_sources(spec, needs_text, **purpose)]
-        parts = []
-        for source, name in zip(opened, _names(opened, setting), strict=True):
-            is_streamed = setting == "data.train" and source.is_sequential and needs_text
-            limit = _NUM_UNLABELLED if source.is_sequential and not needs_text else None
-            table = _open_table(source, name, _NUM_SAMPLED if is_streamed else limit)
-            if len(table) == limit:
-                notice(
-                    f"{setting}: the source {name} is sequential, so only its first {limit:,} rows are read."
-                )
-            parts.append(Part(name, source, table, is_streamed))
-        return cls(setting, parts)
-
-    def windowed(self, max_seconds: float) -> "Collection":
-        """After each source's pipeline."""
-        return Collection(self.setting, [_windowed(part, max_seconds) for part in self.parts])
-
-    def __len__(self) -> int:
-        return self.starts[-1]
-
-    def __iter__(self) -> Iterator[Row]:
-        return (row for span in self.spans() for row in self.rows(*span))
-
-    def part_of(self, number: int) -> int:
-        return bisect.bisect_right(self.starts, number) - 1
-
-    def __getitem__(self, number: int) -> Row:
-        return self.rows(number, number + 1)[0]
-
-    def rows(self, start: int, stop: int) -> list[Row]:
-        """Of one part."""
-        index = self.part_of(start)
-        return self.parts[index].table.rows(start - self.starts[index], stop - self.starts[index])
-
-    def spans(self) -> Iterator[tuple[int, int]]:
-        """Every row, in stretches that each lie in one part."""
-        for part, first in zip(self.parts, self.starts, strict=False):
-            yield from ((first + start, first + stop) for start, stop in _spans(part.table))
-
-    def portable_lines(self, start: int, stop: int) -> list[str]:
-        index = self.part_of(start)
-        return self.parts[index].table.portable_lines(start - self.starts[index], stop - self.starts[index])
-
-    def column(self, name: str) -> np.ndarray:
-        columns = [part.table.column(name) for part in self.parts]
-        return columns[0] if len(columns) == 1 else np.concatenate(columns)

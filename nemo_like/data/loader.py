@@ -13,12 +13,12 @@ import torch
 from torch.utils.data import Dataset, DistributedSampler
 
 from nemo_like.data.augment import Augmentation
-from nemo_like.data.checks import require_usable
-from nemo_like.data.corpus import RowReader
 from nemo_like.data.cuts import Row, slots_of, with_styled_texts
 from nemo_like.data.dataset import PromptedAudioToTextLhotseDataset, PromptedAudioToTextMiniBatch, collate
+from nemo_like.data.faults import require_usable
+from nemo_like.data.index import RowIndex
 from nemo_like.data.loading import load_each
-from nemo_like.data.packing import join_rows
+from nemo_like.data.packing import concatenate_clips
 from nemo_like.data.sampler import BatchIndices, SamplerState
 from nemo_like.errors import InputError
 from nemo_like.logging import profile_stages, timed
@@ -63,7 +63,7 @@ class BatchDataset(Dataset):
     def __init__(
         self,
         model: Model,
-        reader: RowReader,
+        reader: RowIndex,
         augmentation: Augmentation | None = None,
         splitter: TokenSplitter | None = None,
         *,
@@ -100,9 +100,7 @@ class BatchDataset(Dataset):
     def _load(self, order: BatchIndices) -> SampledBatch:
         reader = self._reader
         with timed("read"):
-            rows = [
-                (reader.collection.part_of(r), reader[r]) if isinstance(r, int) else r for r in order.rows
-            ]
+            rows = [(reader.source_of(r), reader[r]) if isinstance(r, int) else r for r in order.rows]
         cuts = [row.cut for _, row in rows]
         with timed("decode"):
             loaded = load_each(cuts)
@@ -124,7 +122,9 @@ class BatchDataset(Dataset):
         # All of a batch or none, so that its rows stay alike in length.
         generator = np.random.default_rng([batch.seed or 0, 2])
         if len(batch.audio) > 1 and generator.random() < self._join_share:
-            batch = join_rows(batch, self._dataset.prompt, self._max_samples, self._max_tokens, generator)
+            batch = concatenate_clips(
+                batch, self._dataset.prompt, self._max_samples, self._max_tokens, generator
+            )
         if self._splitter is not None:
             with timed("tokenise"):
                 self._split_tokens(batch, self._splitter)

@@ -1,4 +1,8 @@
-"""Finds audio that two sets share: an overlapping stretch of one file or of its copy, or the same samples."""
+"""Finds what two sets of rows share, and holds out validation rows that share little with the rest.
+
+`find_shared` compares rows by their hashes, at any scale, and is what warnings come from. `AudioIndex` opens
+the files to be sure that a cut has some of another row's sound, before a row is left out or a run refused.
+"""
 
 import hashlib
 import os
@@ -19,21 +23,46 @@ from nemo_like.data.loading import load_audio
 from nemo_like.errors import InputError
 from nemo_like.text.normalizers import basic
 
+# `copy` is a hash of a row's audio that does not depend on the file's name. The rest are its OverlapKeys.
+KINDS_SHARED = ("clip", "copy", "recording", "speaker", "sentence")
+# Gives every row's hash of one of those kinds, as uint64.
+Keys = Callable[[str], np.ndarray]
 
-class Identity(NamedTuple):
+_SAMPLED_BYTES, _BLOCK_BYTES = 2_048, 1 << 20
+# Times are rounded, so neighbouring segments may overlap by this much.
+_SLACK_SECONDS = 0.05
+
+# A path, or a file's bytes.
+Audio = str | bytes
+_VAL_FRACTION = 0.05
+_MAX_VAL_ROWS = 500
+_MIN_SPEAKERS = 20
+# Whole groups fit the fraction if they come within this much of it, either way.
+_TOLERANCE = 0.25
+
+
+class OverlapKeys(NamedTuple):
+    """What a row can share with another. Each is a 64-bit hash, and 0 if the row has none."""
+
+    # The file, the start and the channel.
     clip: int
     recording: int
     speaker: int
     sentence: int
 
 
-def hashed(text: str) -> int:
-    digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
-    return int.from_bytes(digest) | 1 if text else 0
-
-
-def sentence_hash(text: str) -> int:
-    return hashed(" ".join(basic(text).split()))
+def overlap_keys(cut: Cut) -> OverlapKeys:
+    first = next((leaf for leaf in leaves(cut) if hasattr(leaf, "recording")), cut)
+    recording = str(getattr(first, "recording_id", cut.id))
+    # The two sides of a call are two clips.
+    channel = getattr(first, "channel", 0)
+    clip = f"{_audio_name(first) or recording} {first.start:.2f} {channel if isinstance(channel, int) else 0}"
+    speakers = {supervision.speaker for supervision in cut.supervisions}
+    # A cut of several speakers counts as no one's.
+    speaker = speakers.pop() if len(speakers) == 1 else None
+    return OverlapKeys(
+        hashed(clip), hashed(recording), hashed(str(speaker or "")), sentence_hash(text_of(cut) or "")
+    )
 
 
 def _audio_name(cut: Cut) -> str | None:
@@ -47,29 +76,145 @@ def _audio_name(cut: Cut) -> str | None:
     return None
 
 
-def identity_of(cut: Cut) -> Identity:
-    first = next((leaf for leaf in leaves(cut) if hasattr(leaf, "recording")), cut)
-    recording = str(getattr(first, "recording_id", cut.id))
-    # The two sides of a call are two clips.
-    channel = getattr(first, "channel", 0)
-    clip = f"{_audio_name(first) or recording} {first.start:.2f} {channel if isinstance(channel, int) else 0}"
-    speakers = {supervision.speaker for supervision in cut.supervisions}
-    # A cut of several speakers counts as no one's.
-    speaker = speakers.pop() if len(speakers) == 1 else None
-    return Identity(
-        hashed(clip), hashed(recording), hashed(str(speaker or "")), sentence_hash(text_of(cut) or "")
+def hashed(text: str) -> int:
+    digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest) | 1 if text else 0
+
+
+def sentence_hash(text: str) -> int:
+    """The same for texts that differ only in case, punctuation and spacing."""
+    return hashed(" ".join(basic(text).split()))
+
+
+def find_shared(rows: Keys, others: Keys) -> dict[str, np.ndarray]:
+    """For each of KINDS_SHARED and each of `rows`, the number of the first of `others` that shares it, or -1.
+
+    A row's audio counts under one kind only, the closest. Just one column of `others` is held at a time.
+    """
+    found: dict[str, np.ndarray] = {}
+    for kind in KINDS_SHARED:
+        wanted, known = rows(kind), others(kind)
+        # Not np.isin, which would sort `known`. It can be a large corpus, and `wanted` is seldom so.
+        ordered = np.union1d(wanted, np.zeros(1, wanted.dtype))
+        matches = np.flatnonzero(
+            (ordered.take(np.searchsorted(ordered, known), mode="clip") == known) & (known != 0)
+        )
+        keys, firsts = np.unique(known[matches], return_index=True)
+        is_shared = np.isin(wanted, keys)
+        if kind in ("copy", "recording"):
+            is_shared &= np.all([closer < 0 for closer in found.values()], axis=0)
+        found[kind] = np.full(len(wanted), -1)
+        found[kind][is_shared] = matches[firsts[np.searchsorted(keys, wanted[is_shared])]]
+    return found
+
+
+class AudioIndex:
+    """The audio of some rows, in which other cuts are looked up.
+
+    It finds an overlapping stretch of the same file or of a copy, and the same samples in another format.
+    """
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self._sample, self._digest = lru_cache(64)(sample_file), lru_cache(4_096)(_digest_file)
+        self._by_file: dict[tuple[int, bytes], list[tuple[_Excerpt, str]]] = defaultdict(list)
+        # By milliseconds and sentence, so that only likely copies are decoded. A row with no text has 0.
+        self._by_clip: dict[tuple[int, int], list[tuple[Cut, str]]] = defaultdict(list)
+        self._decoded: dict[tuple[int, int], dict[bytes | None, str]] = {}
+        for row in rows:
+            if (cut := row.cut) is None:
+                continue
+            self._by_clip[_milliseconds(cut), sentence_hash(text_of(cut) or "")].append((cut, row.where))
+            for excerpt in _excerpts(cut):
+                if (sample := self._sample(excerpt.audio)) is not None:
+                    self._by_file[sample].append((excerpt, row.where))
+
+    @cached_property
+    def key(self) -> str:
+        """A digest that changes whenever an answer of `find` could."""
+        excerpts = (excerpt for listed in self._by_file.values() for excerpt, _ in listed)
+        places = [(self._digest(audio), start, end, sorted(used)) for audio, start, end, used in excerpts]
+        return digest_of([places, list(self._by_clip)])
+
+    def _in_same_file(self, excerpt: "_Excerpt") -> str | None:
+        sample = self._sample(excerpt.audio)
+        for other, where in self._by_file.get(sample, ()) if sample else ():
+            # Clips that were padded with silence have the same sample.
+            if excerpt.meets(other) and (
+                other.audio == excerpt.audio or self._digest(other.audio) == self._digest(excerpt.audio)
+            ):
+                return where
+        return None
+
+    def _with_same_samples(self, cut: Cut) -> str | None:
+        length, sentences = _milliseconds(cut), {sentence_hash(text_of(cut) or ""), 0}
+        near = ((length + shift, sentence) for shift in (0, -1, 1) for sentence in sentences)
+        keys = [key for key in near if key in self._by_clip]
+        if not keys or (samples := _digest_samples(cut)) is None:
+            return None
+        for key in keys:
+            if key not in self._decoded:
+                self._decoded[key] = {_digest_samples(other): where for other, where in self._by_clip[key]}
+        return next((self._decoded[key][samples] for key in keys if samples in self._decoded[key]), None)
+
+    def find(self, cut: Cut) -> str | None:
+        """The place of a row that has some of this cut's audio."""
+        found = next(filter(None, map(self._in_same_file, _excerpts(cut))), None)
+        return found or self._with_same_samples(cut)
+
+
+class _Excerpt(NamedTuple):
+    """A stretch of one audio file."""
+
+    audio: Audio
+    start: float
+    end: float
+    # Of the file. The two sides of a call are different speech.
+    channels: frozenset[int]
+
+    def meets(self, other: "_Excerpt") -> bool:
+        shared = min(self.end, other.end) - max(self.start, other.start)
+        return shared > _SLACK_SECONDS and bool(self.channels & other.channels)
+
+
+def _excerpts(cut: Cut) -> list[_Excerpt]:
+    """The noise that is mixed into a cut has no text, and many cuts may share it."""
+    spoken = [leaf for leaf in leaves(cut) if leaf.supervisions] or leaves(cut)
+    return [_excerpt(leaf, source) for leaf in spoken for source in audio_sources(leaf)]
+
+
+def _excerpt(leaf: Cut, source: AudioSource) -> _Excerpt:
+    used = np.atleast_1d(leaf.channel).tolist()
+    channels = frozenset(place for place, channel in enumerate(source.channels) if channel in used)
+    return _Excerpt(source.source, leaf.start, leaf.end, channels)
+
+
+def _milliseconds(cut: Cut) -> int:
+    return round(cut.duration * 1_000)
+
+
+def _digest_samples(cut: Cut) -> bytes | None:
+    """As 16-bit numbers, so that a copy in another lossless format has the same one."""
+    try:
+        samples = np.rint(load_audio(cut) * 32_768).clip(-32_768, 32_767)
+    except InputError:
+        return None
+    return hashlib.sha256(samples.astype(np.int16).tobytes()).digest()
+
+
+def sample_file(audio: Audio) -> tuple[int, bytes] | None:
+    """Its size, and a digest of a few pieces. They tell most files apart without reading them whole."""
+    return _digest_spans(audio, lambda size: [(size * quarter // 4, _SAMPLED_BYTES) for quarter in (1, 2, 3)])
+
+
+def _digest_file(audio: Audio) -> tuple[int, bytes] | None:
+    return _digest_spans(
+        audio, lambda size: ((start, _BLOCK_BYTES) for start in range(0, size, _BLOCK_BYTES))
     )
 
 
-_SAMPLED_BYTES, _BLOCK_BYTES = 2_048, 1 << 20
-# Times are rounded, so neighbouring segments may overlap by this much.
-_SLACK_SECONDS = 0.05
-
-# A path, or a file's bytes.
-Audio = str | bytes
-
-
-def _read(audio: Audio, spans: Callable[[int], Iterable[tuple[int, int]]]) -> tuple[int, bytes] | None:
+def _digest_spans(
+    audio: Audio, spans: Callable[[int], Iterable[tuple[int, int]]]
+) -> tuple[int, bytes] | None:
     """The size of the file, and a digest of those `spans` of it. None if it cannot be read."""
     digest = hashlib.sha256()
     if isinstance(audio, bytes):
@@ -89,133 +234,21 @@ def _read(audio: Audio, spans: Callable[[int], Iterable[tuple[int, int]]]) -> tu
     return size, digest.digest()
 
 
-def sample_file(audio: Audio) -> tuple[int, bytes] | None:
-    """Its size, and a digest of a few stretches. They tell most files apart without reading them whole."""
-    return _read(audio, lambda size: [(size * quarter // 4, _SAMPLED_BYTES) for quarter in (1, 2, 3)])
-
-
-def digest_file(audio: Audio) -> tuple[int, bytes] | None:
-    return _read(audio, lambda size: ((start, _BLOCK_BYTES) for start in range(0, size, _BLOCK_BYTES)))
+def recording_digest(cut: Cut) -> str:
+    """Stands for the cut's recording, under any name, without reading all of it."""
+    digest = hashlib.sha256()
+    for source in audio_sources(cut):
+        if source.type == "memory":
+            digest.update(source.source)
+        else:
+            digest.update(repr(sample_file(source.source) or source.source).encode())
+    return digest.hexdigest()
 
 
 def digest_audio(cuts: Iterable[Cut]) -> str:
-    """Of every byte of their files, wherever those lie."""
+    """A digest of every byte of the cuts' files, wherever those lie."""
     files = dict.fromkeys(source.source for cut in cuts for source in audio_sources(cut))
-    return digest_of([digest_file(audio) for audio in files])
-
-
-def _digest_samples(cut: Cut) -> bytes | None:
-    """As 16-bit numbers, so that a copy in another lossless format has the same one."""
-    try:
-        samples = np.rint(load_audio(cut) * 32_768).clip(-32_768, 32_767)
-    except InputError:
-        return None
-    return hashlib.sha256(samples.astype(np.int16).tobytes()).digest()
-
-
-class _Stretch(NamedTuple):
-    audio: Audio
-    start: float
-    end: float
-    # Of the file. The two sides of a call are different speech.
-    channels: frozenset[int]
-
-    def meets(self, other: "_Stretch") -> bool:
-        shared = min(self.end, other.end) - max(self.start, other.start)
-        return shared > _SLACK_SECONDS and bool(self.channels & other.channels)
-
-
-def _stretch(leaf: Cut, source: AudioSource) -> _Stretch:
-    used = np.atleast_1d(leaf.channel).tolist()
-    channels = frozenset(place for place, channel in enumerate(source.channels) if channel in used)
-    return _Stretch(source.source, leaf.start, leaf.end, channels)
-
-
-def _stretches(cut: Cut) -> list[_Stretch]:
-    """The noise that is mixed into a cut has no text, and many cuts may share it."""
-    spoken = [leaf for leaf in leaves(cut) if leaf.supervisions] or leaves(cut)
-    return [_stretch(leaf, source) for leaf in spoken for source in audio_sources(leaf)]
-
-
-def _length(cut: Cut) -> int:
-    return round(cut.duration * 1_000)
-
-
-class AudioIndex:
-    """The audio of some rows, in which that of other rows is looked up."""
-
-    def __init__(self, rows: Iterable[Row]) -> None:
-        self._sample, self._digest = lru_cache(64)(sample_file), lru_cache(4_096)(digest_file)
-        self._by_file: dict[tuple[int, bytes], list[tuple[_Stretch, str]]] = defaultdict(list)
-        # By milliseconds and sentence, so that only likely copies are decoded. A row with no text has 0.
-        self._by_clip: dict[tuple[int, int], list[tuple[Cut, str]]] = defaultdict(list)
-        self._decoded: dict[tuple[int, int], dict[bytes | None, str]] = {}
-        for row in rows:
-            if (cut := row.cut) is None:
-                continue
-            self._by_clip[_length(cut), sentence_hash(text_of(cut) or "")].append((cut, row.where))
-            for stretch in _stretches(cut):
-                if (sample := self._sample(stretch.audio)) is not None:
-                    self._by_file[sample].append((stretch, row.where))
-
-    @cached_property
-    def key(self) -> str:
-        """It changes whenever an answer could."""
-        stretches = (stretch for listed in self._by_file.values() for stretch, _ in listed)
-        places = [(self._digest(audio), start, end, sorted(used)) for audio, start, end, used in stretches]
-        return digest_of([places, list(self._by_clip)])
-
-    def _in_same_file(self, stretch: _Stretch) -> str | None:
-        sample = self._sample(stretch.audio)
-        for other, where in self._by_file.get(sample, ()) if sample else ():
-            # Clips that were padded with silence have the same sample.
-            if stretch.meets(other) and (
-                other.audio == stretch.audio or self._digest(other.audio) == self._digest(stretch.audio)
-            ):
-                return where
-        return None
-
-    def _with_same_samples(self, cut: Cut) -> str | None:
-        length, sentences = _length(cut), {sentence_hash(text_of(cut) or ""), 0}
-        near = ((length + shift, sentence) for shift in (0, -1, 1) for sentence in sentences)
-        keys = [key for key in near if key in self._by_clip]
-        if not keys or (samples := _digest_samples(cut)) is None:
-            return None
-        for key in keys:
-            if key not in self._decoded:
-                self._decoded[key] = {_digest_samples(other): where for other, where in self._by_clip[key]}
-        return next((self._decoded[key][samples] for key in keys if samples in self._decoded[key]), None)
-
-    def find(self, cut: Cut) -> str | None:
-        """The place of a row that has some of this cut's audio."""
-        found = next(filter(None, map(self._in_same_file, _stretches(cut))), None)
-        return found or self._with_same_samples(cut)
-
-
-_SHARE = 0.05
-_MAX_ROWS = 500
-_MIN_SPEAKERS = 20
-# Whole groups fit the share if they come within this much of it, either way.
-_TOLERANCE = 0.25
-
-
-def _num_distinct(keys: np.ndarray) -> int:
-    ordered = np.sort(keys)
-    return 1 + int(np.count_nonzero(ordered[1:] != ordered[:-1]))
-
-
-def _whole_groups(keys: np.ndarray, target: int, seed: int) -> np.ndarray | None:
-    distinct, firsts, sizes = np.unique(keys, return_index=True, return_counts=True)
-    groups = np.argsort(firsts)
-    most = min(target * (1 + _TOLERANCE), _MAX_ROWS)
-    chosen, num_held = [], 0
-    for place in random.Random(seed).sample(range(len(groups)), len(groups)):
-        if num_held >= target:
-            break
-        if num_held + sizes[groups[place]] <= most:
-            chosen.append(groups[place])
-            num_held += sizes[groups[place]]
-    return np.flatnonzero(np.isin(keys, distinct[chosen])) if num_held >= target * (1 - _TOLERANCE) else None
+    return digest_of([_digest_file(audio) for audio in files])
 
 
 def hold_out(speakers: np.ndarray, recordings: np.ndarray, seed: int) -> tuple[np.ndarray, str]:
@@ -225,7 +258,7 @@ def hold_out(speakers: np.ndarray, recordings: np.ndarray, seed: int) -> tuple[n
     no one speaker have 0, and form one group, which is held out only if it is small.
     """
     count = len(speakers)
-    target = min(max(1, round(count * _SHARE)), _MAX_ROWS)
+    target = min(max(1, round(count * _VAL_FRACTION)), _MAX_VAL_ROWS)
     units = {
         "speaker": (speakers, _num_distinct(speakers) - (not speakers.all()) >= _MIN_SPEAKERS),
         "recording": (recordings, _num_distinct(recordings) < count),
@@ -234,3 +267,23 @@ def hold_out(speakers: np.ndarray, recordings: np.ndarray, seed: int) -> tuple[n
         if is_possible and (held := _whole_groups(keys, target, seed)) is not None:
             return held, unit
     return np.sort(random.Random(seed).sample(range(count), target)), "row"
+
+
+def _num_distinct(keys: np.ndarray) -> int:
+    ordered = np.sort(keys)
+    return 1 + int(np.count_nonzero(ordered[1:] != ordered[:-1]))
+
+
+def _whole_groups(keys: np.ndarray, target: int, seed: int) -> np.ndarray | None:
+    """About `target` rows, as whole groups with one key each. None if no groups come near it."""
+    distinct, firsts, sizes = np.unique(keys, return_index=True, return_counts=True)
+    groups = np.argsort(firsts)
+    most = min(target * (1 + _TOLERANCE), _MAX_VAL_ROWS)
+    chosen, num_held = [], 0
+    for place in random.Random(seed).sample(range(len(groups)), len(groups)):
+        if num_held >= target:
+            break
+        if num_held + sizes[groups[place]] <= most:
+            chosen.append(groups[place])
+            num_held += sizes[groups[place]]
+    return np.flatnonzero(np.isin(keys, distinct[chosen])) if num_held >= target * (1 - _TOLERANCE) else None

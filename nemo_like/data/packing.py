@@ -222,7 +222,7 @@ def _joined_cut(cuts: Sequence[Cut], clips: Sequence[np.ndarray]) -> Cut:
     return with_fields(MixedCut(cuts[0].id, tracks), **{WHERE_FIELD: ", ".join(map(where_is, cuts))})
 
 
-def join_rows(
+def concatenate_clips(
     batch: Batch, prompt: PromptFormat, max_samples: int, max_tokens: int, generator: np.random.Generator
 ) -> Batch:
     """The same clips in fewer rows. Only those with the same prompt are joined, after a short pause."""

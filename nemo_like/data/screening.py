@@ -1,11 +1,13 @@
 """Decides from metadata alone whether a cut can be scored or trained on."""
 
+from dataclasses import dataclass
+
 from lhotse.cut import Cut
 
 from nemo_like.data.cuts import is_tokenized, slots_of, text_of
 from nemo_like.data.dataset import Tokens, tokenize
 from nemo_like.data.loading import require_audio
-from nemo_like.errors import InputError
+from nemo_like.errors import InputError, require_at_least
 from nemo_like.files import NOT_UNICODE, is_unicode
 from nemo_like.model import Model
 from nemo_like.text.prompt import Slots
@@ -13,6 +15,27 @@ from nemo_like.text.prompt import Slots
 _OVERHANG_SECONDS = 0.5
 # No token is this long, so a longer text can be refused without the cost of tokenising it.
 _MAX_CHARS_PER_TOKEN = 64
+
+
+@dataclass(frozen=True)
+class Filters:
+    """The fields are the `data.*` settings of the same names."""
+
+    min_duration: float | None = None
+    max_duration: float | None = None
+    min_tokens_per_second: float | None = None
+    max_tokens_per_second: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            require_at_least(f"data.{name}", value, 0)
+
+    def excluding(self, measure: str, value: float) -> str | None:
+        """The setting that leaves out a row with this duration or rate of tokens."""
+        least, most = getattr(self, f"min_{measure}"), getattr(self, f"max_{measure}")
+        if least is not None and value < least:
+            return f"data.min_{measure}"
+        return f"data.max_{measure}" if most is not None and value > most else None
 
 
 def require_reference(cut: Cut) -> str:

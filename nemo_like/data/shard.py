@@ -16,8 +16,8 @@ from lhotse.serialization import deserialize_custom_field
 from lhotse.shar.writers import JsonlShardWriter, TarWriter
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.data.checks import require_usable
 from nemo_like.data.cuts import WHERE_FIELD, Row, custom_fields, leaves, slots_of
+from nemo_like.data.faults import require_usable
 from nemo_like.data.loading import load_audio
 from nemo_like.data.sources import Data, open_source, parse_source
 from nemo_like.data.sources.reading import source_files, with_progress

@@ -43,19 +43,19 @@ class _Reader:
     ) -> None:
         self._corpus, self._buffering, self._seed, self._layout = corpus, buffering, seed, layout
         self._generator = np.random.default_rng([seed, mark.position, layout.rank])
-        self._shards = list(mark.shards or [0] * len(corpus.collection.parts))
+        self._shards = list(mark.shards or [0] * len(corpus.index.sources))
         self._sources = [self._usable(index) for index in range(len(self._shards))]
         self._num_read = 0
         self._problems: list[Problem] = []
 
     def _indexed(self, index: int) -> Iterator[Iterator[Row]]:
-        usable, (start, stop) = self._corpus.usable, self._corpus.collection.starts[index : index + 2]
+        usable, (start, stop) = self._corpus.usable, self._corpus.index.starts[index : index + 2]
         own = usable[(usable >= start) & (usable < stop)]
         while True:
-            yield (self._corpus.collection[int(number)] for number in self._generator.permutation(own))
+            yield (self._corpus.index[int(number)] for number in self._generator.permutation(own))
 
     def _streamed(self, index: int) -> Iterator[Iterator[Row]]:
-        source = self._corpus.collection.parts[index].source
+        source = self._corpus.index.sources[index].source
         rank, num_ranks, _ = self._layout
         # With fewer shards than ranks, every rank reads every shard and keeps its share of the rows.
         is_split = source.num_shards >= num_ranks
@@ -69,7 +69,7 @@ class _Reader:
             self._shards[index] += num_ranks if is_split else 1
 
     def _usable(self, index: int) -> Iterator[tuple[Row, int, int]]:
-        part, num_barren = self._corpus.collection.parts[index], 0
+        part, num_barren = self._corpus.index.sources[index], 0
         for rows in self._streamed(index) if part.is_streamed else self._indexed(index):
             num_barren += 1
             for row in map(self._corpus.in_language, rows):
@@ -153,8 +153,7 @@ class SequentialFeed(Feed):
             for problem in problems:
                 if problem.where not in self._corpus.skipped:
                     warn(f"skipped {problem}")
-            self._corpus.num_read += num_read
-            self._corpus.count_skipped(problems)
+            self._corpus.count_skipped(problems, num_read=num_read)
             yield from batches
 
     def _after(self, mark: SamplerState, batches: list[_Batch], layout: RankLayout) -> SamplerState:

@@ -65,8 +65,8 @@ def _score(
         model, rows, DecodeOptions(precision=precision), normalizer=normalizer, stage=stage
     )
     pairs = zip(numbers.tolist(), evaluation.results, strict=True)
-    sources = [corpus.collection.part_of(n) for n, result in pairs if isinstance(result.outcome, Transcript)]
-    names = [part.name for part in corpus.collection.parts]
+    sources = [corpus.index.source_of(n) for n, result in pairs if isinstance(result.outcome, Transcript)]
+    names = [part.name for part in corpus.index.sources]
     evaluation.scores.update(by_source(evaluation.utterances, sources, names, normalizer))
     return evaluation
 

@@ -20,9 +20,9 @@ from nemo_like import registry as parts
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.samples import mel_filters
 from nemo_like.data.cache import cached_folder
-from nemo_like.data.corpus import Facts
+from nemo_like.data.corpus import CorpusStats
 from nemo_like.data.cuts import composed, in_time_order, slots_of, text_of
-from nemo_like.data.index import Collection
+from nemo_like.data.index import RowIndex
 from nemo_like.errors import InputError, first_line
 from nemo_like.files import is_unicode, write_json
 from nemo_like.formats.load import load_model
@@ -98,7 +98,7 @@ def balanced_sample(
     return sample
 
 
-def _take_sample(rows: Collection, default_language: str | None, only: str | None) -> TextSample:
+def _take_sample(rows: RowIndex, default_language: str | None, only: str | None) -> TextSample:
     def scan(span: tuple[int, int]) -> list[tuple[int, dict[str, str], bool]]:
         cuts = enumerate((row.cut for row in rows.rows(*span)), start=span[0])
         return [
@@ -110,7 +110,7 @@ def _take_sample(rows: Collection, default_language: str | None, only: str | Non
     numbers: dict[str, array[int]] = defaultdict(lambda: array("i"))
     characters: dict[str, set[str]] = defaultdict(set)
     languages: set[str] = set()
-    has_times = any(part.source.spec.pipeline == "timestamped" for part in rows.parts)
+    has_times = any(part.source.spec.pipeline == "timestamped" for part in rows.sources)
     for scanned in map_in_processes(scan, rows.spans()):
         for number, texts, is_timed in scanned:
             has_times |= is_timed
@@ -123,7 +123,7 @@ def _take_sample(rows: Collection, default_language: str | None, only: str | Non
     return TextSample(sorted(languages), lines, has_times)
 
 
-def sample_text(rows: Collection, default_language: str | None, only: str | None = None) -> TextSample:
+def sample_text(rows: RowIndex, default_language: str | None, only: str | None = None) -> TextSample:
     """A bounded sample to learn a vocabulary from: of the language `only`, or of all."""
 
     def build(folder: Path) -> None:
@@ -131,12 +131,12 @@ def sample_text(rows: Collection, default_language: str | None, only: str | None
 
     if rows.key is None:
         return _take_sample(rows, default_language, only)
-    pipelines = [part.source.spec.pipeline for part in rows.parts]
+    pipelines = [part.source.spec.pipeline for part in rows.sources]
     folder = cached_folder(["text", rows.key, pipelines, default_language, only], build)
     return TextSample(**json.loads((folder / "text.json").read_bytes()))
 
 
-def warn_of_text_faults(facts: Facts, *, is_new_model: bool, is_restyled: bool) -> None:
+def warn_of_text_faults(facts: CorpusStats, *, is_new_model: bool, is_restyled: bool) -> None:
     if not is_first_process():
         return
     if unknown := facts.unknown_characters:
@@ -200,7 +200,7 @@ def build_network(settings: ModelSettings, num_pieces: int) -> EncoderDecoder:
     return EncoderDecoder(encoder, decoder).eval()
 
 
-def new_model(settings: ModelSettings, rows: Collection, language: str | None, seed: int) -> Model:
+def new_model(settings: ModelSettings, rows: RowIndex, language: str | None, seed: int) -> Model:
     text = sample_text(rows, language)
     if not text.languages:
         cause = next(

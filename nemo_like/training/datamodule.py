@@ -12,14 +12,16 @@ from torch.utils.data import DataLoader, Dataset
 
 from nemo_like.data.augment import Augmentation
 from nemo_like.data.batching import Batching, BatchingOptions
-from nemo_like.data.corpus import Corpus, Filters, warn_of_overlap, warn_of_validating_on
+from nemo_like.data.corpus import Corpus, warn_of_overlap, warn_of_validating_on
 from nemo_like.data.cuts import Row
-from nemo_like.data.index import Collection, Sources
+from nemo_like.data.index import RowIndex, Sources
 from nemo_like.data.loader import BatchDataset, Dealer, SampledBatch, start_worker
-from nemo_like.data.overlap import AudioIndex, hold_out
+from nemo_like.data.overlap import AudioIndex
 from nemo_like.data.sampler import BatchIndices, Feed, IndexedFeed, RankLayout, SamplerState, empty_step
+from nemo_like.data.screening import Filters
 from nemo_like.errors import InputError, Problem, require_at_least, require_choice
 from nemo_like.files import PathLike
+from nemo_like.inference.encode import detect_languages
 from nemo_like.inference.transcribe import default_batch_size
 from nemo_like.logging import notice
 from nemo_like.model import Model
@@ -45,9 +47,9 @@ class SpeechDataModule(LightningDataModule):
     def __init__(
         self,
         model: Model,
-        train: Sources | Collection,
-        val: Sources | Collection | None = None,
-        test: Sources | Collection | None = None,
+        train: Sources | RowIndex,
+        val: Sources | RowIndex | None = None,
+        test: Sources | RowIndex | None = None,
         *,
         replay: Sources | None = SHIPPED,
         replay_ratio: float | None = None,
@@ -106,27 +108,45 @@ class SpeechDataModule(LightningDataModule):
         # Read now, so that workers need not, and a wrong folder shows at once.
         self.noise_cuts = self.augmentation.noise_cuts
 
-        train = Collection.open("data.train", train, codec)
-        test = None if test is None else Collection.open("data.test", test, codec)
+        train = RowIndex.open("data.train", train, codec)
+        test = None if test is None else RowIndex.open("data.test", test, codec)
         scored = {**({} if test is None else {"data.test": test}), **(general or {})}
         tested = {setting: AudioIndex(rows) for setting, rows in scored.items()}
         self.train_corpus = self.val_corpus = Corpus(
-            train, model, language, filters, is_screened=screen, scored=tested if screen else None
+            train,
+            model,
+            language,
+            filters,
+            detect_languages=detect_languages,
+            is_screened=screen,
+            scored=tested if screen else None,
         )
         self.language, self.train_rows = self.train_corpus.language, self.train_corpus.usable
         self.held_out_by: str | None = None
         if val is None:
-            self._hold_out(seed)
+            self.train_rows, self.val_rows, self.held_out_by = self.train_corpus.hold_out(seed)
         else:
-            rows = Collection.open("data.val", val, codec)
-            self.val_corpus = Corpus(rows, model, self.language, is_detected=self.train_corpus.is_detected)
+            rows = RowIndex.open("data.val", val, codec)
+            self.val_corpus = Corpus(
+                rows,
+                model,
+                self.language,
+                detect_languages=detect_languages,
+                is_detected=self.train_corpus.is_detected,
+            )
             self.val_rows = self.val_corpus.usable
             warn_of_validating_on(tested, self.val_corpus)
         self.batching = Batching(self.train_corpus, self.train_rows, model.network.encoder, options)
         warn_of_overlap(self.train_corpus, self.train_rows, self.val_corpus, self.val_rows)
         self.test_corpus: Corpus | None = None
         if test is not None:
-            self.test_corpus = Corpus(test, model, self.language, is_detected=self.train_corpus.is_detected)
+            self.test_corpus = Corpus(
+                test,
+                model,
+                self.language,
+                detect_languages=detect_languages,
+                is_detected=self.train_corpus.is_detected,
+            )
             warn_of_overlap(self.train_corpus, self.train_rows, self.test_corpus, self.test_corpus.usable)
         if self.batching.is_sequential:
             notice(
@@ -140,7 +160,7 @@ class SpeechDataModule(LightningDataModule):
         self.restyle(style, store)
         self.replay: Replay | None = None
         if is_users_own(replay):
-            rows = Collection.open("data.replay", replay, codec, needs_text=False)
+            rows = RowIndex.open("data.replay", replay, codec, needs_text=False)
             assumed = None if model.prompt.language_probe else self.language
             speech = UnlabelledSpeech(rows, model, assumed, max_hours=defaults.TEACHER_HOURS, seed=seed)
             self.replay = own_replay(store, speech, replay_ratio, seed)
@@ -169,29 +189,9 @@ class SpeechDataModule(LightningDataModule):
                 "data.style=as_written keeps it as it is."
             )
 
-    def _hold_out(self, seed: int) -> None:
-        rows, collection = self.train_rows, self.train_corpus.collection
-        if streamed := [part.name for part in collection.parts if part.is_streamed]:
-            raise InputError(
-                f"The source {streamed[0]} is sequential, so none can be held out. Set data.val."
-            )
-        parts = self.train_corpus.original.parts
-        for timed in (part for part in parts if part.source.spec.pipeline == "timestamped"):
-            others = (part.table.column("clip") for part in parts if part is not timed)
-            if any(np.intersect1d(timed.table.column("clip"), clips).any() for clips in others):
-                raise InputError(
-                    f"The source {timed.name} packs clips into windows that another source has too, so rows "
-                    "held out of one would be trained on through the other. Set data.val."
-                )
-        if len(rows) < 2:
-            raise InputError("data.train has one row, so none can be held out. Add rows, or set data.val.")
-        speakers, recordings = (collection.column(name)[rows] for name in ("speaker", "recording"))
-        held, self.held_out_by = hold_out(speakers, recordings, seed)
-        self.train_rows, self.val_rows = np.delete(rows, held), rows[held]
-
     def answers(self) -> Iterator[list[int]]:
         """Between them, they hold each token that the training text has, and each that it starts with."""
-        facts = self.train_corpus.survey.facts
+        facts = self.train_corpus.stats
         yield from ([int(token)] for token in facts.first_tokens)
         yield [int(next(iter(facts.first_tokens))), *map(int, facts.answer_tokens)]
 
@@ -254,7 +254,7 @@ class SpeechDataModule(LightningDataModule):
             and not self.batching.options.tokens_per_epoch
         ):
             length = -(-feed.stream.batches_per_pass // layout.step_size) * layout.accumulation
-        reader = self.train_corpus.reader()
+        reader = self.train_corpus.index
         batches: Dataset = BatchDataset(
             self._model,
             reader,
@@ -269,7 +269,7 @@ class SpeechDataModule(LightningDataModule):
         return self._loader(batches, deal, length)
 
     def _scored_batches(self, corpus: Corpus, numbers: np.ndarray) -> list[list[int]]:
-        size, durations, batches = default_batch_size(self._model), corpus.collection.column("duration"), []
+        size, durations, batches = default_batch_size(self._model), corpus.index.column("duration"), []
         for own in np.split(numbers, np.cumsum(corpus.counts(numbers))[:-1]):
             rows = own[np.argsort(-durations[own], kind="stable")].tolist()
             # A recording of several windows fills a batch by itself.
@@ -283,14 +283,14 @@ class SpeechDataModule(LightningDataModule):
 
     def val_batches(self, most: int) -> list[SampledBatch]:
         """An even sample of them, whatever the rank."""
-        batches, orders = BatchDataset(self._model, self.val_corpus.reader()), self._val_orders()
+        batches, orders = BatchDataset(self._model, self.val_corpus.index), self._val_orders()
         return [batches[order] for order in orders[:: -(-len(orders) // most)]]
 
     def _scoring_loader(self, corpus: Corpus, orders: list[BatchIndices]) -> DataLoader:
         rank, num_ranks, _ = self._layout()
         # Fillers, not repeated rows, give every rank as many batches.
         own = (orders + [BatchIndices()] * (-len(orders) % num_ranks))[rank::num_ranks]
-        return self._loader(BatchDataset(self._model, corpus.reader()), lambda: iter(own), len(own))
+        return self._loader(BatchDataset(self._model, corpus.index), lambda: iter(own), len(own))
 
     def val_dataloader(self) -> DataLoader:
         return self._scoring_loader(self.val_corpus, self._val_orders())
@@ -367,7 +367,7 @@ class SpeechDataModule(LightningDataModule):
                 Problem(corpus[row].where, reason) for row, reason in sorted(reasons.items())
             )
         streamed = state["failed_streamed"]
-        self.train_corpus.skipped_elsewhere = {where: Problem(where, why) for where, why in streamed.items()}
+        self.train_corpus.note_skipped_elsewhere(Problem(where, why) for where, why in streamed.items())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._stored, self.sampler_state = dict(state_dict), SamplerState(**state_dict["mark"])

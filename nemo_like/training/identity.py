@@ -61,12 +61,12 @@ def model_digest(model: Model) -> str:
 
 
 def _summary(corpus: Corpus, held_out: np.ndarray | None) -> dict[str, Any]:
-    specs = [part.source.spec for part in corpus.collection.parts]
-    seconds = corpus.collection.column("duration")[corpus.usable].sum()
+    specs = [part.source.spec for part in corpus.index.sources]
+    seconds = corpus.index.column("duration")[corpus.usable].sum()
     return {
         "size": f"{counted(len(corpus.usable), 'usable row')} ({clock(float(seconds))})",
-        "text": corpus.survey.digests["text"],
-        "audio": corpus.survey.digests["audio"],
+        "text": corpus.digests["text"],
+        "audio": corpus.digests["audio"],
         "counts": corpus.counts(corpus.usable),
         "held_out": None
         if held_out is None
@@ -82,7 +82,7 @@ def identify(settings: Settings, model: Model, data: SpeechDataModule, test: Cor
         "data.val": None if data.held_out_by else data.val_corpus,
         "data.test": test,
     }
-    contents = {name: corpus and corpus.survey.digests["all"] for name, corpus in corpora.items()}
+    contents = {name: corpus and corpus.digests["all"] for name, corpus in corpora.items()}
     # Random weights differ between processors, and the settings already fix them.
     contents["model.pretrained"] = model_digest(model) if settings.model.pretrained else None
     contents["data.replay"] = None if data.replay is None else data.replay.speech.digest()

@@ -59,7 +59,7 @@ class ThroughputMonitor(Callback):
         shows: bool,
     ) -> None:
         self._module, self._data, self._log, self._shows = module, data, log, shows
-        self._sources = [f"share/{part.name}" for part in data.train_corpus.collection.parts]
+        self._sources = [f"share/{part.name}" for part in data.train_corpus.index.sources]
         self._names = ["audio", "padded", "waited", "seconds", *STAGES, *self._sources]
         # This rank's in this step; all ranks' since the last row; and all ranks' since the start.
         self._own: dict[str, float] = dict.fromkeys(self._names, 0.0)

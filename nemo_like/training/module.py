@@ -214,7 +214,7 @@ class SpeechModule(LightningModule):
             self.model.window = self._decode_windows[0]
         if self._data is not None:
             self.model.allow_tokens_of(self._data.answers())
-            self.model.prompt.follow_training(map(json.loads, self._data.train_corpus.survey.facts.prompts))
+            self.model.prompt.follow_training(map(json.loads, self._data.train_corpus.stats.prompts))
         if self._dropout is not None:
             for layer in (one for one in self.network.modules() if isinstance(one, Dropout)):
                 self._own_dropouts[layer], layer.p = layer.p, self._dropout
@@ -368,7 +368,7 @@ class SpeechModule(LightningModule):
     def _conclude(self, corpus: Corpus | None) -> validation.Validation:
         if self.network is not self.model.network:
             self.model.network.cpu()
-        names = [] if corpus is None else [part.name for part in corpus.collection.parts]
+        names = [] if corpus is None else [part.name for part in corpus.index.sources]
         return validation.conclude(
             ranks.gather(self.trainer, self._tallies),
             names,

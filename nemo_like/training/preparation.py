@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nemo_like.data.corpus import Corpus
-from nemo_like.data.index import Collection
+from nemo_like.data.index import RowIndex
 from nemo_like.data.sources.reading import source_files
 from nemo_like.files import PathLike
 from nemo_like.formats.load import load_model, model_files
@@ -38,7 +38,7 @@ def _default_language(settings: Settings) -> str | None:
     return settings.data.language or only_code(settings.model.add_languages)
 
 
-def _starting_model(settings: Settings, rows: Collection | None) -> Model:
+def _starting_model(settings: Settings, rows: RowIndex | None) -> Model:
     """With no `rows`, the text is the model's own to write."""
     options, language = settings.model, _default_language(settings)
     if options.pretrained is None:
@@ -87,9 +87,9 @@ def _build_module(model: Model, settings: Settings) -> SpeechModule:
 def _build_data(
     model: Model,
     settings: Settings,
-    rows: Collection | None,
-    val: Collection | None,
-    tested: Collection | None,
+    rows: RowIndex | None,
+    val: RowIndex | None,
+    tested: RowIndex | None,
     course: Distillation,
 ) -> SpeechDataModule:
     options: dict[str, Any] = dataclasses.asdict(settings.data)
@@ -114,7 +114,7 @@ def _build_data(
 @dataclass(frozen=True)
 class Prepared:
     settings: Settings
-    rows: Collection | None
+    rows: RowIndex | None
     module: SpeechModule
     data: SpeechDataModule
     test: Corpus | None
@@ -133,8 +133,8 @@ class Prepared:
         )
         yield from filter(None, [self.settings.data.noise])
         corpora = filter(None, (data.train_corpus, data.val_corpus, self.test))
-        for collection in {*(corpus.original for corpus in corpora), *self.course.collections()}:
-            yield from (path for part in collection.parts for path in source_files(part.source, ()))
+        for index in {*(corpus.original for corpus in corpora), *self.course.collections()}:
+            yield from (path for part in index.sources for path in source_files(part.source, ()))
 
 
 def prepare(settings: Settings, device: torch.device, labels: Path | None, *, is_unsifted: bool) -> Prepared:
@@ -143,10 +143,10 @@ def prepare(settings: Settings, device: torch.device, labels: Path | None, *, is
     if not is_new and (settings.model.encoder or settings.model.decoder):
         warn("model.pretrained has its own sizes, so model.encoder and model.decoder are not used.")
 
-    def open_sources(name: str, needs_text: bool = True) -> Collection | None:
+    def open_sources(name: str, needs_text: bool = True) -> RowIndex | None:
         if (given := getattr(sources, name)) is None:
             return None
-        return Collection.open(
+        return RowIndex.open(
             f"data.{name}", given, sources.codec, needs_text=needs_text, is_unsifted=is_unsifted
         )
 
@@ -162,9 +162,7 @@ def prepare(settings: Settings, device: torch.device, labels: Path | None, *, is
     held_out = "the rows held out of data.train (or set data.val)" if data.held_out_by else "data.val"
     course.refuse_overlap((data.val_corpus[row] for row in data.val_rows.tolist()), held_out)
     data.restyle(sources.style, course.store)
-    warn_of_text_faults(
-        data.train_corpus.survey.facts, is_new_model=is_new, is_restyled=bool(data.train_style)
-    )
+    warn_of_text_faults(data.train_corpus.stats, is_new_model=is_new, is_restyled=bool(data.train_style))
     data.replay = course.replay(data.batching.seconds)
     identity = identify(settings, model, data, test) | {
         "teacher_prompts": course.prompts(),

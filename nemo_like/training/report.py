@@ -295,7 +295,7 @@ def conclude(
         "format_version": FORMAT_VERSION,
         "pretrained": run.settings.model.pretrained,
         "language": data.language,
-        "main_prompt": json.loads(data.train_corpus.survey.facts.prompts.most_common(1)[0][0]),
+        "main_prompt": json.loads(data.train_corpus.stats.prompts.most_common(1)[0][0]),
         "metric": metric,
         "verdict": "taught" if is_taught else verdict(history, metric),
         "steps": history[-1]["step"],

@@ -210,7 +210,7 @@ class _Run:
         origin = f" held out by {data.held_out_by} ({self.folder.val_split})" if data.held_out_by else ""
         size = "a stream" if batching.is_sequential else size
         notice(f"Training on {size}, validating on {len(data.val_rows):,}{origin}.")
-        if len(parts := data.train_corpus.collection.parts) > 1:
+        if len(parts := data.train_corpus.index.sources) > 1:
             shares = (f"{part.name} {share:.1%}" for part, share in zip(parts, batching.shares, strict=True))
             notice(f"Shares of the rows drawn: {', '.join(shares)}.")
         if data.replay is not None:

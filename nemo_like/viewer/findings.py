@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING
 
 from nemo_like.check.dataset import DatasetChecks
 from nemo_like.check.model import model_faults
-from nemo_like.data.checks import KINDS, Examined, Finding, examine
-from nemo_like.data.checks.findings import finding
 from nemo_like.data.cuts import Row
+from nemo_like.data.faults import KINDS, Examined, Finding, examine, finding
 from nemo_like.data.packing import into_windows
 from nemo_like.model import Model
 from nemo_like.viewer.entries import Entry

@@ -16,7 +16,7 @@ from nemo_like.audio import joins
 from nemo_like.audio.io import probe_audio, read_audio
 from nemo_like.audio.samples import from_array, mono_blocks, to_model_audio, to_mono
 from nemo_like.audio.truncation import why_cut_off
-from nemo_like.data.checks.sound import measure
+from nemo_like.data.faults import measure_audio
 from nemo_like.data.sources import read_media
 from tests.audio.test_blocks import read
 from tests.audio.test_media import likeness, load
@@ -182,7 +182,7 @@ def test_channels_that_cancel_are_heard_by_every_reader(tmp_path, gains):
     channels = np.outer(gains, tone(300, 3, RATE)) + hum
     path = write_wav(tmp_path / "a.wav", channels.T)
     [row] = read_media([path])
-    for samples in (load(path), read(path)[0], from_array(channels, RATE), measure(row.cut).start):
+    for samples in (load(path), read(path)[0], from_array(channels, RATE), measure_audio(row.cut).start):
         assert abs(likeness(samples, tone(300, 3, RATE))) > 0.99 and samples.std() > 0.1
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from nemo_like import PromptedAudioToTextLhotseDataset
 from nemo_like.data.cuts import slots_of, text_of, with_fields
-from nemo_like.data.packing import join_rows
+from nemo_like.data.packing import concatenate_clips
 from nemo_like.data.sources import read_rows
 from nemo_like.text.prompt import TIMED_SLOT
 from tests.helpers import RATE
@@ -30,7 +30,9 @@ def test_joining_keeps_every_clip_with_its_words_and_stays_within_the_limits(
 ):
     own = [with_fields(cut, source_lang=code) for cut, code in zip(cuts, languages, strict=False)]
     batch = PromptedAudioToTextLhotseDataset(model.tokenizer, model.prompt)[own]
-    joined = join_rows(batch, model.prompt, seconds * RATE, max_tokens, np.random.default_rng(len(own)))
+    joined = concatenate_clips(
+        batch, model.prompt, seconds * RATE, max_tokens, np.random.default_rng(len(own))
+    )
     assert np.array_equal(heard(joined), heard(batch))
     assert joined.audio.shape[1] <= seconds * RATE and joined.prompted_transcript.shape[1] <= max_tokens
     assert sum(len(cut.supervisions) for cut in joined.cuts) == len(own)
@@ -47,7 +49,10 @@ def test_groups_of_many_sizes_come_up_and_timed_rows_stay_alone(model, cuts):
 
     def counts(cuts):
         generators = map(np.random.default_rng, range(30))
-        return {len(join_rows(dataset[cuts], model.prompt, 30 * RATE, 448, own).audio) for own in generators}
+        return {
+            len(concatenate_clips(dataset[cuts], model.prompt, 30 * RATE, 448, own).audio)
+            for own in generators
+        }
 
     assert counts(cuts[:12]) == {1, 2, 3, 4, 6}
     assert counts([with_fields(cut, **{TIMED_SLOT: True}) for cut in cuts[:3]]) == {3}

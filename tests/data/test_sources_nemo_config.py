@@ -4,7 +4,7 @@ import yaml
 import nemo_like
 from nemo_like import InputError
 from nemo_like.data.cuts import slots_of
-from nemo_like.data.index import Collection
+from nemo_like.data.index import RowIndex
 from nemo_like.data.sources import read_rows
 from tests.helpers import make_rows, write_rows
 
@@ -32,8 +32,8 @@ def test_weights_multiply_through_groups_and_tags_reach_the_rows(config):
         {"type": "group", "weight": 0.8, "tags": {"source_lang": "de"}, "input_cfg": inner},
     ]
     path = config({"model": {"train_ds": {"input_cfg": listed}, "test_ds": {"manifest_filepath": "b.json"}}})
-    rows = Collection.open("data.train", path, None)
-    weights = {part.name: part.source.spec.weight for part in rows.parts}
+    rows = RowIndex.open("data.train", path, None)
+    weights = {part.name: part.source.spec.weight for part in rows.sources}
     assert weights == pytest.approx({"a": 0.2, "b": 0.6, "c": 0.2})
     slots = [slots_of(row.cut) for row in rows]
     assert [(one["source_lang"], one.get("pnc")) for one in slots[::3]] == [("en", None), ("de", "no")]
@@ -41,13 +41,13 @@ def test_weights_multiply_through_groups_and_tags_reach_the_rows(config):
 
 
 def test_a_bare_list_with_no_weights_is_read_once(config):
-    rows = Collection.open("data.train", config([nemo("a"), nemo("c")]), None)
-    assert len(rows) == 4 and not any(part.source.spec.weight for part in rows.parts)
+    rows = RowIndex.open("data.train", config([nemo("a"), nemo("c")]), None)
+    assert len(rows) == 4 and not any(part.source.spec.weight for part in rows.sources)
 
 
 def test_manifests_with_their_weights(config):
     path = config({"train_ds": {"manifest_filepath": [["a.json", 1], ["b.json", 3]]}})
-    assert [part.source.spec.weight for part in Collection.open("data.train", path, None).parts] == [
+    assert [part.source.spec.weight for part in RowIndex.open("data.train", path, None).sources] == [
         0.25,
         0.75,
     ]

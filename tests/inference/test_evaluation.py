@@ -2,7 +2,7 @@ import pytest
 
 import nemo_like
 from nemo_like.data import corpus
-from nemo_like.data.index import Collection
+from nemo_like.data.index import RowIndex
 from nemo_like.inference import evaluate
 from nemo_like.inference.bulk import Result
 from nemo_like.inference.results import Transcript
@@ -42,9 +42,13 @@ def test_a_language_that_training_detected_is_not_the_references():
 
 @pytest.mark.parametrize(("given", "expected"), [(None, None), ("de", "de")])
 def test_training_scores_by_a_language_only_if_it_was_given(model, tmp_path, monkeypatch, given, expected):
-    monkeypatch.setattr(corpus, "detect_languages", lambda model, audio: ["hi"] * len(audio))
     path = write_rows(tmp_path / "val.jsonl", [row | {"lang": None} for row in make_rows(tmp_path, 2)])
     slots = evaluate.slots_of(
-        corpus.Corpus(Collection.open("data.val", path, None), model, given).reader()[0].cut
+        corpus.Corpus(
+            RowIndex.open("data.val", path, None),
+            model,
+            given,
+            detect_languages=lambda _, audio: ["hi"] * len(audio),
+        )[0].cut
     )
     assert slots["source_lang"] == (given or "hi") and evaluate.reference_language(slots) == expected

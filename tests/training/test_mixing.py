@@ -12,7 +12,6 @@ import nemo_like
 from nemo_like import InputError, SpeechModule
 from nemo_like.data import index
 from nemo_like.data.cuts import leaves, training_texts
-from nemo_like.data.index import StoredTable
 from nemo_like.data.sampler import RankLayout, SamplerState
 from nemo_like.data.sources import Source, register_source
 from tests.helpers import (
@@ -134,7 +133,7 @@ def test_padding_is_under_a_tenth_on_librispeech(whisper_tiny, test_data):
 def test_an_epoch_is_a_budget_of_tokens_over_all_ranks_and_the_stream_carries_on(model, sources, layout):
     data = plain_data(model, sources, sources[0], batch_duration=4, tokens_per_epoch=130)
     feed, mark, seen = data.current_feed(), SamplerState(), []
-    targets = data.train_corpus.survey.columns["num_targets"]
+    targets = data.train_corpus.num_targets
     for epoch in range(4):
         dealt = [list(feed.orders(mark, RankLayout(rank, *layout))) for rank in range(layout[0])]
         batches = [order.rows for step in zip(*dealt, strict=True) for order in step if order.rows]
@@ -199,11 +198,11 @@ def test_an_index_is_reused_until_its_manifest_or_audio_changes(
 
     (tmp_path / "1.wav").rename(tmp_path / "away.wav")
     first = rows()
-    assert isinstance(first.collection.parts[0].table, StoredTable) and len(first.skipped) == 1
-    assert pickle.loads(pickle.dumps(first.reader()))[3] == first[3]
+    assert first.index.key and len(first.skipped) == 1
+    assert pickle.loads(pickle.dumps(first.index))[3] == first[3]
     with monkeypatch.context() as patch:
-        patch.setattr(index, "map_in_processes", None), patch.setattr(type(first), "screen", None)
-        assert rows().survey.digests == first.survey.digests
+        patch.setattr(index, "_write", None), patch.setattr(type(first), "screen", None)
+        assert rows().digests == first.digests
     (tmp_path / "away.wav").rename(tmp_path / "1.wav")
     assert not rows().skipped
     write_wav(tmp_path / "2.wav", sound(2))

@@ -13,7 +13,7 @@ from lhotse import CutSet
 
 import nemo_like
 from nemo_like.data.cuts import Row
-from nemo_like.data.index import Collection
+from nemo_like.data.index import RowIndex
 from nemo_like.data.loading import load_audio
 from nemo_like.data.overlap import AudioIndex
 from nemo_like.data.sources import read_rows
@@ -162,7 +162,7 @@ def test_an_index_sees_any_file_that_is_replaced(tmp_path, monkeypatch):
     manifest = write_rows(tmp_path / "train.jsonl", make_rows(tmp_path, 5))
 
     def durations():
-        return Collection.open("data.train", manifest, None).column("duration").tolist()
+        return RowIndex.open("data.train", manifest, None).column("duration").tolist()
 
     before, status = durations(), (tmp_path / "3.wav").stat()
     # Of the same size, and with the same date, as `cp -p` may leave it.

@@ -10,7 +10,7 @@ from lhotse import CutSet
 from lhotse.cut import Cut
 
 from nemo_like.data.cuts import Row, with_fields
-from nemo_like.data.index import Collection
+from nemo_like.data.index import RowIndex
 from nemo_like.errors import InputError, Problem
 from nemo_like.logging import is_first_process, notice, warn
 from nemo_like.model import Model
@@ -46,7 +46,7 @@ class Distillation:
         model: Model,
         device: torch.device,
         labels: Path | None,
-        open_sources: Callable[..., Collection | None],
+        open_sources: Callable[..., RowIndex | None],
     ) -> None:
         self._settings, self._model, self.store = settings, model, LabelStore(model, device, labels)
         self._open_sources = open_sources
@@ -77,10 +77,10 @@ class Distillation:
 
     def _open(self, name: str, language: str | None) -> UnlabelledSpeech | None:
         settings = self._settings
-        if (collection := self._open_sources(name, needs_text=False)) is None:
+        if (index := self._open_sources(name, needs_text=False)) is None:
             return None
         speech = UnlabelledSpeech(
-            collection, self._model, language, max_hours=settings.teacher.max_hours, seed=settings.seed
+            index, self._model, language, max_hours=settings.teacher.max_hours, seed=settings.seed
         )
         self.count(speech.setting, speech.problems)
         return speech
@@ -160,8 +160,8 @@ class Distillation:
             return shipped_replay(self.store, train_seconds, ratio, settings.seed, settings.teacher.max_hours)
         return None
 
-    def collections(self) -> list[Collection]:
-        return [s.collection for s in (self._replay, self._general, self._train, self._val) if s is not None]
+    def collections(self) -> list[RowIndex]:
+        return [s.index for s in (self._replay, self._general, self._train, self._val) if s is not None]
 
     def prompts(self) -> dict[str, str]:
         """A digest of what the rows of each setting ask of the teacher."""

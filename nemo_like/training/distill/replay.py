@@ -11,7 +11,7 @@ from lhotse import CutSet
 
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.data.cuts import WHERE_FIELD, Row, slots_of, with_fields
-from nemo_like.data.index import Collection
+from nemo_like.data.index import RowIndex
 from nemo_like.data.sampler import BucketedBatches
 from nemo_like.data.sources import read_rows
 from nemo_like.data.sources.slots import with_slots
@@ -95,8 +95,8 @@ def shipped_replay(
 ) -> Replay | None:
     """None if the model can transcribe none of it. Its labels ignore the seed, so runs share them."""
     if cuts := _shipped_cuts(store.model):
-        collection = Collection.open("data.replay", cuts, None, needs_text=False)
-        speech = UnlabelledSpeech(collection, store.model, None, max_hours=max_hours, seed=0)
+        index = RowIndex.open("data.replay", cuts, None, needs_text=False)
+        speech = UnlabelledSpeech(index, store.model, None, max_hours=max_hours, seed=0)
         if lessons := pseudo_label(store, speech, speech.clips, replay_requests, seed=0, may_fail=True):
             if (probe := store.model.prompt.language_probe) is not None:
                 lessons.lean_towards_languages(set(probe.tokens.values()), _TRUE_LANGUAGE_SHARE)

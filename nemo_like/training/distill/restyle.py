@@ -183,8 +183,8 @@ class Restyler:
         self._teacher: Model | None = None
         if not self:
             return
-        seconds = corpus.collection.column("duration")[corpus.usable].sum()
-        if seconds > _MAX_SECONDS_AHEAD or any(part.is_streamed for part in corpus.collection.parts):
+        seconds = corpus.index.column("duration")[corpus.usable].sum()
+        if seconds > _MAX_SECONDS_AHEAD or any(part.is_streamed for part in corpus.index.sources):
             # Training changes the model in place, so this takes a copy.
             frozen = dataclasses.replace(self._model, network=copy.deepcopy(self._model.network))
             frozen.network.to(store.device)
@@ -223,11 +223,11 @@ class Restyler:
     def _label_ahead(self, store: LabelStore) -> dict[int, Texts]:
         corpus = self._corpus
         cuts = {number: corpus[number].cut for number in corpus.usable.tolist()}
-        chosen = [n for n, cut in cuts.items() if self._applies(corpus.collection.part_of(n), cut)]
+        chosen = [n for n, cut in cuts.items() if self._applies(corpus.index.source_of(n), cut)]
 
         def label(folder: Path) -> None:
             model, texts = prepare(self._model, "auto"), dict[int, Texts]()
-            durations = corpus.collection.column("duration")
+            durations = corpus.index.column("duration")
             by_length = sorted(chosen, key=lambda number: -durations[number])
             with Progress(f"Restyling {corpus.setting}", len(chosen)) as progress:
                 for batch in chunked(by_length, 2 * default_batch_size(self._model)):
@@ -236,7 +236,7 @@ class Restyler:
             content = {"format_version": FORMAT_VERSION, "texts": [texts[number] for number in chosen]}
             write_lines(folder / _FILE, [to_json(content)])
 
-        digests, places = corpus.survey.digests, np.searchsorted(corpus.usable, chosen).tolist()
+        digests, places = corpus.digests, np.searchsorted(corpus.usable, chosen).tolist()
         question = ["styles", digests["text"], digests["audio"], places]
         path = store.folder(question, lambda: digest_audio(map(cuts.get, chosen)), label) / _FILE
         with reading(path):
@@ -249,9 +249,7 @@ class Restyler:
         if self._teacher is None:
             return [self._texts.get(row) if isinstance(row, int) else None for row in rows]
         corpus = self._corpus
-        pairs = [
-            (corpus.collection.part_of(row), corpus[row]) if isinstance(row, int) else row for row in rows
-        ]
+        pairs = [(corpus.index.source_of(row), corpus[row]) if isinstance(row, int) else row for row in rows]
         cuts = {place: row.cut for place, (source, row) in enumerate(pairs) if self._applies(source, row.cut)}
         found = dict(zip(cuts, restyled(self._teacher, [*cuts.values()]), strict=True)) if cuts else {}
         return [found.get(place) for place in range(len(rows))]

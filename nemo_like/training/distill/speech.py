@@ -10,10 +10,9 @@ import numpy as np
 from lhotse.cut import Cut
 
 from nemo_like.data.cache import digest_of
-from nemo_like.data.corpus import content_of
 from nemo_like.data.cuts import TOKEN_FIELDS, WHERE_FIELD, Row, slots_of, text_of, with_fields, without_text
-from nemo_like.data.index import Collection
-from nemo_like.data.overlap import AudioIndex, digest_audio, hold_out
+from nemo_like.data.index import RowIndex
+from nemo_like.data.overlap import AudioIndex, digest_audio, hold_out, recording_digest
 from nemo_like.data.screening import require_decodable
 from nemo_like.errors import InputError, Problem
 from nemo_like.logging import clock, notice
@@ -46,14 +45,14 @@ class UnlabelledSpeech:
     """`language` is for rows that name none. Without it, the model detects each clip's."""
 
     def __init__(
-        self, collection: Collection, model: Model, language: str | None, *, max_hours: float, seed: int
+        self, index: RowIndex, model: Model, language: str | None, *, max_hours: float, seed: int
     ) -> None:
-        self.collection, self.setting, self.language = collection, collection.setting, language
+        self.index, self.setting, self.language = index, index.setting, language
         self._prompt = model.prompt
-        durations = np.asarray(collection.column("duration"))
+        durations = np.asarray(index.column("duration"))
         self.problems = [
             Problem(row.where, row.problem or "it has no sound. Remove it.")
-            for row in (collection[int(number)] for number in np.flatnonzero(durations <= 0))
+            for row in (index[int(number)] for number in np.flatnonzero(durations <= 0))
         ]
         self.clips = _clips_of(durations, model.max_seconds, 3_600 * max_hours, seed)
         if not self.clips:
@@ -65,7 +64,7 @@ class UnlabelledSpeech:
                 require_decodable(model, self.slots(number))
             except InputError as error:
                 own = f"A source can name its own, as in '{self.setting}={{path:FOLDER,language:en}}'."
-                raise InputError(f"{self.setting}: {collection[number].where}: {error} {own}") from None
+                raise InputError(f"{self.setting}: {index[number].where}: {error} {own}") from None
         self.held_out: list[Span] = []
 
     @property
@@ -76,13 +75,13 @@ class UnlabelledSpeech:
         if len(self.clips) < 2:
             raise InputError(f"{self.setting} has one clip, so none can be held out. Add more speech.")
         rows = [clip.row for clip in self.clips]
-        keys = (self.collection.column(name)[rows] for name in ("speaker", "recording"))
+        keys = (self.index.column(name)[rows] for name in ("speaker", "recording"))
         held = set(hold_out(next(keys), next(keys), seed)[0].tolist())
         self.held_out = [clip for place, clip in enumerate(self.clips) if place in held]
         self.clips = [clip for place, clip in enumerate(self.clips) if place not in held]
 
     def _whole(self, number: int) -> Cut:
-        cut = self.collection[number].cut
+        cut = self.index[number].cut
         assert cut is not None
         return cut
 
@@ -91,7 +90,7 @@ class UnlabelledSpeech:
         return {**slots, "source_lang": slots["source_lang"] or self.language}
 
     def where(self, span: Span) -> str:
-        row = self.collection[span.row]
+        row = self.index[span.row]
         is_whole = math.isclose(span.duration, self._whole(span.row).duration)
         return row.where if is_whole else f"{row.where} at {span.offset:.2f} s"
 
@@ -115,14 +114,14 @@ class UnlabelledSpeech:
         if 2 * sum(seconds[number] for number in told) <= sum(seconds.values()):
             return [Row(self.where(c), {}, with_fields(self.sound(c), **self.fields(c))) for c in clips]
         return [
-            Row(self.collection[n].where, {}, with_fields(cuts[n], source_lang=self.slots(n)["source_lang"]))
+            Row(self.index[n].where, {}, with_fields(cuts[n], source_lang=self.slots(n)["source_lang"]))
             for n in told
         ]
 
     @cached_property
     def _contents(self) -> dict[int, tuple[str, float]]:
         rows = dict.fromkeys(clip.row for clip in (*self.clips, *self.held_out))
-        return {number: (content_of(self._whole(number)), self._whole(number).start) for number in rows}
+        return {number: (recording_digest(self._whole(number)), self._whole(number).start) for number in rows}
 
     def digest(self) -> str:
         """Of the sound and the languages, wherever the files lie."""
