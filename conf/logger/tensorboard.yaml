@@ -1,8 +1,5 @@
-defaults:
-  - csv
-  - _self_
-
-tensorboard:  # also logs to the run's tensorboard/
+# Also logs to the run's tensorboard/ folder.
+tensorboard:
   _target_: lightning.pytorch.loggers.TensorBoardLogger
   name: tensorboard
   version: ""

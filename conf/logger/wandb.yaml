@@ -1,5 +1,2 @@
-defaults:
-  - csv
-  - _self_
-
-name: wandb  # also logs to Weights & Biases
+# Also logs to Weights & Biases.
+name: wandb

@@ -1,4 +1,4 @@
-# The sizes of canary-180m-flash, whose vocabulary has 5,248 tokens.
+# A new model of the sizes of canary-180m-flash, whose vocabulary has 5,248 tokens.
 defaults:
   - scratch
   - _self_

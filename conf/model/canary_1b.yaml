@@ -1,4 +1,4 @@
-# The sizes of canary-1b-v2.
+# A new model of the sizes of canary-1b-v2.
 defaults:
   - canary_180m
   - _self_

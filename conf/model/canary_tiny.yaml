@@ -1,4 +1,4 @@
-# Small enough to train from scratch on a laptop.
+# A new Canary that is small enough to train from scratch on a laptop.
 defaults:
   - scratch
   - _self_

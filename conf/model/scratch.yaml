@@ -1,8 +1,4 @@
 # A new model with an encoder of your own: set model.encoder.name and that encoder's arguments.
-defaults:
-  - pretrained
-  - _self_
-
 encoder:
   name: null
 decoder: {width: 144, num_heads: 4, num_layers: 2, inner_width: 576, max_positions: 1024, dropout: 0.1}

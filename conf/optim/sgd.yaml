@@ -1,7 +1,5 @@
-defaults:
-  - adamw
-  - _self_
-
+# SGD with momentum.
+# Its steps are not scaled up as Adam's are, so the default rate is 100 times AdamW's. That factor is not tuned.
 _target_: torch.optim.SGD
 momentum: 0.9
-lr_scale: 100.0  # its steps are not scaled up as Adam's are
+lr_scale: 100.0

@@ -1,6 +1,2 @@
 # After the warm-up, the rate falls with the square root of the step, as NeMo's InverseSquareRootAnnealing does.
-defaults:
-  - linear
-  - _self_
-
 name: inverse_sqrt

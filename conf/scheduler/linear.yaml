@@ -1,3 +1,2 @@
-# After optim.warmup_steps, the rate falls in a straight line to zero.
+# After the warm-up, the rate falls in a straight line to zero.
 name: linear
-_target_: null  # a torch scheduler in its place, whose arguments are the other keys

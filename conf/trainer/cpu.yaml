@@ -1,5 +1,2 @@
-defaults:
-  - auto
-  - _self_
-
+# One CPU process.
 accelerator: cpu

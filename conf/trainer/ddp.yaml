@@ -1,7 +1,3 @@
-# Every device holds the whole model.
-defaults:
-  - auto
-  - _self_
-
+# Every GPU, each with the whole model.
 strategy: ddp
 devices: auto

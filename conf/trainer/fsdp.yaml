@@ -1,7 +1,3 @@
-# Every device holds a shard of the weights, gradients and optimiser state.
-defaults:
-  - auto
-  - _self_
-
+# Every GPU, each with a shard of the weights, gradients and optimiser state (FSDP2).
 strategy: fsdp
 devices: auto

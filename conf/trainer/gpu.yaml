@@ -1,5 +1,2 @@
-defaults:
-  - auto
-  - _self_
-
+# One GPU.
 accelerator: gpu

@@ -1,4 +1,8 @@
-"""Composes conf/ with a user's overrides through Hydra, and refuses keys that nothing would read."""
+"""Turns a user's command into `Settings`, through Hydra, and makes the objects that they name by `_target_`.
+
+The defaults come from the dataclasses in `config.py`. Hydra lays the groups and recipes of conf/ over them,
+and then the user's overrides. A key that nothing would read is refused, with the one that was likely meant.
+"""
 
 import inspect
 import json
@@ -6,13 +10,15 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 import yaml
 from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, InstantiationException, OverrideParseException
@@ -26,47 +32,24 @@ from omegaconf.errors import OmegaConfBaseException
 from nemo_like.errors import InputError, first_line, require_choice, suggest
 from nemo_like.files import PathLike, read_text
 from nemo_like.logging import warn
-from nemo_like.training.config import (
-    TRAINER_KEYS,
-    LoggerSettings,
-    OptimSettings,
-    SchedulerSettings,
-    Settings,
-    check,
-)
+from nemo_like.training.config import FIELDS, PATH_KEYS, TRAINER_KEYS, Settings, TrainerSettings, finalize
 
 Overrides = str | Sequence[str] | Mapping[str, Any]
 Paths = PathLike | Sequence[PathLike] | None
 
-PATH_KEYS = (
-    "out",
-    "model.pretrained",
-    "model.tokenizer",
-    "data.train",
-    "data.val",
-    "data.test",
-    "data.replay",
-    "data.general",
-    "data.noise",
-    "data.codec",
-)
-# A resumed run keeps these, though a command may change them. The last two say which models are kept.
-KEPT_KEYS = (*(key for key in PATH_KEYS if key != "out"), "checkpoint.keep_best", "checkpoint.average")
-_LIST_KEYS = ("model.add_languages", "model.freeze", "model.lora.layers")
-_TAKE_LISTS = (*_LIST_KEYS, "recipe", "data.train", "data.val", "data.test", "data.replay", "data.general")
-# Their keys are the arguments of whichever part is chosen.
-_OPEN_SECTIONS = (
-    "model.encoder.",
-    "model.decoder.",
-    "module.",
-    "callbacks.",
-    "optim.",
-    "scheduler.",
-    "logger.",
-)
-# These have keys of their own beside such arguments.
-_MIXED_SECTIONS = {"optim": OptimSettings, "scheduler": SchedulerSettings, "logger": LoggerSettings}
-# What people call a setting elsewhere.
+TARGET = "_target_"
+
+# In these sections, any key that is not ours is an argument of a class. `Settings` has those as `options`.
+_MIXED_SECTIONS = tuple(key.removesuffix(".options") for key in FIELDS if key.endswith(".options"))
+# These hold only the arguments of whichever class is chosen.
+_OPEN_SECTIONS = ("model.encoder", "model.decoder", "module", "callbacks", *_MIXED_SECTIONS)
+_KNOWN_KEYS = {
+    *(key for key in FIELDS if key != "trainer" and not key.endswith(".options")),
+    *(f"trainer.{name}" for name in TRAINER_KEYS),
+}
+_LIST_KEYS = tuple(key for key, entry in FIELDS.items() if get_origin(entry.type) is list)
+_SOURCE_KEYS = tuple(key for key in PATH_KEYS if FIELDS[key].type is Any)
+# What people call a setting in other libraries.
 _MEANT = {
     **dict.fromkeys(("batch_size", "per_device_train_batch_size"), "data.batch_duration"),
     **dict.fromkeys(("lr", "learning_rate"), "optim.lr"),
@@ -81,13 +64,47 @@ _MEANT = {
 }
 
 
-def conf_folder() -> Path:
-    """Inside the package when installed from a wheel, and beside it in a checkout."""
-    package = Path(__file__).resolve().parents[1]
-    return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
+class Command:
+    """The settings that a user gave. Later layers outrank earlier ones, and all outrank conf/."""
+
+    def __init__(self, *layers: Overrides, config_dir: Paths = None) -> None:
+        self._folders = [folder.absolute() for folder in as_paths(config_dir)]
+        self._groups = _find_groups(self._folders)
+        with _as_input_errors():
+            self._overrides = [override for layer in layers for override in self._for_hydra(layer)]
+            self.composed = _compose(self._overrides, self._folders)
+            self._values = dict(flatten(self.composed))
+        self.out = self._values.get("out")
+        self.is_quick_trial = bool(self._values.get("trainer.fast_dev_run"))
+
+    def sets(self, key: str) -> bool:
+        """Whether the command sets `key`: by its name, or through a recipe or another group."""
+        names = {override.partition("=")[0].lstrip("+~") for override in self._overrides}
+        group, _, name = key.partition(".")
+        is_named = key in names or (group in names and name in ("name", TARGET))
+        return is_named or self._values.get(key, MISSING) != dict(flatten(_DEFAULTS)).get(key, MISSING)
+
+    def settings(self, inherited: Mapping[str, Any] | None = None) -> Settings:
+        """The checked settings. `inherited` stands in for the defaults of the keys that it has."""
+        with _as_input_errors():
+            composed = self.composed
+            if left_out := {key: value for key, value in (inherited or {}).items() if not self.sets(key)}:
+                composed = _compose(self._for_hydra(left_out) + self._overrides, self._folders)
+            settings = _as_settings(composed)
+        finalize(settings)
+        return settings
+
+    def _for_hydra(self, layer: Overrides) -> list[str]:
+        if isinstance(layer, Mapping):
+            overrides = [f"{key}={_literal(value)}" for key, value in flatten(layer)]
+        else:
+            overrides = [layer] if isinstance(layer, str) else list(layer)
+        _warn_of_repeats(overrides)
+        return [_hydra_override(override, self._groups) for override in overrides]
 
 
 def flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value under its dotted key. A source that is written as a mapping stays whole."""
     for name, value in values.items():
         key = f"{prefix}{name}"
         if isinstance(value, Mapping) and key not in PATH_KEYS:
@@ -96,105 +113,22 @@ def flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield key, value
 
 
-def _quoted(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
+# Config files and folders.
 
 
-def _literal(value: Any) -> str:
-    """A Python value in Hydra's override grammar."""
-    if isinstance(value, DictConfig | ListConfig):
-        value = OmegaConf.to_container(value, resolve=True)
-    if isinstance(value, str | os.PathLike):
-        return _quoted(os.fspath(value))
-    if isinstance(value, Mapping):
-        return "{" + ",".join(f"{key}:{_literal(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ",".join(map(_literal, value)) + "]"
-    if isinstance(value, int | float | None):
-        return json.dumps(value)
-    raise InputError(f"A setting cannot be a {type(value).__name__}. Give a path, text, a number or a list.")
+def conf_folder() -> Path:
+    """Inside the package when installed from a wheel, and beside it in a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
 
 
-def _as_strings(overrides: Overrides) -> list[str]:
-    if isinstance(overrides, Mapping):
-        return [f"{key}={_literal(value)}" for key, value in flatten(overrides)]
-    return [overrides] if isinstance(overrides, str) else list(overrides)
+def as_paths(given: Paths) -> list[Path]:
+    listed = [given] if isinstance(given, str | os.PathLike) else given or []
+    return [Path(path).expanduser() for path in listed]
 
 
-def _unknown(key: str, known: set[str]) -> InputError:
-    last = key.rpartition(".")[2]
-    elsewhere = sorted(name for name in known if name.rpartition(".")[2] == last)
-    meant = _MEANT.get(last) or next(iter(elsewhere), None)
-    hint = f" Did you mean {meant}?" if meant else suggest(key, known)
-    return InputError(f"{key} is not a setting.{hint} See `nemo-like train --help`.")
-
-
-def _is_argument(key: str, known: set[str]) -> bool:
-    """Of a class that a section names, as opposed to a slip for a setting of ours."""
-    section, _, name = key.partition(".")
-    if section not in _MIXED_SECTIONS or "." in name:
-        return key.startswith(_OPEN_SECTIONS)
-    own = (other.partition(".")[2] for other in known if other.startswith(f"{section}."))
-    return bool(name) and name not in _MEANT and not get_close_matches(name, list(own), cutoff=0.85)
-
-
-def _groups(folders: Sequence[Path]) -> dict[str, list[str]]:
-    """The options of each config group, in conf/ and in the user's `folders`."""
-    found: dict[tuple[str, str], Path] = {}
-    for folder in (conf_folder(), *folders):
-        if not folder.is_dir():
-            raise InputError(f"The config folder {folder} does not exist. Check the path.")
-        for path in sorted(folder.glob("*/*.yaml")):
-            if (first := found.setdefault((path.parent.name, path.stem), path)) != path:
-                raise InputError(f"{path} has the name of {first}, so Hydra would not read it. Rename it.")
-    return {group: sorted(name for own, name in found if own == group) for group, _ in found}
-
-
-def _prepare(override: str, known: set[str], groups: Mapping[str, list[str]]) -> str:
-    written, equals, value = override.partition("=")
-    key = written.lstrip("+~")
-    if not equals and not written.startswith("~"):
-        raise InputError(f"{override} is not a setting. Write KEY=VALUE, such as data.train=train.jsonl.")
-    if key in groups and not value.startswith("{"):
-        # Sorted, so that recipes mean the same in any order, and adapt's length gives way to the others'.
-        chosen = sorted({option.strip("'\" ") for option in value.strip("[]").split(",")})
-        for option in chosen:
-            require_choice(key, option, groups[key])
-        added = "" if (conf_folder() / key).is_dir() else "+"
-        return f"{added}{key}=[{','.join(chosen)}]" if len(chosen) > 1 else f"{added}{key}={chosen[0]}"
-    is_section = f"{key}." in _OPEN_SECTIONS or any(name.startswith(f"{key}.") for name in known)
-    if key not in known and not is_section and not _is_argument(key, known):
-        raise _unknown(key, known)
-    if written.startswith("~"):
-        return override
-    is_grammar = value == "null" or (value[:1] + value[-1:]) in ("[]", "{}", "''", '""')
-    if key in _LIST_KEYS and not value.startswith("["):
-        value = "[]" if value == "null" else f"[{value}]"
-    if key in PATH_KEYS and not is_grammar:
-        # Hydra's grammar refuses spaces, commas, brackets and letters beyond ASCII unless they are quoted.
-        value = _quoted(value)
-    return f"++{key}={value}"
-
-
-def _warn_of_repeats(overrides: list[str]) -> None:
-    """As in Hydra, the last one holds. For a setting that takes a list, both may have been meant."""
-    values: dict[str, str] = {}
-    for key, _, value in (override.lstrip("+").partition("=") for override in overrides):
-        if key in _TAKE_LISTS and values.get(key, value) != value:
-            warn(f"{key} is set twice, and {value} holds. For both, write '{key}=[{values[key]},{value}]'.")
-        values[key] = value
-
-
-def _compose(overrides: list[str], folders: Sequence[Path]) -> DictConfig:
-    # A caller inside @hydra.main has initialised Hydra already, and must get its own back.
-    callers = GlobalHydra.instance().hydra
-    GlobalHydra.instance().clear()
-    try:
-        with initialize_config_dir(str(conf_folder()), version_base="1.3"):
-            searched = _literal([f"file://{folder}" for folder in folders])
-            return compose("config", [f"hydra.searchpath={searched}", *overrides])
-    finally:
-        GlobalHydra.instance().hydra = callers
+def config_layers(files: Paths) -> list[Mapping[str, Any]]:
+    return [read_config_file(path) for path in as_paths(files)]
 
 
 def read_config_file(path: Path) -> Mapping[str, Any]:
@@ -210,27 +144,129 @@ def read_config_file(path: Path) -> Mapping[str, Any]:
     return {str(key): value for key, value in content.items()}
 
 
-def as_paths(given: Paths) -> list[Path]:
-    listed = [given] if isinstance(given, str | os.PathLike) else given or []
-    return [Path(path).expanduser() for path in listed]
+def _find_groups(folders: Sequence[Path]) -> dict[str, list[str]]:
+    """The options of each config group, in conf/ and in the user's `folders`."""
+    found: dict[tuple[str, str], Path] = {}
+    for folder in (conf_folder(), *folders):
+        if not folder.is_dir():
+            raise InputError(f"The config folder {folder} does not exist. Check the path.")
+        for path in sorted(folder.glob("*/*.yaml")):
+            if (first := found.setdefault((path.parent.name, path.stem), path)) != path:
+                raise InputError(f"{path} has the name of {first}, so Hydra would not read it. Rename it.")
+    return {group: sorted(name for own, name in found if own == group) for group, _ in found}
 
 
-def config_layers(files: Paths) -> list[Mapping[str, Any]]:
-    return [read_config_file(path) for path in as_paths(files)]
+# Overrides, from how people write them to Hydra's grammar.
 
 
-def _with_options(composed: DictConfig) -> dict[str, Any]:
-    """With the keys of a section that are no fields of its dataclass under its `options`."""
-    values: Any = OmegaConf.to_container(composed, resolve=True)
-    for name, kind in _MIXED_SECTIONS.items():
-        section = values[name]
-        others = {key: section.pop(key) for key in list(section) if key not in kind.__annotations__}
-        section["options"] = (section.get("options") or {}) | others
+def _hydra_override(override: str, groups: Mapping[str, list[str]]) -> str:
+    written, equals, value = override.partition("=")
+    key = written.lstrip("+~")
+    if not equals and not written.startswith("~"):
+        raise InputError(f"{override} is not a setting. Write KEY=VALUE, such as data.train=train.jsonl.")
+    if key in groups and not value.startswith("{"):
+        # Sorted, so that recipes mean the same in any order, and adapt's length gives way to the others'.
+        chosen = sorted({option.strip("'\" ") for option in value.strip("[]").split(",")})
+        for option in chosen:
+            require_choice(key, option, groups[key])
+        added = "" if (conf_folder() / key).is_dir() else "+"
+        return f"{added}{key}=[{','.join(chosen)}]" if len(chosen) > 1 else f"{added}{key}={chosen[0]}"
+    _require_known(key)
+    if written.startswith("~"):
+        return override
+    is_grammar = value == "null" or (value[:1] + value[-1:]) in ("[]", "{}", "''", '""')
+    if key in _LIST_KEYS and not value.startswith("["):
+        value = "[]" if value == "null" else f"[{value}]"
+    if key in PATH_KEYS and not is_grammar:
+        # Hydra's grammar refuses spaces, commas, brackets and letters beyond ASCII unless they are quoted.
+        value = _literal(value)
+    return f"++{key}={value}"
+
+
+def _literal(value: Any) -> str:
+    """A Python value in Hydra's override grammar."""
+    if isinstance(value, DictConfig | ListConfig):
+        value = OmegaConf.to_container(value, resolve=True)
+    if isinstance(value, str | os.PathLike):
+        return QuotedString(os.fspath(value), Quote.single).with_quotes()
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_literal(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(_literal, value)) + "]"
+    if isinstance(value, int | float | None):
+        return json.dumps(value)
+    raise InputError(f"A setting cannot be a {type(value).__name__}. Give a path, text, a number or a list.")
+
+
+def _require_known(key: str) -> None:
+    if key in _KNOWN_KEYS or any(known.startswith(f"{key}.") for known in _KNOWN_KEYS) or _is_argument(key):
+        return
+    last = key.rpartition(".")[2]
+    elsewhere = sorted(known for known in _KNOWN_KEYS if known.rpartition(".")[2] == last)
+    meant = _MEANT.get(last) or next(iter(elsewhere), None)
+    hint = f" Did you mean {meant}?" if meant else suggest(key, _KNOWN_KEYS)
+    raise InputError(f"{key} is not a setting.{hint} See `nemo-like train --help`.")
+
+
+def _is_argument(key: str) -> bool:
+    """Whether `key` is for a class that its section names, and is not a slip for a setting of ours."""
+    section, _, name = key.partition(".")
+    if section not in _MIXED_SECTIONS or "." in name:
+        return any(key.startswith(f"{open_section}.") for open_section in _OPEN_SECTIONS)
+    own = [known.partition(".")[2] for known in _KNOWN_KEYS if known.startswith(f"{section}.")]
+    return bool(name) and name not in _MEANT and not get_close_matches(name, own, cutoff=0.85)
+
+
+def _warn_of_repeats(overrides: list[str]) -> None:
+    """As in Hydra, the last one holds. For a setting that takes a list, both may have been meant."""
+    values: dict[str, str] = {}
+    for key, _, value in (override.lstrip("+").partition("=") for override in overrides):
+        if key in ("recipe", *_LIST_KEYS, *_SOURCE_KEYS) and values.get(key, value) != value:
+            warn(f"{key} is set twice, and {value} holds. For both, write '{key}=[{values[key]},{value}]'.")
+        values[key] = value
+
+
+# Composing.
+
+
+def _default_values() -> dict[str, Any]:
+    """Plain values, since a typed node would refuse the arguments that an optimiser's file adds."""
+    values = asdict(Settings()) | {"trainer": asdict(TrainerSettings())}
+    for section in _MIXED_SECTIONS:
+        del values[section]["options"]
     return values
 
 
+_DEFAULTS = _default_values()
+
+
+def _compose(overrides: list[str], folders: Sequence[Path]) -> DictConfig:
+    ConfigStore.instance().store("nemo_like_settings", _DEFAULTS)  # conf/config.yaml starts from it.
+    # A caller inside @hydra.main has initialised Hydra already, and must get its own back.
+    callers = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with initialize_config_dir(str(conf_folder()), version_base="1.3"):
+            searched = _literal([f"file://{folder}" for folder in folders])
+            return compose("config", [f"hydra.searchpath={searched}", *overrides])
+    finally:
+        GlobalHydra.instance().hydra = callers
+
+
+def _as_settings(composed: DictConfig) -> Settings:
+    """The structured config checks the types, and then the dataclasses check the values."""
+    values: Any = OmegaConf.to_container(composed, resolve=True)
+    for name in _MIXED_SECTIONS:
+        section = values[name]
+        arguments = {key: section.pop(key) for key in list(section) if f"{name}.{key}" not in FIELDS}
+        section["options"] = (section.get("options") or {}) | arguments
+    settings = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Settings), values))
+    assert isinstance(settings, Settings)
+    return settings
+
+
 @contextmanager
-def _explained() -> Iterator[None]:
+def _as_input_errors() -> Iterator[None]:
     try:
         yield
     except OverrideParseException as error:
@@ -243,54 +279,46 @@ def _explained() -> Iterator[None]:
         raise InputError(f"{key} is not valid: {first_line(error)}. See `nemo-like train --help`.") from None
 
 
-class Command:
-    """The settings that a user gave. Later layers outrank earlier ones, and all outrank conf/."""
+# The classes that settings name by `_target_`.
 
-    def __init__(self, *layers: Overrides, config_dir: Paths = None) -> None:
-        self._folders = [folder.absolute() for folder in as_paths(config_dir)]
-        self._groups = _groups(self._folders)
-        self._defaults = dict(flatten(_compose([], [])))
-        self._known = self._defaults.keys() | {f"trainer.{key}" for key in TRAINER_KEYS}
-        with _explained():
-            self._overrides = self._prepared(layers)
-            self.composed = _compose(self._overrides, self._folders)
-            self._values = dict(flatten(self.composed))
-        self.out = self._values.get("out")
-        self.is_quick_trial = bool(self._values.get("trainer.fast_dev_run"))
 
-    def _prepared(self, layers: Sequence[Overrides]) -> list[str]:
-        for layer in map(_as_strings, layers):
-            _warn_of_repeats(layer)
-        return [
-            _prepare(override, self._known, self._groups)
-            for layer in layers
-            for override in _as_strings(layer)
-        ]
-
-    def sets(self, key: str) -> bool:
-        """By its name, or through a recipe or another group."""
-        names = {override.partition("=")[0].lstrip("+~") for override in self._overrides}
-        group, _, name = key.partition(".")
-        is_named = key in names or (group in names and name in ("name", "_target_"))
-        return is_named or self._values.get(key, MISSING) != self._defaults.get(key, MISSING)
-
-    def settings(self, inherited: Mapping[str, Any] | None = None) -> Settings:
-        """`inherited` stands in for the defaults of the keys that it has."""
-        with _explained():
-            left_out = {key: value for key, value in (inherited or {}).items() if not self.sets(key)}
-            composed = _compose(self._prepared([left_out]) + self._overrides, self._folders)
-            settings = OmegaConf.to_object(
-                OmegaConf.merge(OmegaConf.structured(Settings), _with_options(composed))
+def partial_of(setting: str, config: Mapping[str, Any], base: type) -> partial:
+    """The subclass of `base` that `config` names, with its other keys as keywords."""
+    kind = _find_class(setting, config.get(TARGET), base)
+    accepted = inspect.signature(kind).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
+        for key in config.keys() - {TARGET, *accepted}:
+            raise InputError(
+                f"{setting}.{key} is not a setting, or an argument of {kind.__name__}."
+                + suggest(key, accepted)
             )
-        assert isinstance(settings, Settings)
-        check(settings)
-        return settings
+    try:
+        return instantiate(dict(config), _partial_=True, _convert_="all")
+    except InstantiationException as error:
+        raise InputError(f"{setting} is not valid: {first_line(error.__cause__ or error)}.") from error
 
 
-TARGET = "_target_"
+def make_callbacks(configs: Mapping[str, Any]) -> list[Callback]:
+    callbacks = []
+    for setting, config in _named_configs("callbacks", configs).items():
+        if issubclass((make := partial_of(setting, config, Callback)).func, Checkpoint):  # type: ignore[arg-type]
+            raise InputError(f"A run writes its own checkpoints. Remove {setting}, and set checkpoint.*.")
+        callbacks.append(_call(setting, make))
+    return callbacks
 
 
-def _locate(setting: str, name: object, base: type) -> type:
+def make_loggers(configs: Mapping[str, Any], folder: Path) -> list[Logger]:
+    """They write in the run's `folder`, unless they are given another."""
+    loggers = []
+    for setting, config in _named_configs("logger", configs).items():
+        make = partial_of(setting, config, Logger)
+        if "save_dir" in inspect.signature(make).parameters and "save_dir" not in config:
+            make = partial(make, save_dir=str(folder))
+        loggers.append(_call(setting, make))
+    return loggers
+
+
+def _find_class(setting: str, name: object, base: type) -> type:
     # A console script, unlike `python -m`, does not look in the working folder.
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
@@ -306,30 +334,7 @@ def _locate(setting: str, name: object, base: type) -> type:
     return found
 
 
-def partial_of(setting: str, config: Mapping[str, Any], base: type) -> partial:
-    """The subclass of `base` that `config` names, with its other keys as keywords."""
-    kind = _locate(setting, config.get(TARGET), base)
-    accepted = inspect.signature(kind).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
-        for key in config.keys() - {TARGET, *accepted}:
-            raise InputError(
-                f"{setting}.{key} is not a setting, or an argument of {kind.__name__}."
-                + suggest(key, accepted)
-            )
-    try:
-        return instantiate(dict(config), _partial_=True, _convert_="all")
-    except InstantiationException as error:
-        raise InputError(f"{setting} is not valid: {first_line(error.__cause__ or error)}.") from error
-
-
-def _made(setting: str, make: partial) -> Any:
-    try:
-        return make()
-    except (TypeError, ValueError, ImportError) as error:
-        raise InputError(f"{setting} cannot be made: {first_line(error)}.") from error
-
-
-def _sections(setting: str, configs: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+def _named_configs(setting: str, configs: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
     """A name that is set to null is turned off."""
     for name, config in configs.items():
         if not isinstance(config, Mapping | None):
@@ -339,21 +344,8 @@ def _sections(setting: str, configs: Mapping[str, Any]) -> dict[str, Mapping[str
     return {f"{setting}.{name}": config for name, config in configs.items() if config is not None}
 
 
-def make_callbacks(configs: Mapping[str, Any]) -> list[Callback]:
-    callbacks = []
-    for setting, config in _sections("callbacks", configs).items():
-        if issubclass((make := partial_of(setting, config, Callback)).func, Checkpoint):  # type: ignore[arg-type]
-            raise InputError(f"A run writes its own checkpoints. Remove {setting}, and set checkpoint.*.")
-        callbacks.append(_made(setting, make))
-    return callbacks
-
-
-def make_loggers(configs: Mapping[str, Any], folder: Path) -> list[Logger]:
-    """They write in the run's `folder`, unless they are given another."""
-    loggers = []
-    for setting, config in _sections("logger", configs).items():
-        make = partial_of(setting, config, Logger)
-        if "save_dir" in inspect.signature(make).parameters and "save_dir" not in config:
-            make = partial(make, save_dir=str(folder))
-        loggers.append(_made(setting, make))
-    return loggers
+def _call(setting: str, make: partial) -> Any:
+    try:
+        return make()
+    except (TypeError, ValueError, ImportError) as error:
+        raise InputError(f"{setting} cannot be made: {first_line(error)}.") from error

@@ -1,15 +1,323 @@
-"""The types and allowed values of a run's settings. Their defaults are in conf/."""
+"""Every setting of a run, each declared once, and the rules that hold between settings.
+
+The `data.*` section is in `data/config.py`. `compose.py` fills these classes from a user's command.
+After a change here, `make settings-doc` writes docs/settings.md again.
+"""
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from lightning import Trainer
 
-from nemo_like.errors import InputError, require_at_least, require_choice, suggest
+from nemo_like.data.config import DataSettings
+from nemo_like.errors import InputError, suggest
+from nemo_like.nn.spec_augment import SpecAugment
+from nemo_like.schema import OnResume, Section, info_of, setting
+from nemo_like.text.normalizers import NORMALIZERS
 
+_FRACTION: dict[str, Any] = {"at_least": 0, "at_most": 1}
+_PROBABILITY: dict[str, Any] = {"at_least": 0, "below": 1}
+_COUNT: dict[str, Any] = {"at_least": 1, "is_whole": True}
+_NUM_MASKS: dict[str, Any] = {"at_least": 0, "at_most": 100, "is_whole": True}
+_KEYWORD: dict[str, Any] = {"is_module_keyword": True}
+_FREE: dict[str, Any] = {"on_resume": "free"}
+
+
+@dataclass
+class LoraSettings(Section):
+    """Low-rank adapters, which are trained in place of the model's weights."""
+
+    prefix = "model.lora."
+
+    rank: int | None = setting(
+        None,
+        "The rank of the adapters, which `recipe=lora` sets to 16. They train at ten times the usual rate.",
+        null="the weights themselves are trained",
+        **_COUNT,
+    )
+    alpha: float | None = setting(
+        None, "The adapters are scaled by alpha / rank.", null="twice the rank", at_least=0.001
+    )
+    dropout: float = setting(0.0, "Dropout on the adapters' input.", **_PROBABILITY)
+    layers: list[str] = setting(
+        ["layers"],
+        "The parts whose linear layers get adapters, named as in `model.freeze`. "
+        "The default is every encoder and decoder layer.",
+    )
+
+
+@dataclass
+class SpecAugmentSettings(Section):
+    """The bands and spans of the features that are blanked in training."""
+
+    prefix = "model.spec_augment."
+
+    # The counts are floats, as stored runs have them.
+    freq_masks: float = setting(SpecAugment.freq_masks, "The mel bands that are blanked.", **_NUM_MASKS)
+    freq_width: float = setting(
+        SpecAugment.freq_width, "The largest share of the mel bins that one band covers.", **_FRACTION
+    )
+    time_masks: float = setting(SpecAugment.time_masks, "The spans of a clip that are blanked.", **_NUM_MASKS)
+    time_width: float = setting(
+        SpecAugment.time_width, "The largest share of the clip that one span covers.", **_FRACTION
+    )
+
+
+@dataclass
+class ModelSettings(Section):
+    """The model to start from or to build, what of it is trained, and its loss."""
+
+    prefix = "model."
+
+    pretrained: str | None = setting(
+        None,
+        "The [model](inference.md#models) to start from: a Hub id, a folder, a `.nemo` or a `.ckpt`.",
+        null="required, unless `model=` names a model to train from scratch",
+        is_path=True,
+        on_resume="kept",
+    )
+    add_languages: list[Any] = setting(
+        [],
+        "[Languages that the model lacks](languages.md), each as `tw`, `{code:tw,like:yo}` or "
+        "`{code:tw,replace:yo}`. Use it with `recipe=new_language`.",
+    )
+    window: str = setting(
+        "own",
+        "What Whisper's encoder works on in training: all 30 s (`full`), the clip and a sample of the "
+        "silence (`sampled`), or the clip alone (`fit`). `own` is `sampled` for a model that decodes with "
+        "`full`, and otherwise `fit`. Canary has only `fit`.",
+        **_KEYWORD,
+    )
+    decode_window: str = setting(
+        "auto",
+        "`fit` or `full` fixes the window that the result decodes with. With `auto` it follows "
+        "`model.window`, and after training on `fit` validation chooses.",
+        **_KEYWORD,
+    )
+    freeze: list[str] = setting(
+        [],
+        "The parts that are not trained, with or without adapters. A part is whole pieces of a dotted name, "
+        "with `*` for anything: `encoder`, `decoder.layers.0` or `decoder.*.cross_attention`. "
+        "A frozen batch norm keeps its statistics.",
+        **_KEYWORD,
+    )
+    lora: LoraSettings = setting(LoraSettings(), "Adapters.", **_KEYWORD)
+    blend: Any = setting(
+        "auto",
+        "The share of the trained weights in the result, the rest being the starting weights. "
+        "With `auto`, validation chooses it.",
+        choices=("auto",),
+        above=0,
+        at_most=1,
+    )
+    loss_on_prompt: bool = setting(
+        False, "Whether the prompt's tokens are targets too, as they are in NeMo.", **_KEYWORD
+    )
+    label_smoothing: float = setting(
+        0.0,
+        "Label smoothing for your text in training. The replay and the validation loss have none.",
+        **_PROBABILITY | _KEYWORD,
+    )
+    dropout: float | None = setting(
+        None,
+        "Dropout in every layer, for this run only. Whisper's encoder has it only inside its feed-forward "
+        "layers.",
+        null="the model's own",
+        **_PROBABILITY | _KEYWORD,
+    )
+    token_dropout: float = setting(
+        0.0,
+        "The share of earlier tokens that are hidden from the decoder, against memorising.",
+        **_PROBABILITY | _KEYWORD,
+    )
+    spec_augment: SpecAugmentSettings = setting(SpecAugmentSettings(), "SpecAugment.", **_KEYWORD)
+    activation_checkpointing: bool = setting(
+        False,
+        "Saves memory by running each layer again in the backward pass. The result is the same.",
+        **_FREE | _KEYWORD,
+    )
+    compile: bool = setting(
+        False,
+        "Runs each layer through `torch.compile` in training. It is meant for a long run on a GPU.",
+        **_FREE | _KEYWORD,
+    )
+    vocab_size: int = setting(
+        1024,
+        "The most pieces to learn, for a new model or for a language that is added to Canary.",
+        **_COUNT,
+    )
+
+    # A pretrained model brings its own of these.
+    encoder: dict[str, Any] | None = setting(
+        None, "For a new model, the encoder's `name` and its arguments, such as `model.encoder.width`."
+    )
+    decoder: dict[str, Any] | None = setting(
+        None, "For a new model, the decoder's sizes, such as `model.decoder.num_layers`."
+    )
+    prompt: str = setting(
+        "canary2", "For a new model, the prompt format: `canary2`, `canary` or one that you registered."
+    )
+    tokenizer: str | None = setting(
+        None,
+        "For a new model, a SentencePiece `.model` file, or a Canary model whose tokenizer to use.",
+        null="learnt from `data.train`",
+        is_path=True,
+        on_resume="kept",
+    )
+
+
+@dataclass
+class OptimSettings(Section):
+    """The optimiser, its peak rate, and the default length of a run."""
+
+    prefix = "optim."
+
+    _target_: str = setting(
+        "torch.optim.AdamW",
+        "Any torch optimiser. Adam and AdamW get betas of 0.9 and 0.98 and an epsilon of 1e-6.",
+    )
+    lr: float | None = setting(
+        None,
+        "The peak learning rate.",
+        null="by the model's size: 5e-5 for whisper-tiny, 1.6e-5 for small and 5e-6 for large; "
+        "from scratch 1e-3, falling to 3e-4 at a billion parameters",
+        at_least=0,
+        **_KEYWORD,
+    )
+    lr_scale: float = setting(1.0, "Multiplies the rate that a null `optim.lr` gives.", at_least=0)
+    target_steps: int | None = setting(
+        None,
+        "With no `trainer.max_epochs` or `max_steps`, a run lasts enough whole epochs to reach this many "
+        "steps: at least 2 epochs, or 10 from scratch.",
+        null="600, or 3,000 from scratch",
+        **_COUNT,
+    )
+    max_passes: int | None = setting(
+        None,
+        "The most epochs that `optim.target_steps` may lead to.",
+        null="10, or 100 from scratch",
+        **_COUNT,
+    )
+    warmup_steps: int | None = setting(
+        None,
+        "The rate rises for this many steps, and then follows the scheduler.",
+        null="a tenth of the run, up to 500 steps, or 5,000 from scratch",
+        at_least=0,
+        **_KEYWORD,
+    )
+    weight_decay: float = setting(
+        0.01, "Weight decay, which biases and norms never get.", at_least=0, **_KEYWORD
+    )
+    options: dict[str, Any] = setting(
+        {}, "Any other key is an argument of the optimiser, as in `'optim.betas=[0.9,0.999]'`."
+    )
+
+
+@dataclass
+class SchedulerSettings(Section):
+    """How the learning rate changes over a run."""
+
+    prefix = "scheduler."
+
+    name: str = setting(
+        "linear",
+        "What the rate does after the warm-up. `scheduler=NAME` sets it.",
+        choices=("linear", "cosine", "constant", "inverse_sqrt"),
+    )
+    _target_: str | None = setting(
+        None,
+        "Any torch scheduler in its place, such as `torch.optim.lr_scheduler.OneCycleLR`. "
+        "It gets no warm-up of ours.",
+    )
+    options: dict[str, Any] = setting(
+        {}, "Any other key is an argument of that scheduler, as in `scheduler.max_lr=1e-4`."
+    )
+
+
+@dataclass
+class TrainerSettings(Section):
+    """The arguments of Lightning's Trainer that have another default or meaning in a run."""
+
+    prefix = "trainer."
+
+    accelerator: str = setting("auto", "The kind of device.", **_FREE)
+    devices: Any = setting(
+        1, "The devices on each node. Under torchrun or SLURM they come from the launcher.", **_FREE
+    )
+    precision: Any = setting(
+        None,
+        "Any of Lightning's precisions.",
+        null="`bf16-mixed` where the hardware has it, else `16-mixed` on CUDA without `fsdp`, else `32-true`",
+        **_FREE,
+    )
+    max_epochs: int | None = setting(
+        None,
+        "A run ends at this or at `trainer.max_steps`, whichever comes first. A larger value extends a run, "
+        "even a finished one.",
+        null="by `optim.target_steps`, if `trainer.max_steps` is not set either",
+        choices=(-1,),
+        **_COUNT,
+    )
+    max_steps: int | None = setting(
+        -1,
+        "The same in optimiser steps, of the size that the run began with. -1 is no limit.",
+        choices=(-1,),
+        **_COUNT,
+    )
+    val_check_interval: Any = setting(
+        None,
+        "How often to validate. A whole number counts batches across epochs, and a fraction is of an epoch.",
+        null="up to 4 times a run, and at least every 1,000 steps",
+    )
+    accumulate_grad_batches: int = setting(
+        1,
+        "The batches in a step on each rank. A run that resumes on as many ranks as it began with keeps it.",
+        **_COUNT | _FREE,
+    )
+    gradient_clip_val: float | None = setting(1.0, "The largest norm of a step's gradient.")
+    log_every_n_steps: int = setting(1, "The steps that a row of `metrics.csv` covers.", **_COUNT | _FREE)
+
+
+@dataclass
+class OptionalTrainerSettings(Section):
+    """More such arguments, which are among a run's settings only if they are given."""
+
+    prefix = "trainer."
+
+    strategy: str = setting(
+        "auto",
+        "How the ranks share the model. `trainer=ddp` and `trainer=fsdp` set it.",
+        choices=("auto", "ddp", "fsdp"),
+        **_FREE,
+    )
+    num_nodes: int | None = setting(None, "The number of nodes.", null="from the launcher, or 1", **_FREE)
+    max_time: Any = setting(
+        None,
+        "Ends the run after this much training, as `DD:HH:MM:SS`. A larger value, or none, continues a run "
+        "that it ended.",
+        **_FREE,
+    )
+    check_val_every_n_epoch: int | None = setting(None, "Validates only in every so many epochs.")
+    limit_train_batches: Any = setting(
+        None,
+        "Shortens an epoch to this many batches on each rank, or to this share. It cannot be 0, or go with "
+        "`data.tokens_per_epoch` or a sequential source.",
+    )
+    limit_val_batches: Any = setting(None, "Shortens each validation in the same way. It cannot be 0.")
+    fast_dev_run: Any = setting(
+        False,
+        "Takes one step and one validation batch, or as many as you give, with no replay, and saves nothing. "
+        "It needs no `out`.",
+    )
+    enable_progress_bar: bool = setting(True, "Shows the run's progress.", **_FREE)
+    enable_model_summary: bool = setting(False, "Prints Lightning's table of the model.", **_FREE)
+    profiler: str | None = setting(None, "One of Lightning's profilers, such as `simple`.", **_FREE)
+
+
+TRAINER_KEYS = frozenset(inspect.signature(Trainer.__init__).parameters) - {"self"}
 # Lightning's arguments that a run cannot honour, and what to do instead.
-_REFUSED = {
+REFUSED_TRAINER_KEYS = {
     "logger": "Use logger=NAME, or logger.NAME._target_.",
     "callbacks": "Use callbacks.NAME._target_.",
     "default_root_dir": "Set out.",
@@ -22,184 +330,163 @@ _REFUSED = {
         ("plugins", "barebones", "overfit_batches", "model_registry"), "Use a Trainer of your own."
     ),
 }
-TRAINER_KEYS = frozenset(inspect.signature(Trainer.__init__).parameters) - {"self"}
 
 
 @dataclass
-class LoraSettings:
-    rank: int | None
-    alpha: float | None
-    dropout: float
-    layers: list[str]
+class ValidationSettings(Section):
+    """How the best model is picked."""
+
+    prefix = "validation."
+
+    metric: str = setting(
+        "wer", "The figure that picks the best model.", choices=("wer", "cer", "raw_wer", "loss"), **_KEYWORD
+    )
+    normalizer: str = setting(
+        "auto", "What is done to the text before it is [scored](scoring.md).", choices=NORMALIZERS, **_KEYWORD
+    )
+    patience: int | None = setting(
+        None, "Stops the run early, after this many validations with no gain.", **_COUNT | _FREE
+    )
+    guard: bool = setting(
+        True,
+        "Prefers a model that is not clearly worse at anything else. False takes the best step whatever it "
+        "lost, and only reports that.",
+    )
 
 
 @dataclass
-class ModelSettings:
-    pretrained: str | None
-    add_languages: list[Any]
-    encoder: dict[str, Any] | None
-    decoder: dict[str, Any] | None
-    prompt: str
-    tokenizer: str | None
-    vocab_size: int
-    loss_on_prompt: bool
-    activation_checkpointing: bool
-    compile: bool
-    label_smoothing: float
-    dropout: float | None
-    token_dropout: float
-    window: str
-    decode_window: str
-    spec_augment: dict[str, float]
-    freeze: list[str]
-    lora: LoraSettings
-    blend: Any
+class CheckpointSettings(Section):
+    """When a run saves, and which of its models it keeps."""
+
+    prefix = "checkpoint."
+
+    every_n_steps: int | None = setting(
+        None, "Saves after this many steps, as well as after each validation.", **_COUNT | _FREE
+    )
+    every_minutes: float | None = setting(
+        10.0, "Saves after this many minutes, as well as after each validation.", at_least=0.001, **_FREE
+    )
+    keep_best: int = setting(
+        3, "How many of the best models are kept, in `checkpoints/best/step-N`.", on_resume="kept", **_COUNT
+    )
+    average: bool = setting(
+        False,
+        "Also saves the mean of those models in `average/`, and shows its validation figures.",
+        on_resume="kept",
+    )
 
 
 @dataclass
-class DataSettings:
-    train: Any
-    val: Any
-    test: Any
-    replay: Any
-    replay_ratio: float | None
-    style: str
-    join_share: float
-    screen: bool
-    general: Any
-    language: str | None
-    codec: str | None
-    batch_duration: Any
-    batch_tokens: int | None
-    temperature: float
-    tokens_per_epoch: int | None
-    shuffle_buffer: int | None
-    min_duration: float | None
-    max_duration: float | None
-    min_tokens_per_second: float | None
-    max_tokens_per_second: float | None
-    speed_change: float | None
-    gain_db: float
-    noise: str | None
-    noise_share: float
-    reverb_share: float
-    telephone_share: float
-    token_splitting: float
-    num_workers: int | None
-    pin_memory: bool | None
-    prefetch_factor: int
-    profile: bool
-    probe_memory: bool | None
+class LoggerSettings(Section):
+    """Where a run's figures go besides `metrics.csv`, which is always written."""
+
+    prefix = "logger."
+
+    name: str = setting(
+        "csv",
+        "`wandb` also logs to Weights & Biases. `logger=wandb` sets it.",
+        choices=("csv", "wandb"),
+        **_FREE,
+    )
+    project: str | None = setting(None, "The W&B project.", null="W&B's own, as in `WANDB_PROJECT`", **_FREE)
+    entity: str | None = setting(None, "The W&B user or team.", null="W&B's own", **_FREE)
+    run_name: str | None = setting(None, "The run's name in W&B.", null="W&B's own", **_FREE)
+    offline: bool = setting(False, "Keeps W&B's log in the run's `wandb/` folder, for `wandb sync`.", **_FREE)
+    num_samples: int = setting(
+        8,
+        "The validation rows that W&B shows with their audio, the same ones each time. "
+        "0 sends no audio or text.",
+        at_least=0,
+        **_FREE,
+    )
+    options: dict[str, Any] = setting(
+        {}, "Any other key adds a Lightning logger, as `logger.NAME._target_` and its arguments.", **_FREE
+    )
 
 
 @dataclass
-class OptimSettings:
-    _target_: str
-    lr: float | None
-    lr_scale: float
-    target_steps: int | None
-    max_passes: int | None
-    warmup_steps: int | None
-    weight_decay: float
-    # Here and below, the section's keys that are not fields.
-    options: dict[str, Any]
+class TeacherSettings(Section):
+    """The starting model as a teacher, which labels speech for the run."""
+
+    prefix = "teacher."
+
+    labels_train: bool = setting(
+        False, "Whether the teacher's labels replace the text of `data.train`. `recipe=short_window` sets it."
+    )
+    max_hours: float = setting(
+        10.0,
+        "The most speech that the teacher labels for one setting, such as `data.replay`. More is sampled "
+        "down to this. Of a sequential source, only the first 5,000 rows are read.",
+        at_least=0.001,
+    )
 
 
 @dataclass
-class SchedulerSettings:
-    name: str
-    _target_: str | None
-    options: dict[str, Any]
+class Settings(Section):
+    """All the settings of a run, as its `config.yaml` has them."""
+
+    model: ModelSettings = setting(ModelSettings(), "The model.")
+    data: DataSettings = setting(DataSettings(), "The data.")
+    optim: OptimSettings = setting(OptimSettings(), "The optimiser.")
+    scheduler: SchedulerSettings = setting(SchedulerSettings(), "The scheduler.")
+    module: dict[str, Any] = setting(
+        {}, "`module._target_` names a subclass of `SpeechModule`, and the other keys are its own arguments."
+    )
+    callbacks: dict[str, Any] = setting(
+        {},
+        "`callbacks.NAME._target_` adds a Lightning callback, and the keys beside it are its arguments. "
+        "`ModelCheckpoint` is refused.",
+        **_FREE,
+    )
+    validation: ValidationSettings = setting(ValidationSettings(), "Validation.")
+    checkpoint: CheckpointSettings = setting(CheckpointSettings(), "Checkpoints.")
+    teacher: TeacherSettings = setting(TeacherSettings(), "The teacher.")
+    logger: LoggerSettings = setting(LoggerSettings(), "The loggers.")
+    # A mapping, since it takes all of Lightning's arguments. Composing starts it from `TrainerSettings`.
+    trainer: dict[str, Any] = setting({}, "Any other key is passed to Lightning's `Trainer` as it is.")
+    seed: int = setting(0, "Fixes the split, the batches and the augmentation.", at_least=0)
+    out: str | None = setting(
+        None,
+        "The run's folder. The same command again continues the run.",
+        null="required",
+        is_path=True,
+        **_FREE,
+    )
 
 
-@dataclass
-class ValidationSettings:
-    metric: str
-    normalizer: str
-    patience: int | None
-    guard: bool
+# The field of each key. A mapping such as `callbacks` is one field, whatever it holds.
+FIELDS = {
+    key: entry
+    for section in (Settings(), TrainerSettings(), OptionalTrainerSettings())
+    for key, _, entry in section.walk()
+}
+PATH_KEYS = tuple(key for key, entry in FIELDS.items() if info_of(entry).is_path)
+KEPT_KEYS = tuple(key for key, entry in FIELDS.items() if info_of(entry).on_resume == "kept")
 
 
-@dataclass
-class CheckpointSettings:
-    every_n_steps: int | None
-    every_minutes: float | None
-    keep_best: int
-    average: bool
+def on_resume(key: str) -> OnResume:
+    """What a resumed run does with a setting. A key inside a mapping follows the mapping."""
+    while key and key not in FIELDS:
+        key = key.rpartition(".")[0]
+    return info_of(FIELDS[key]).on_resume if key else "fixed"
 
 
-@dataclass
-class TeacherSettings:
-    labels_train: bool
-    max_hours: float
-
-
-@dataclass
-class LoggerSettings:
-    name: str
-    project: str | None
-    entity: str | None
-    run_name: str | None
-    offline: bool
-    num_samples: int
-    options: dict[str, Any]
-
-
-@dataclass
-class Settings:
-    model: ModelSettings
-    data: DataSettings
-    optim: OptimSettings
-    scheduler: SchedulerSettings
-    module: dict[str, Any]
-    callbacks: dict[str, Any]
-    validation: ValidationSettings
-    checkpoint: CheckpointSettings
-    teacher: TeacherSettings
-    logger: LoggerSettings
-    trainer: dict[str, Any]
-    seed: int
-    out: str | None
-
-
-def _check_recipes(settings: Settings) -> None:
-    model, data, is_distilled = settings.model, settings.data, settings.teacher.labels_train
-    if model.blend != "auto" and not (type(model.blend) in (int, float) and 0 < model.blend <= 1):
-        raise InputError(f"model.blend cannot be {model.blend}. Give auto, or a share above 0 and up to 1.")
-    require_choice("data.style", data.style, ("auto", "as_written", "model"))
-    require_at_least("data.replay_ratio", data.replay_ratio, 0.01)
-    require_at_least("teacher.max_hours", settings.teacher.max_hours, 0.001)
-    needs_start = {
-        "data.replay": data.replay not in (None, "auto", "none"),
-        "data.style=model": data.style == "model",
-        "model.blend": model.blend not in (1, "auto"),
-        "model.lora.rank (recipe=lora)": model.lora.rank is not None,
-        "teacher.labels_train (recipe=short_window)": is_distilled,
-    }
-    if model.pretrained is None and (asked := [name for name, is_set in needs_start.items() if is_set]):
-        raise InputError(f"{asked[0]} needs a trained model to start from. Set model.pretrained.")
-    if is_distilled and (model.decode_window != "fit" or model.window not in ("fit", "own")):
+def finalize(settings: Settings) -> None:
+    """Refuses settings that cannot go together, and changes those that others make pointless."""
+    _apply_fast_dev_run(settings)
+    _check_required(settings)
+    _check_model(settings)
+    _check_trainer(settings)
+    _turn_off_retention(settings)
+    if settings.scheduler.options and not settings.scheduler._target_:
+        key = next(iter(settings.scheduler.options))
         raise InputError(
-            "recipe=short_window makes a fit model. Remove model.window and model.decode_window."
+            f"scheduler.{key} is not a setting, unless scheduler._target_ names a class that takes it."
         )
-    if is_distilled and model.add_languages:
-        raise InputError("The teacher cannot label a language that it lacks. Remove model.add_languages.")
 
 
-def _settle_what_is_kept(settings: Settings) -> None:
-    """A new model has nothing to keep, and a student learns all from its teacher."""
-    data = settings.data
-    data.replay = "none" if data.replay is None else data.replay
-    if settings.validation.metric == "raw_wer" and data.style == "auto":
-        data.style = "as_written"  # That metric asks for the text as it is written.
-    if settings.model.pretrained is None or settings.teacher.labels_train:
-        data.replay = "none" if data.replay == "auto" else data.replay
-        data.style, data.join_share = "as_written", 0.0
-        settings.model.blend, settings.validation.guard = 1.0, False
-
-
-def _settle_quick_trial(settings: Settings) -> None:
-    """`trainer.fast_dev_run` is a few steps and validation batches, with no labelling and no logger."""
+def _apply_fast_dev_run(settings: Settings) -> None:
+    """It is a few steps and validation batches, with no labelling and no logger."""
     if not (count := settings.trainer.get("fast_dev_run")):
         return
     if not isinstance(count, int) or count < 0:
@@ -209,9 +496,7 @@ def _settle_quick_trial(settings: Settings) -> None:
     settings.logger.name, settings.logger.options = "csv", {}
 
 
-def check(settings: Settings) -> None:
-    """The settings that only a run has. The Lightning modules check their own arguments."""
-    _settle_quick_trial(settings)
+def _check_required(settings: Settings) -> None:
     required = {
         "model.pretrained=openai/whisper-tiny": settings.model.pretrained or settings.model.encoder,
         "data.train=train.jsonl": settings.data.train,
@@ -220,40 +505,43 @@ def check(settings: Settings) -> None:
     if missing := [example for example, value in required.items() if value in (None, "", [])]:
         names = " and ".join(example.split("=")[0] for example in missing)
         raise InputError(f"{names} must be set. Add, for example: {' '.join(missing)}")
-    for name in ("target_steps", "max_passes"):
-        require_at_least(f"optim.{name}", getattr(settings.optim, name), 1)
-    require_at_least("optim.lr_scale", settings.optim.lr_scale, 0)
-    require_at_least("model.vocab_size", settings.model.vocab_size, 1)
-    if settings.model.pretrained and settings.model.tokenizer:
+
+
+def _check_model(settings: Settings) -> None:
+    model, data, is_distilled = settings.model, settings.data, settings.teacher.labels_train
+    if model.pretrained and model.tokenizer:
         raise InputError(
             "A pretrained model keeps its tokenizer. Remove model.tokenizer, or use model.add_languages."
         )
-    _check_recipes(settings)
-    _settle_what_is_kept(settings)
-    require_choice("logger.name", settings.logger.name, ["csv", "wandb"])
-    require_at_least("logger.num_samples", settings.logger.num_samples, 0)
-    require_at_least("checkpoint.every_n_steps", settings.checkpoint.every_n_steps, 1)
-    require_at_least("checkpoint.every_minutes", settings.checkpoint.every_minutes, 0.001)
-    require_at_least("checkpoint.keep_best", settings.checkpoint.keep_best, 1)
-    require_at_least("validation.patience", settings.validation.patience, 1)
-
-    if settings.scheduler.options and not settings.scheduler._target_:
-        key = next(iter(settings.scheduler.options))
+    needs_pretrained = {
+        "data.replay": data.replay not in (None, "auto", "none"),
+        "data.style=model": data.style == "model",
+        "model.blend": model.blend not in (1, "auto"),
+        "model.lora.rank (recipe=lora)": model.lora.rank is not None,
+        "teacher.labels_train (recipe=short_window)": is_distilled,
+    }
+    if model.pretrained is None and (asked := [name for name, is_set in needs_pretrained.items() if is_set]):
+        raise InputError(f"{asked[0]} needs a trained model to start from. Set model.pretrained.")
+    if is_distilled and (model.decode_window != "fit" or model.window not in ("fit", "own")):
         raise InputError(
-            f"scheduler.{key} is not a setting, unless scheduler._target_ names a class that takes it."
+            "recipe=short_window makes a fit model. Remove model.window and model.decode_window."
         )
+    if is_distilled and model.add_languages:
+        raise InputError("The teacher cannot label a language that it lacks. Remove model.add_languages.")
 
+
+def _check_trainer(settings: Settings) -> None:
     trainer = settings.trainer
     for key in sorted(trainer.keys() - TRAINER_KEYS):
         raise InputError(f"trainer.{key} is not a setting.{suggest(key, TRAINER_KEYS)}")
-    for key in sorted(trainer.keys() & _REFUSED):
-        raise InputError(f"trainer.{key} does not apply to a run. {_REFUSED[key]}")
-    require_choice("trainer.strategy", trainer.get("strategy", "auto"), ["auto", "ddp", "fsdp"])
-    for key in ("max_epochs", "max_steps", "accumulate_grad_batches", "log_every_n_steps"):
-        value = trainer.get(key)
-        is_unset = key.startswith("max_") and value in (None, -1)
-        if key in trainer and not is_unset and not (type(value) is int and value >= 1):
-            raise InputError(f"trainer.{key} cannot be {value}. Give a whole number of 1 or more.")
+    for key in sorted(trainer.keys() & REFUSED_TRAINER_KEYS):
+        raise InputError(f"trainer.{key} does not apply to a run. {REFUSED_TRAINER_KEYS[key]}")
+    for section in (TrainerSettings, OptionalTrainerSettings):
+        given = [entry for entry in fields(section) if entry.name in trainer]
+        section(**{entry.name: trainer[entry.name] for entry in given})  # Making it checks the values.
+        for entry in given:
+            if info_of(entry).is_whole and trainer[entry.name] is not None:
+                trainer[entry.name] = int(trainer[entry.name])  # Hydra reads 1e3 as a float.
     for key in ("limit_val_batches", "limit_train_batches", "val_check_interval"):
         if trainer.get(key) == 0:
             raise InputError(f"trainer.{key} cannot be 0: a run trains, then validates to pick its model.")
@@ -265,3 +553,15 @@ def check(settings: Settings) -> None:
         raise InputError(
             "FSDP cannot carry on after running out of memory. Give data.batch_duration in seconds."
         )
+
+
+def _turn_off_retention(settings: Settings) -> None:
+    """A new model has nothing to keep, and a student learns all from its teacher."""
+    data = settings.data
+    data.replay = "none" if data.replay is None else data.replay
+    if settings.validation.metric == "raw_wer" and data.style == "auto":
+        data.style = "as_written"  # That metric asks for the text as it is written.
+    if settings.model.pretrained is None or settings.teacher.labels_train:
+        data.replay = "none" if data.replay == "auto" else data.replay
+        data.style, data.join_share = "as_written", 0.0
+        settings.model.blend, settings.validation.guard = 1.0, False

@@ -72,7 +72,7 @@ def _build_module(model: Model, settings: Settings) -> SpeechModule:
         weight_decay=optim.weight_decay,
         window=settings.model.window,
         decode_window=settings.model.decode_window,
-        spec_augment=settings.model.spec_augment,
+        spec_augment=vars(settings.model.spec_augment),
         token_dropout=settings.model.token_dropout,
         loss_on_prompt=settings.model.loss_on_prompt,
         activation_checkpointing=settings.model.activation_checkpointing,
