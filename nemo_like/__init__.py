@@ -7,18 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nemo_like.align import align
-    from nemo_like.api import SpeechModel, evaluate, export, load, transcribe
+    from nemo_like.api import SpeechModel, evaluate, load, transcribe
     from nemo_like.audio.video import tile_images, video_steps
     from nemo_like.check.run import check
     from nemo_like.data.dataset import PromptedAudioToTextLhotseDataset, PromptedAudioToTextMiniBatch
     from nemo_like.data.shard import shard
     from nemo_like.data.sources import Source, register_source
     from nemo_like.errors import InputError
+    from nemo_like.export.run import export
+    from nemo_like.formats.families import register_encoder, register_prompt_format
     from nemo_like.inference.results import Transcript
     from nemo_like.nn.encoder import Encoder
-    from nemo_like.registry import register_encoder, register_prompt_format
-    from nemo_like.text.incremental import IncrementalDecoder
     from nemo_like.text.prompt import PromptFormat
+    from nemo_like.text.tokenizer import IncrementalDecoder
     from nemo_like.training.datamodule import SpeechDataModule
     from nemo_like.training.module import SpeechModule
     from nemo_like.training.run import train
@@ -57,7 +58,7 @@ __all__ = [
 # Imported on first use, so that `import nemo_like` and `--help` do not wait for torch.
 _HOMES = {
     "Encoder": "nn.encoder",
-    "IncrementalDecoder": "text.incremental",
+    "IncrementalDecoder": "text.tokenizer",
     "InputError": "errors",
     "PromptFormat": "text.prompt",
     "PromptedAudioToTextLhotseDataset": "data.dataset",
@@ -70,10 +71,10 @@ _HOMES = {
     "align": "align",
     "check": "check.run",
     "evaluate": "api",
-    "export": "api",
+    "export": "export.run",
     "load": "api",
-    "register_encoder": "registry",
-    "register_prompt_format": "registry",
+    "register_encoder": "formats.families",
+    "register_prompt_format": "formats.families",
     "register_source": "data.sources",
     "shard": "data.shard",
     "tile_images": "audio.video",

@@ -1,4 +1,4 @@
-"""The Python face of `transcribe`, `evaluate` and `export`, and the model that `load` returns.
+"""The Python face of `transcribe` and `evaluate`, and the model that `load` returns.
 
 `settings` are the other fields of `DecodeOptions`, such as `hotwords` and `vad`, and prompt slots.
 """
@@ -10,16 +10,11 @@ from typing import Any, Self, overload
 
 import torch
 
-from nemo_like.data.sources import Data, open_source
-from nemo_like.data.sources.reading import source_files
+from nemo_like.data.sources import Data
 from nemo_like.errors import InputError, Problem, keeping, require_choice
-from nemo_like.export.report import describe
-from nemo_like.export.run import claim_export, export_checked
 from nemo_like.files import PathLike, to_json
 from nemo_like.formats import native
-from nemo_like.formats.hub import require_repository_name
 from nemo_like.formats.load import load_model
-from nemo_like.formats.provenance import Provenance, trace
 from nemo_like.inference.bulk import Result, joined_ranks, open_journal, transcribe_rows
 from nemo_like.inference.devices import pick_device, ready_model
 from nemo_like.inference.evaluate import evaluate_rows
@@ -39,7 +34,7 @@ from nemo_like.inference.outputs import (
 from nemo_like.inference.results import Statistics, Transcript
 from nemo_like.inference.stream import TextStream
 from nemo_like.inference.transcribe import transcribe_clips
-from nemo_like.logging import notice, quietly, warn
+from nemo_like.logging import quietly, warn
 from nemo_like.model import Model
 from nemo_like.overwriting import Outputs
 from nemo_like.text.metrics import read_terms, score_terms
@@ -251,65 +246,3 @@ def evaluate(
         with keeping(scores):
             write_results(outputs, path, results, format_lines(results, "jsonl"))
     return scores
-
-
-def _provenance(model: Model) -> Provenance:
-    """What its files say of a loaded model holds only while its weights are still theirs."""
-    if (source := model.origin) is None:
-        return Provenance()
-    try:
-        stored, held = load_model(source).network.state_dict(), model.network.state_dict()
-    except InputError:
-        return Provenance()
-    is_same = stored.keys() == held.keys() and all(torch.equal(stored[k], held[k].cpu()) for k in held)
-    return trace(source) if is_same else trace(source).retrained()
-
-
-def _notify(report: dict[str, Any]) -> None:
-    for line in describe(report):
-        notice(line)
-
-
-def export(
-    model: SpeechModel | PathLike,
-    out: PathLike,
-    *,
-    to: str,
-    overwrite: bool = False,
-    check: Data | bool = True,
-    language: str | None = None,
-    device: str = "cpu",
-    push: str | None = None,
-    public: bool = False,
-    quiet: bool = False,
-    on_report: Callable[[dict[str, Any]], None] = _notify,
-) -> Path:
-    """Writes `model` for another runtime, and returns the folder or archive.
-
-    It is then run there and compared with ours: on the data in `check`, or on a bundled clip if that is True.
-    `on_report` is given what was found. `push` names a Hub repository to upload it to.
-    """
-    chosen, checked = pick_device(device), [] if isinstance(check, bool) else [check]
-    data_files = (path for data in checked for path in source_files(open_source(data, with_text=True)))
-    read = itertools.chain(files_read(model, [], [], with_text=True), data_files)
-    outputs = Outputs(f"export --to {to}", read, overwrite=overwrite)
-    folder = claim_export(outputs, out, to)
-    if push is not None:
-        require_repository_name(push)
-    elif public:
-        raise InputError("--public is about a repository. Name one with --push.")
-    with quietly(quiet):
-        loaded = ready_model(model, None if isinstance(model, Model) else chosen)
-        return export_checked(
-            loaded,
-            _provenance(model) if isinstance(model, Model) else trace(model),
-            outputs,
-            folder,
-            to,
-            check=check,
-            language=language,
-            device=str(chosen),
-            push=push,
-            public=public,
-            on_report=on_report,
-        )

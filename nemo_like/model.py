@@ -2,10 +2,12 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Mapping
+import tarfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import torch
 from torch import Tensor
@@ -14,7 +16,8 @@ from nemo_like.audio import SAMPLE_RATE
 from nemo_like.errors import InputError
 from nemo_like.nn.lora import DOWN, UP, merge
 from nemo_like.nn.network import EncoderDecoder
-from nemo_like.text.prompt import PromptFormat, Tokenizer
+from nemo_like.text.prompt import PromptFormat
+from nemo_like.text.tokenizer import Tokenizer
 
 # The decoder's tensors that have a row for each token.
 VOCABULARY_TABLES = ("embedding", "output_weight", "output_bias")
@@ -36,6 +39,23 @@ class Attachment:
 
     path: Path
     member: str | None = None
+
+    @contextmanager
+    def open(self) -> Iterator[tuple[IO[bytes], int]]:
+        """The content and its size."""
+        if not self.path.is_file():
+            raise InputError(
+                f"{self.path} held a part of this model that is copied when it is saved, and is gone. "
+                "Put it back."
+            )
+        if self.member is None:
+            with self.path.open("rb") as file:
+                yield file, self.path.stat().st_size
+            return
+        with tarfile.open(self.path) as archive:
+            content = archive.extractfile(self.member)
+            assert content is not None
+            yield content, archive.getmember(self.member).size
 
 
 @dataclass(eq=False, repr=False)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 def prepare(references, folder):
     import nemo_like
-    from nemo_like.export.runtime import runtime_of
+    from nemo_like.export.nemo import Nemo
 
     small = ["model=canary_tiny", "model.encoder.num_layers=1", "model.decoder.num_layers=1"]
     runs = {"scratch": ("flash", [*small, "trainer.max_steps=150"])}
@@ -28,14 +28,11 @@ def prepare(references, folder):
         model = nemo_like.load(folder / name / "checkpoints/last.ckpt")
         archive = nemo_like.export(model, folder / f"{name}.nemo", to="nemo", check=False, quiet=True)
         # The lines that `export` prints, and runs where NeMo is installed beside it.
-        runtime, rows = (
-            runtime_of(model, "nemo", "cpu"),
-            nemo_like.transcribe(model, manifest, precision="fp32"),
-        )
+        runtime, rows = Nemo(model), nemo_like.transcribe(model, manifest, precision="fp32")
         for row in rows:
             slots = {key: row[key] for key in ("source_lang", "target_lang", "pnc")}
             row["call"] = runtime.greedy_call(model.prompt.resolve(slots))
-        setup = runtime.setup(str(archive))
+        setup = runtime.setup(str(archive), "cpu")
         cases.append({"archive": str(archive), "setup": setup, "folder": str(manifest.parent), "rows": rows})
     (folder / "cases.json").write_text(json.dumps(cases))
 

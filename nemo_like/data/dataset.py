@@ -18,7 +18,8 @@ from nemo_like.data import cuts as cut_tools
 from nemo_like.data.loading import load_each
 from nemo_like.errors import InputError, Problem
 from nemo_like.logging import timed, warn
-from nemo_like.text.prompt import TIMED_SLOT, PromptFormat, Tokenizer
+from nemo_like.text.prompt import TIMED_SLOT, PromptFormat
+from nemo_like.text.tokenizer import Tokenizer
 
 
 @dataclass

@@ -23,7 +23,7 @@ from nemo_like.data.sampler import BatchIndices, SamplerState
 from nemo_like.errors import InputError
 from nemo_like.logging import profile_stages, timed
 from nemo_like.model import Model
-from nemo_like.text.splitting import TokenSplitter
+from nemo_like.text.tokenizer import BpeDropout
 
 # SIGUSR1 is the usual choice for SLURM's warning.
 STOP_SIGNALS = frozenset(
@@ -65,7 +65,7 @@ class BatchDataset(Dataset):
         model: Model,
         reader: RowIndex,
         augmentation: Augmentation | None = None,
-        splitter: TokenSplitter | None = None,
+        splitter: BpeDropout | None = None,
         *,
         join_share: float = 0.0,
         is_screened: bool = False,
@@ -86,7 +86,7 @@ class BatchDataset(Dataset):
             )
         batch.audio, batch.audio_lens = collate(clips, 0.0, torch.float32)
 
-    def _split_tokens(self, batch: SampledBatch, splitter: TokenSplitter) -> None:
+    def _split_tokens(self, batch: SampledBatch, splitter: BpeDropout) -> None:
         generator, rows = np.random.default_rng([batch.seed or 0, 1]), []
         lengths = zip(batch.prompt_lens.tolist(), batch.prompted_transcript_lens.tolist(), strict=True)
         for tokens, (start, end) in zip(batch.prompted_transcript.tolist(), lengths, strict=True):

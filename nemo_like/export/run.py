@@ -1,165 +1,197 @@
-"""Writes a model for another runtime."""
+"""`export`: refuses what cannot work, then writes the model, checks it, describes it and uploads it."""
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nemo_like.data.sources import Data
+from nemo_like.data.sources import Data, open_source
+from nemo_like.data.sources.reading import source_files
 from nemo_like.errors import InputError, require_choice
-from nemo_like.export.model_card import CARD_FILE, model_card
-from nemo_like.export.report import cautions, findings
-from nemo_like.export.runtime import runtime_of
-from nemo_like.export.verify import bundled_audio, choose_audio, compare
-from nemo_like.files import PathLike
-from nemo_like.formats import (
-    canary_export,
-    ctranslate2_export,
-    hub,
-    nemo_export,
-    whisper_export,
+from nemo_like.export.faster_whisper import FasterWhisper
+from nemo_like.export.model_card import CARD_FILE, Provenance, model_card, provenance_of
+from nemo_like.export.nemo import Nemo
+from nemo_like.export.runtime import Runtime
+from nemo_like.export.transformers import TransformersCanary, TransformersWhisper
+from nemo_like.export.verify import (
+    CheckAudio,
+    bundled_audio,
+    cautions,
+    choose_audio,
+    compare,
+    describe,
+    findings,
 )
-from nemo_like.formats.ctranslate2_export import language_codes
-from nemo_like.formats.provenance import Provenance
+from nemo_like.files import PathLike
+from nemo_like.formats import hub
+from nemo_like.formats.families import family_of
+from nemo_like.inference.devices import pick_device, ready_model
 from nemo_like.inference.inputs import input_rows
 from nemo_like.inference.options import requested_slots
-from nemo_like.logging import warn
+from nemo_like.inference.outputs import (
+    files_read,
+)
+from nemo_like.logging import notice, quietly, warn
 from nemo_like.model import Model
-from nemo_like.nn.whisper_encoder import WhisperEncoder
 from nemo_like.overwriting import Outputs
 from nemo_like.text.prompt import Slots
-from nemo_like.text.whisper import WhisperPrompt
 
-TARGETS = ("transformers", "nemo", "ctranslate2")
-
-
-def _is_archive(out: Path, to: str) -> bool:
-    return to == "nemo" and out.suffix == ".nemo" and not out.is_dir()
+RUNTIMES: tuple[type[Runtime], ...] = (TransformersWhisper, TransformersCanary, Nemo, FasterWhisper)
 
 
-def claim_export(outputs: Outputs, out: PathLike, to: str) -> Path:
-    """Refuses what can be refused before the model is read."""
-    require_choice("The export target", to, TARGETS)
-    if to == "ctranslate2":
-        ctranslate2_export.require_installed()
-    return outputs.claim_file(out) if _is_archive(Path(out).expanduser(), to) else outputs.claim_folder(out)
+def _notify(report: dict[str, Any]) -> None:
+    for line in describe(report):
+        notice(line)
 
 
-def _is_whisper(model: Model) -> bool:
-    return isinstance(model.network.encoder, WhisperEncoder)
+def export(
+    model: Model | PathLike,
+    out: PathLike,
+    *,
+    to: str,
+    overwrite: bool = False,
+    check: Data | bool = True,
+    language: str | None = None,
+    device: str = "cpu",
+    push: str | None = None,
+    public: bool = False,
+    quiet: bool = False,
+    on_report: Callable[[dict[str, Any]], None] = _notify,
+) -> Path:
+    """Writes `model` for another runtime, and returns the folder or archive.
+
+    It is then run there and compared with ours: on the data in `check`, or on a bundled clip if that is True.
+    `on_report` is given what was found. `push` names a Hub repository to upload it to.
+    """
+    chosen, checked = pick_device(device), [] if isinstance(check, bool) else [check]
+    data_files = (path for data in checked for path in source_files(open_source(data, with_text=True)))
+    read = itertools.chain(files_read(model, [], [], with_text=True), data_files)
+    outputs = Outputs(f"export --to {to}", read, overwrite=overwrite)
+    # All that can be refused before the model is read.
+    require_choice("The export target", to, dict.fromkeys(runtime.target for runtime in RUNTIMES))
+    candidates = [runtime for runtime in RUNTIMES if runtime.target == to]
+    candidates[0].require_writer()
+    out = outputs.claim_file(out) if _is_lone_file(candidates[0], out) else outputs.claim_folder(out)
+    if push is not None:
+        hub.require_repository_name(push)
+    elif public:
+        raise InputError("--public is about a repository. Name one with --push.")
+
+    with quietly(quiet):
+        loaded = ready_model(model, None if isinstance(model, Model) else chosen)
+        provenance, family = provenance_of(model), family_of(type(loaded.network.encoder))
+        # A runtime of another family refuses the model, and says why.
+        runtime = next((one for one in candidates if isinstance(family, one.family)), candidates[-1])(loaded)
+        runtime.require_representable()
+        slots = _usual_slots(loaded, provenance, runtime.language_codes(), language)
+        report = _new_report(runtime, provenance)
+
+        with _check_audio(runtime, check, language, slots) as audio:
+            repo = None if push is None else hub.open_repository(push, public=public)
+            written = _write(runtime, outputs, out, _card(runtime, provenance, report, slots, push))
+            if audio is None:
+                report["skipped"] = "the check was turned off."
+            else:
+                report |= compare(runtime, str(written), str(chosen), audio)
+
+        slots = report.pop("slots", slots)
+        card = _card(runtime, provenance, report, slots, push)
+        if out.is_dir():
+            outputs.write_lines(out / CARD_FILE, card.splitlines())
+        on_report(
+            report | {"path": str(written), "example": runtime.example(str(written), str(chosen), slots)}
+        )
+        _warn(runtime, report, out)
+        if repo is not None:
+            if "error" in report:
+                raise InputError(
+                    f"{out} was not uploaded, since it did not run. --no-check uploads it untried."
+                )
+            if provenance.has_base and provenance.licence is None:
+                warn(
+                    "the base model's licence is not known, so the card names none. Add it before you share."
+                )
+            # The folder may hold other files, which are not for sharing.
+            files = (
+                {file.name: file for file in outputs.written}
+                if out.is_dir()
+                else {str(runtime.file_name): out}
+            )
+            hub.upload(repo, {**files, CARD_FILE: card.encode()}, out)
+        return written
 
 
-def require_representable(model: Model, to: str) -> None:
-    if to == "nemo":
-        nemo_export.require_representable(model)
-    elif to == "ctranslate2":
-        ctranslate2_export.require_representable(model)
-    elif _is_whisper(model):
-        whisper_export.whisper_parts(model, to)
-    else:
-        canary_export.require_representable(model)
-
-
-def write_export(model: Model, outputs: Outputs, out: Path, to: str, texts: Mapping[str, str]) -> Path:
-    """Returns what it wrote. An archive goes inside `out`, with `texts`, unless that ends in .nemo."""
-    if _is_archive(out, to):
-        with outputs.file(out) as staging:
-            nemo_export.write_archive(model, staging)
-        return out
-    with outputs.folder(out) as staging:
-        if to == "nemo":
-            nemo_export.write_archive(model, staging / "model.nemo")
-        elif to == "ctranslate2":
-            ctranslate2_export.write_folder(model, staging)
-        else:
-            (whisper_export if _is_whisper(model) else canary_export).write_folder(model, staging)
-        for name, text in texts.items():
-            (staging / name).write_text(text, encoding="utf-8", newline="\n")
-    return out / "model.nemo" if to == "nemo" else out
+def _is_lone_file(runtime: type[Runtime], out: PathLike) -> bool:
+    path = Path(out).expanduser()
+    return (
+        runtime.file_name is not None and path.suffix == Path(runtime.file_name).suffix and not path.is_dir()
+    )
 
 
 def _usual_slots(model: Model, provenance: Provenance, codes: dict[str, str], language: str | None) -> Slots:
     """The prompt that the model was most likely trained for, so that the call shown is the one to use."""
-    added = list(model.prompt.added) if isinstance(model.prompt, WhisperPrompt) else []
     trained = provenance.report.get("main_prompt") or {}
     if language is None and trained.get("source_lang") in codes:
         return model.prompt.resolve({key: trained.get(key) for key in ("source_lang", "target_lang", "pnc")})
-    likeliest = next(code for code in (model.prompt.default_language, *added, "en", *codes) if code in codes)
+    candidates = (model.prompt.default_language, *model.prompt.added_languages, "en", *codes)
+    likeliest = next(code for code in candidates if code in codes)
     slots = model.prompt.resolve({"source_lang": language or likeliest})
     if slots["source_lang"] not in codes:
         raise InputError(f"This export would lend the code {language} to an added language. Choose another.")
     return slots
 
 
-def _warn_of_window(model: Model, out: Path, to: str) -> None:
-    if model.window == "fit" and "full" in model.network.encoder.windows:
-        how = f"`nemo-like evaluate {out} DATA`" if to == "transformers" else "`--check DATA`"
-        warn(
-            f"this model was chosen with the fitted window, and {to} always pads to the full one, "
-            f"which can be less accurate. {how} measures it that way."
-        )
-
-
-def export_checked(
-    model: Model,
-    provenance: Provenance,
-    outputs: Outputs,
-    out: Path,
-    to: str,
-    *,
-    check: Data | bool,
-    language: str | None,
-    device: str,
-    push: str | None,
-    public: bool,
-    on_report: Callable[[dict[str, Any]], None],
-) -> Path:
-    require_representable(model, to)
-    runtime = runtime_of(model, to, device)
-    codes = language_codes(model) if to == "ctranslate2" else {code: code for code in model.prompt.languages}
-    slots = _usual_slots(model, provenance, codes, language)
-    report: dict[str, Any] = {
+def _new_report(runtime: Runtime, provenance: Provenance) -> dict[str, Any]:
+    lacks_replay = bool(provenance.report) and not provenance.report.get("replay_seconds")
+    return {
         "runtime": runtime.name,
         "runtime_title": runtime.title(),
         "padding": runtime.padding,
-        "language_codes": {ours: theirs for ours, theirs in codes.items() if ours != theirs},
-        "is_tuned_whisper": isinstance(model.prompt, WhisperPrompt)
-        and bool(provenance.report)
-        and not provenance.report.get("replay_seconds"),
+        "language_codes": {
+            ours: theirs for ours, theirs in runtime.language_codes().items() if ours != theirs
+        },
+        "is_tuned_whisper": runtime.model.prompt.decodes_sequentially and lacks_replay,
     }
 
-    def card() -> str:
-        location = "model.nemo" if to == "nemo" else push or "path/to/this/folder"
-        example = runtime_of(model, to, "cpu").example(location, slots)
-        return model_card(model, provenance, to, example, list(findings(report)), name=push)
 
-    with ExitStack() as stack:
-        if isinstance(check, bool):
-            audio = bundled_audio(slots) if check else None
-        else:
-            rows = stack.enter_context(input_rows([check], with_text=True))
-            overrides, lost = requested_slots(model, language, None, {}), {*model.prompt.languages} - {*codes}
-            audio = choose_audio(model, rows, overrides, runtime.long_seconds, lost)
-        repo = None if push is None else hub.open_repository(push, public=public)
-        written = write_export(model, outputs, out, to, {CARD_FILE: card()})
-        if audio is None:
-            report["skipped"] = "the check was turned off."
-        else:
-            report |= compare(model, runtime, str(written), audio)
-    slots = report.pop("slots", slots)
-    if out.is_dir():
-        outputs.write_lines(out / CARD_FILE, card().splitlines())
-    on_report(report | {"path": str(written), "example": runtime.example(str(written), slots)})
-    if report.get("clips", {}).get("our_wer") is None:
-        _warn_of_window(model, out, to)
+@contextmanager
+def _check_audio(
+    runtime: Runtime, check: Data | bool, language: str | None, slots: Slots
+) -> Iterator[CheckAudio | None]:
+    if isinstance(check, bool):
+        yield bundled_audio(slots) if check else None
+        return
+    with input_rows([check], with_text=True) as rows:
+        yield choose_audio(runtime, rows, requested_slots(runtime.model, language, None, {}))
+
+
+def _card(
+    runtime: Runtime, provenance: Provenance, report: dict[str, Any], slots: Slots, repo: str | None
+) -> str:
+    example = runtime.example(runtime.file_name or repo or "path/to/this/folder", "cpu", slots)
+    return model_card(runtime.model, provenance, runtime.target, example, list(findings(report)), name=repo)
+
+
+def _write(runtime: Runtime, outputs: Outputs, out: Path, card: str) -> Path:
+    """Returns what the runtime loads. A folder gets the card too, so that it is whole before its check."""
+    if _is_lone_file(type(runtime), out):
+        with outputs.file(out) as staging:
+            runtime.write(staging)
+        return out
+    with outputs.folder(out) as staging:
+        runtime.write(staging / (runtime.file_name or ""))
+        (staging / CARD_FILE).write_text(card, encoding="utf-8", newline="\n")
+    return out / (runtime.file_name or "")
+
+
+def _warn(runtime: Runtime, report: dict[str, Any], out: Path) -> None:
+    model, is_scored = runtime.model, report.get("clips", {}).get("our_wer") is not None
+    if not is_scored and model.window == "fit" and "full" in model.network.encoder.windows:
+        how = f"`nemo-like evaluate {out} DATA`" if runtime.loads_as_model else "`--check DATA`"
+        warn(
+            f"this model was chosen with the fitted window, and {runtime.target} always pads to the full "
+            f"one, which can be less accurate. {how} measures it that way."
+        )
     for caution in cautions(report):
         warn(caution)
-    if repo is not None:
-        if "error" in report:
-            raise InputError(f"{out} was not uploaded, since it did not run. --no-check uploads it untried.")
-        if provenance.has_base and provenance.licence is None:
-            warn("the base model's licence is not known, so the card names none. Add it before you share.")
-        # The folder may hold other files, which are not for sharing.
-        files = {file.name: file for file in outputs.written} if out.is_dir() else {"model.nemo": out}
-        hub.upload(repo, {**files, CARD_FILE: card().encode()}, out)
-    return written

@@ -1,7 +1,8 @@
 """Chooses the clips and the long recordings on which an export is compared with ours."""
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+import textwrap
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -23,7 +24,7 @@ from nemo_like.inference.inputs import as_clip, clip_of
 from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.results import Statistics
 from nemo_like.inference.transcribe import Clip, transcribe_clips
-from nemo_like.logging import Progress, warn
+from nemo_like.logging import Progress, clock, counted, warn
 from nemo_like.model import Model
 from nemo_like.text.metrics import Utterance, score
 from nemo_like.text.prompt import Slots
@@ -111,13 +112,10 @@ def _joined(model: Model, clips: Sequence[Case]) -> list[Case]:
     return [Case(Clip("the joined clips", seconds, load, clips[0].clip.slots), reference)]
 
 
-def choose_audio(
-    model: Model, rows: Sequence[Row], overrides: Slots, long_seconds: float, lost: Collection[str]
-) -> CheckAudio:
-    """Clips spread over the rows, and up to `long_seconds` of the shortest long recordings.
-
-    `lost` is the languages that the export does not have.
-    """
+def choose_audio(runtime: Runtime, rows: Sequence[Row], overrides: Slots) -> CheckAudio:
+    """Clips spread over the rows, and as many of the shortest long recordings as the runtime has time for."""
+    model, long_seconds = runtime.model, runtime.long_seconds
+    lost = set(model.prompt.languages) - runtime.language_codes().keys()
     found = [_case(model, row, overrides, lost) for row in rows]
     cases, problems = [c for c in found if isinstance(c, Case)], [c for c in found if isinstance(c, Problem)]
     if not cases:
@@ -212,8 +210,8 @@ def _figures(pairs: Sequence[_Pair], origin: str) -> dict[str, Any]:
     }
 
 
-def _compare_clips(model: Model, runtime: Runtime, pairs: list[_Pair], origin: str) -> dict[str, Any]:
-    num_padded, differences = 0, []
+def _compare_clips(runtime: Runtime, pairs: list[_Pair], origin: str) -> dict[str, Any]:
+    model, num_padded, differences = runtime.model, 0, []
     with Progress(f"Running {runtime.name}", len(pairs), enabled=len(pairs) > 1) as progress:
         for index, pair in enumerate(pairs):
             audio = pair.case.clip.load()[: model.network.encoder.max_samples]
@@ -238,8 +236,8 @@ def _compare_clips(model: Model, runtime: Runtime, pairs: list[_Pair], origin: s
     }
 
 
-def _compare_recordings(model: Model, runtime: Runtime, audio: CheckAudio) -> dict[str, Any]:
-    pairs = _our_texts(model, audio.recordings, "Transcribing long recordings")
+def _compare_recordings(runtime: Runtime, audio: CheckAudio) -> dict[str, Any]:
+    pairs = _our_texts(runtime.model, audio.recordings, "Transcribing long recordings")
     if not pairs:
         return {"error": "none could be read"}
     try:
@@ -253,21 +251,115 @@ def _compare_recordings(model: Model, runtime: Runtime, audio: CheckAudio) -> di
     return _figures(pairs, audio.recordings_from) | {"call": runtime.default_call(pairs[0].slots)}
 
 
-def compare(model: Model, runtime: Runtime, location: str, audio: CheckAudio) -> dict[str, Any]:
+def compare(runtime: Runtime, location: str, device: str, audio: CheckAudio) -> dict[str, Any]:
     """Has `clips`, `slots` and perhaps `recordings`; or why it was `skipped`; or the runtime's `error`."""
     if find_spec(runtime.module) is None:
         return {"skipped": f"{runtime.name} is not installed. Run: {runtime.install}"}
     try:
-        runtime.load(location)
+        runtime.load(location, device)
     except ImportError as error:
         return {"skipped": f"{runtime.title()} is too old or incomplete ({first_line(error)})."}
     except Exception as error:
         return {"error": first_line(error)}
-    pairs = _our_texts(model, audio.clips, "Transcribing" if len(audio.clips) > 1 else None)
+    pairs = _our_texts(runtime.model, audio.clips, "Transcribing" if len(audio.clips) > 1 else None)
     if not pairs:
         return {"error": "no clip could be read"}
     try:
-        outcome = {"clips": _compare_clips(model, runtime, pairs, audio.clips_from), "slots": pairs[0].slots}
+        outcome = {"clips": _compare_clips(runtime, pairs, audio.clips_from), "slots": pairs[0].slots}
     except (_RuntimeFailed, InputError) as error:
         return {"error": str(error)}
-    return outcome | ({"recordings": _compare_recordings(model, runtime, audio)} if audio.recordings else {})
+    return outcome | ({"recordings": _compare_recordings(runtime, audio)} if audio.recordings else {})
+
+
+# The report in words
+# Two runtimes cut and search a recording differently, so smaller gaps say nothing about the export.
+_WORSE_POINTS, _MUCH_DRIFT = 1.0, 20.0
+_NUM_SHOWN, _MAX_SHOWN_CHARS = 3, 200
+
+
+def _subject(figures: Mapping[str, Any], noun: str) -> str:
+    count, length = figures["count"], clock(figures["seconds"])
+    return {
+        "bundled": "the bundled clip",
+        "rows": f"{counted(count, noun)} ({length})",
+        "starts": f"the start of {counted(count, 'recording')} ({length})",
+        "joined": f"a recording joined from the clips ({length})",
+    }[figures["from"]]
+
+
+def _rates(figures: Mapping[str, Any], runtime: str) -> str:
+    if figures["our_wer"] is None:
+        return f"with no references, {figures['drift']:.2f}% of the words differ from nemo_like's"
+    return f"WER {figures['their_wer']:.2f}% in {runtime}, {figures['our_wer']:.2f}% in nemo_like"
+
+
+def _decline(figures: Mapping[str, Any]) -> str | None:
+    if figures["our_wer"] is None:
+        return "may be worse" if figures["from"] != "bundled" and figures["drift"] > _MUCH_DRIFT else None
+    return "is worse" if figures["their_wer"] > figures["our_wer"] + _WORSE_POINTS else None
+
+
+def findings(report: Mapping[str, Any]) -> Iterator[str]:
+    runtime = report["runtime"]
+    for ours, theirs in report["language_codes"].items():
+        yield f"In {runtime}, ask for {ours} as language={theirs!r}. That code's own language is left out."
+    if (clips := report.get("clips")) is None:
+        return
+    yield (
+        f"Compared with {report['runtime_title']} on {_subject(clips, 'clip')}: "
+        f"the same greedy text for {clips['same']} of {clips['count']}."
+    )
+    if clips["same_if_padded"]:
+        yield (
+            f"{clips['same_if_padded']} more had the same text once padded with silence, since {runtime} "
+            f"fills its window otherwise: `{report['padding']}`"
+        )
+    if clips["our_wer"] is not None:
+        yield f"On those clips: {_rates(clips, runtime)}."
+    if "count" in (recordings := report.get("recordings", {})):
+        subject = _subject(recordings, "long recording")
+        yield f"With the defaults of {runtime}, on {subject}: {_rates(recordings, runtime)}."
+
+
+def cautions(report: Mapping[str, Any]) -> Iterator[str]:
+    runtime, clips, recordings = report["runtime"], report.get("clips"), report.get("recordings", {})
+    if "error" in report:
+        yield f"the export is written, but it did not run in {report['runtime_title']} ({report['error']})."
+    if clips is not None and (differences := clips["differences"]):
+        yield f"{runtime} gave another text than ours for {counted(len(differences), 'clip')}."
+        for difference in differences[:_NUM_SHOWN]:
+            ours, theirs = (difference[side][:_MAX_SHOWN_CHARS] for side in ("ours", "theirs"))
+            yield f"{difference['where']}: we wrote {ours!r}, and {runtime} {theirs!r}."
+    if clips is not None and (decline := _decline(clips)):
+        remedy = " Pad short clips with silence, as shown." if clips["same_if_padded"] else ""
+        yield f"the model {decline} on clips in {runtime}: {_rates(clips, runtime)}.{remedy}"
+    if "error" in recordings:
+        yield f"long recordings could not be scored in {runtime} ({recordings['error']})."
+    elif recordings and (decline := _decline(recordings)):
+        remedy = (
+            " Training with recipe=adapt and data.replay keeps what that needs."
+            if report["is_tuned_whisper"]
+            else ""
+        )
+        yield (
+            f"the model {decline} on long recordings with the defaults of {runtime}: "
+            f"{_rates(recordings, runtime)}.{remedy}"
+        )
+
+
+def _indented(program: str) -> list[str]:
+    return textwrap.indent(program, "  ").split("\n")
+
+
+def describe(report: Mapping[str, Any]) -> Iterator[str]:
+    yield f"Wrote {report['path']}. Load it with:"
+    yield from _indented(report["example"])
+    if "clips" in report:
+        yield "That call was run for this check."
+    else:
+        yield f"Could not compare it with ours: {report.get('skipped', 'that call failed.')}"
+    yield from findings(report)
+    if "call" in (recordings := report.get("recordings", {})):
+        yield from _indented(recordings["call"])
+    elif not recordings and report.get("clips", {}).get("from") == "rows":
+        yield "No long recording was scored: the data has none, and too few clips to join into one."

@@ -1,7 +1,6 @@
 """The CTC model that some Canary archives bundle for word times. It is loaded when times are first asked."""
 
 import io
-import posixpath
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,15 +11,13 @@ from torch import Tensor
 
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.errors import InputError
-from nemo_like.formats import canary_names as names
-from nemo_like.formats import nemo_config
-from nemo_like.formats.attachments import open_attachment
+from nemo_like.formats import nemo
 from nemo_like.formats.weights import reading
 from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.nn.fastconformer import FastConformer
-from nemo_like.text import pieces
 from nemo_like.text.segments import is_spoken
+from nemo_like.text.sentencepiece import SPACE, parse_pieces, text_processor
 
 _CONFIG, _WEIGHTS = "timestamps_asr_model_config.yaml", "timestamps_asr_model_weights.ckpt"
 _HEAD = "decoder.decoder_layers.0"
@@ -42,7 +39,7 @@ class Aligner:
 
     def is_punctuation(self, token: int) -> bool:
         piece = self.processor.id_to_piece(token)
-        return piece != pieces.SPACE and not is_spoken(piece)
+        return piece != SPACE and not is_spoken(piece)
 
     def log_probs(self, samples: Tensor) -> Tensor:
         """(samples,) -> (frames, pieces + 1)."""
@@ -57,20 +54,18 @@ class Aligner:
 
 def _load(model: Model) -> Aligner:
     def read(name: str) -> bytes:
-        with open_attachment(model.attachments[name]) as (content, _):
+        with model.attachments[name].open() as (content, _):
             return content.read()
 
     with reading(model.attachments[_WEIGHTS].path):
-        config = nemo_config.parse_yaml(read(_CONFIG).decode())
-        stored = torch.load(io.BytesIO(read(_WEIGHTS)), map_location="cpu", weights_only=True)
-        head = (stored.pop(f"{_HEAD}.weight")[..., 0].float(), stored.pop(f"{_HEAD}.bias").float())
-        weights = {names.our_name(name): tensor for name, tensor in stored.items()}
-        weights[names.MEL_FILTERS] = weights[names.MEL_FILTERS][0]
+        config = nemo.parse_yaml(read(_CONFIG).decode())
+        weights = nemo.read_weights(io.BytesIO(read(_WEIGHTS)))
+        head = (weights.pop(f"{_HEAD}.weight")[..., 0].float(), weights.pop(f"{_HEAD}.bias").float())
         with torch.device("meta"):
-            encoder = FastConformer(**nemo_config.read_encoder(config, config["encoder"]["d_model"]))
+            encoder = FastConformer(**nemo.read_encoder(config, config["encoder"]["d_model"]))
         encoder.load_state_dict({n.removeprefix("encoder."): t for n, t in weights.items()}, assign=True)
-        tokenizer = read(posixpath.basename(config["tokenizer"]["model_path"].removeprefix("nemo:")))
-        return Aligner(encoder.float().eval(), head, pieces.text_processor(pieces.parse(tokenizer)))
+        tokenizer = read(nemo.member_name(config["tokenizer"]["model_path"]))
+        return Aligner(encoder.float().eval(), head, text_processor(parse_pieces(tokenizer)))
 
 
 _LOADED: WeakKeyDictionary[Model, Aligner | None] = WeakKeyDictionary()

@@ -8,25 +8,14 @@ from pathlib import Path
 
 from nemo_like.errors import InputError, first_line
 from nemo_like.files import read_json
-from nemo_like.formats import native, transformers_folder
-from nemo_like.formats.transformers_folder import CONFIG_FILE, GENERATION_FILE, files_in
+from nemo_like.formats import hf, native
+from nemo_like.formats.families import read_config
+from nemo_like.formats.hf import CONFIG_FILE, GENERATION_FILE, files_in, split_revision
 from nemo_like.logging import notice, warn
 
 _ADAPTER_CONFIG, _OUR_ADAPTER = "adapter_config.json", "nemo_like_adapter.json"
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w.+-]*(/\w[\w.+-]*)*)?", flags=re.ASCII)
 # A network that drops what is sent would otherwise keep us from the cache for minutes.
 _TIMEOUT_SECONDS = 10
-
-
-def is_hub_id(name: str) -> bool:
-    """With or without `@revision`, which is a branch, a tag or a commit."""
-    return _HUB_ID.fullmatch(name) is not None
-
-
-def split_revision(name: str) -> tuple[str, str | None]:
-    """A local path is left whole."""
-    repo_id, _, revision = name.partition("@")
-    return (repo_id, revision) if revision and is_hub_id(name) and not Path(name).exists() else (name, None)
 
 
 def _archive(available: Collection[str]) -> str | None:
@@ -57,21 +46,21 @@ def _needed_files(available: Collection[str], folder: Path) -> Iterator[str]:
         yield archive
         return
     # A repository may hold a merged model too, which needs no base.
-    if _ADAPTER_CONFIG in available and transformers_folder.weights_entry(available) is None:
+    if _ADAPTER_CONFIG in available and hf.weights_entry(available) is None:
         yield from _adapter_files(available, folder)
         return
     yield CONFIG_FILE
     if CONFIG_FILE not in available:
         return
     # Refuses another kind of model before its weights are downloaded.
-    transformers_folder.read_config(folder / CONFIG_FILE)
+    read_config(folder / CONFIG_FILE)
     yield GENERATION_FILE
-    yield from (name for name in transformers_folder.FEATURE_FILES if name in available)
-    yield from transformers_folder.tokenizer_files(available)
-    entry = transformers_folder.weights_entry(available)
+    yield from (name for name in hf.FEATURE_FILES if name in available)
+    yield from hf.tokenizer_files(available)
+    entry = hf.weights_entry(available)
     yield entry or native.WEIGHTS_FILE
     if entry is not None:
-        yield from transformers_folder.weight_files(folder / entry)
+        yield from hf.weight_files(folder / entry)
 
 
 def cache_folders(name: str) -> list[Path]:
@@ -136,7 +125,7 @@ def _best_offline(name: str) -> Path | None:
     for snapshot in named if split_revision(name)[1] else [*named, *snapshots(name)]:
         missing = _missing_files(snapshot)
         # Its tokenizer may have come with another commit, or come with an adapter.
-        tokenizer = transformers_folder.tokenizer_files(files_in(snapshot))
+        tokenizer = hf.tokenizer_files(files_in(snapshot))
         if missing - {GENERATION_FILE, *tokenizer} or (missing and not (snapshot / CONFIG_FILE).exists()):
             continue
         if snapshot not in named:

@@ -7,23 +7,15 @@ from pathlib import Path
 
 from nemo_like.errors import InputError
 from nemo_like.files import PathLike
-from nemo_like.formats import (
-    canary_import,
-    hub,
-    native,
-    nemo_import,
-    peft,
-    provenance,
-    transformers_folder,
-    whisper_import,
-)
+from nemo_like.formats import hf, hub, native, nemo, peft
+from nemo_like.formats.families import read_config
 from nemo_like.model import Model
 
 
 def _find(name: PathLike) -> Path:
     if (path := Path(name).expanduser()).exists():
         return path
-    if not hub.is_hub_id(os.fspath(name)) or path.suffix in (".ckpt", ".nemo"):
+    if not hf.is_hub_id(os.fspath(name)) or path.suffix in (".ckpt", ".nemo"):
         raise InputError(
             f"The model {name} does not exist. Give a folder, a .nemo or .ckpt file, "
             "or a Hub id such as openai/whisper-tiny."
@@ -39,18 +31,17 @@ def _read(
     if path.is_file() and path.suffix.lower() == ".ckpt":
         return native.load_checkpoint(path, lambda base: load_base(base, ()))
     if path.is_file() and path.suffix.lower() == ".nemo":
-        return nemo_import.load_archive(path)
+        return nemo.load_archive(path)
     for folder in (path, path / native.RUN_MODEL_FOLDER):
         if (folder / native.DESCRIPTION_FILE).is_file():
             return native.load_folder(folder)
     if len(archives := list(path.glob("*.nemo"))) == 1:
-        return nemo_import.load_archive(archives[0])
+        return nemo.load_archive(archives[0])
     # Before config.json, which transformers' Trainer may leave beside an adapter.
     if (path / peft.CONFIG_FILE).is_file():
-        return peft.load_folder(path, load_base(peft.base_of(path), transformers_folder.homes_of(path)))
-    if (path / transformers_folder.CONFIG_FILE).is_file():
-        config = transformers_folder.read_config(path / transformers_folder.CONFIG_FILE)
-        family = whisper_import if config["model_type"] == "whisper" else canary_import
+        return peft.load_folder(path, load_base(peft.base_of(path), hf.homes_of(path)))
+    if (path / hf.CONFIG_FILE).is_file():
+        family, config = read_config(path / hf.CONFIG_FILE)
         # A script that loads the weights and the processor apart can leave them in two commits' folders.
         commits = [] if Path(name).expanduser().exists() else hub.snapshots(os.fspath(name))
         return family.load_folder(path, config, [*spares, *commits])
@@ -101,15 +92,15 @@ def load_model(name: PathLike, adapter: PathLike | None = None) -> Model:
 def _parts(name: str) -> tuple[list[Path], list[Path]]:
     """The model's own files and folders, and those of them that may name a base model."""
     if not (path := Path(name).expanduser()).exists():
-        return (hub.cache_folders(name), hub.snapshots(name)) if hub.is_hub_id(name) else ([], [])
+        return (hub.cache_folders(name), hub.snapshots(name)) if hf.is_hub_id(name) else ([], [])
     files = [path.absolute()]
-    if (run := provenance.run_of(path.resolve())) is not None:
+    if (run := native.run_of(path.resolve())) is not None:
         files.append(run)
-    for home in transformers_folder.homes_of(path)[1:]:
-        names = [transformers_folder.GENERATION_FILE, *transformers_folder.FEATURE_FILES]
+    for home in hf.homes_of(path)[1:]:
+        names = [hf.GENERATION_FILE, *hf.FEATURE_FILES]
         names += [
             "tokenizer_config.json",
-            *transformers_folder.tokenizer_files(transformers_folder.files_in(home)),
+            *hf.tokenizer_files(hf.files_in(home)),
         ]
         files += [home / name for name in names if (home / name).is_file()]
     return files, [path]

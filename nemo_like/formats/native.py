@@ -1,5 +1,6 @@
 """Our own model folder, and the same content inside a training checkpoint."""
 
+import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -8,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_like import registry as parts
 from nemo_like.errors import InputError, require_choice
 from nemo_like.files import read_json, require_version, write_json
-from nemo_like.formats.attachments import copy_attachment
+from nemo_like.formats.families import ENCODERS, PROMPTS, TOKENIZERS
+from nemo_like.formats.hf import ADAPTER_FILE
 from nemo_like.formats.weights import build_network, read_tensors, reading, write_tensors
 from nemo_like.model import Adapter, Attachment, Model, SearchRules
 from nemo_like.nn.decoder import DecoderConfig
@@ -26,14 +27,23 @@ CHECKPOINT_KEY = "nemo_like"
 _CHECKPOINT_PREFIX = "network."
 
 
+def run_of(path: Path) -> Path | None:
+    """A run's models lie at most three levels below it, and an export kept among them is not one."""
+    is_ours = path.suffix == ".ckpt" or any(
+        (path / name).is_file() for name in (DESCRIPTION_FILE, ADAPTER_FILE)
+    )
+    folders = (path, *path.parents[:3]) if is_ours else (path,)
+    return next((folder for folder in folders if (folder / "run.json").is_file()), None)
+
+
 def describe(model: Model) -> dict[str, Any]:
     encoder, tokenizer = model.network.encoder, model.tokenizer
     return {
         "format_version": FORMAT_VERSION,
-        "encoder": {"name": parts.name_of(encoder, parts.ENCODERS), "settings": encoder.settings},
+        "encoder": {"name": ENCODERS.name_of(encoder), "settings": encoder.settings},
         "decoder": asdict(model.network.decoder.config),
-        "tokenizer": {"name": parts.name_of(tokenizer, parts.TOKENIZERS), "files": sorted(tokenizer.files())},
-        "prompt": {"name": parts.name_of(model.prompt, parts.PROMPTS), "settings": model.prompt.settings()},
+        "tokenizer": {"name": TOKENIZERS.name_of(tokenizer), "files": sorted(tokenizer.files())},
+        "prompt": {"name": PROMPTS.name_of(model.prompt), "settings": model.prompt.settings()},
         "window": model.window,
         "suppressed_tokens": model.suppressed_tokens,
         "suppressed_first_tokens": model.suppressed_first_tokens,
@@ -68,9 +78,9 @@ def build(
     attachments: dict[str, Attachment],
 ) -> Model:
     encoder, prompt = description["encoder"], description["prompt"]
-    encoder_type = parts.find(parts.ENCODERS, "encoder", encoder["name"])
-    prompt_type = parts.find(parts.PROMPTS, "prompt format", prompt["name"])
-    tokenizer = parts.find(parts.TOKENIZERS, "tokenizer", description["tokenizer"]["name"]).from_files(files)
+    encoder_type = ENCODERS.find(encoder["name"])
+    prompt_type = PROMPTS.find(prompt["name"])
+    tokenizer = TOKENIZERS.find(description["tokenizer"]["name"]).from_files(files)
     model = Model(
         build_network(encoder_type, encoder["settings"], DecoderConfig(**description["decoder"]), weights),
         tokenizer,
@@ -89,7 +99,8 @@ def write_folder(model: Model, folder: Path) -> None:
         (folder / name).write_bytes(content)
     description = describe(model)
     for file, name in description["attachments"].items():
-        copy_attachment(model.attachments[name], folder / file)
+        with model.attachments[name].open() as (source, _), (folder / file).open("wb") as copy:
+            shutil.copyfileobj(source, copy)
     write_json(folder / DESCRIPTION_FILE, description)
 
 

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from nemo_like.errors import InputError
 from nemo_like.files import read_json, require_version, write_json
-from nemo_like.formats import native, whisper_import, whisper_names
-from nemo_like.formats.hub import is_hub_id, split_revision
+from nemo_like.formats import native
+from nemo_like.formats.families import family_of
+from nemo_like.formats.hf import is_hub_id, split_revision
 from nemo_like.formats.weights import read_tensors, reading, write_tensors
 from nemo_like.model import Adapter, Model
 from nemo_like.nn.lora import DOWN, UP
-from nemo_like.nn.whisper_encoder import WhisperEncoder
 
 FORMAT_VERSION = 1
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
@@ -27,16 +27,12 @@ _NOT_IMPLEMENTED = ("use_dora", "lora_bias", "fan_in_fan_out", "layer_replicatio
 _REMEDY = "Merge it in PEFT with merge_and_unload(), and give the folder that you save that to."
 
 
-def _is_whisper(model: Model) -> bool:
-    return isinstance(model.network.encoder, WhisperEncoder)
-
-
 def write_folder(adapter: Adapter, model: Model, folder: Path) -> None:
     """`model` gives the tokenizer and the way to decode, which training can change."""
     tensors, layers = {}, set()
     for name, tensor in adapter.layers.items():
         layer, part = name.rsplit(".", 1)
-        layer = whisper_names.their_name(layer) if _is_whisper(model) else layer
+        layer = family_of(type(model.network.encoder)).to_peft_name(layer)
         layers.add(layer)
         tensors[f"{_PREFIX}{layer}.{_PARTS[part]}"] = tensor
     rank = min(next(iter(tensors.values())).shape)
@@ -118,7 +114,7 @@ def read_adapter(folder: Path, base: Model) -> tuple[Adapter, dict[str, Any] | N
     with reading(folder):
         _require_plain_lora(config)
         name = _base_in(config)
-        layers, scales = _read_layers(folder, config, whisper_names.our_name if _is_whisper(base) else str)
+        layers, scales = _read_layers(folder, config, family_of(type(base.network.encoder)).from_peft_name)
         if own is None:
             for layer, scale in scales.items():
                 layers[f"{layer}.{UP}"] *= scale
@@ -142,11 +138,10 @@ def load_folder(folder: Path, base: Model) -> Model:
         weights = adapter.weights_over(base)
         if description is None:
             description, files = native.describe(base), base.tokenizer.files()
+            saved = family_of(type(base.network.encoder)).saved_prompt_settings(base.prompt, folder)
+            description["prompt"]["settings"] |= saved
         else:
             files = {
                 name: (folder / Path(name).name).read_bytes() for name in description["tokenizer"]["files"]
             }
-        model = native.build(description, files, weights, base.attachments)
-        if not (folder / _OWN_FILE).exists():
-            whisper_import.obey_generation(model.prompt, folder, {})
-        return model
+        return native.build(description, files, weights, base.attachments)

@@ -18,9 +18,9 @@ from nemo_like.decoding.loops import Repeat, closing_repeat, longest_repeat
 from nemo_like.decoding.rescoring import Gaze, Rescored, read_back, rescore
 from nemo_like.inference.encode import Encoded, cross_cache, encode
 from nemo_like.model import Model
-from nemo_like.text.incremental import IncrementalDecoder
 from nemo_like.text.prompt import Slots
 from nemo_like.text.segments import cut_into_words, is_spoken
+from nemo_like.text.tokenizer import IncrementalDecoder
 from nemo_like.text.words import split_words
 
 # No one repeats words faster than this. The allowance covers a short clip's "1000000" or "hahaha".

@@ -15,7 +15,6 @@ from nemo_like.inference.encode import Encoded, cross_cache, encode
 from nemo_like.inference.hypothesis import Draft, num_copied_words, rescored
 from nemo_like.model import Model
 from nemo_like.text.segments import is_spoken
-from nemo_like.text.whisper import WhisperPrompt
 from nemo_like.text.words import split_words
 
 # The detector takes the odd note or clap for speech: up to a second, or this share of a long or short window.
@@ -49,9 +48,7 @@ def _opening_odds(model: Model, encoded: Encoded, language: str) -> tuple[float,
     prompt = model.prompt.encode({"source_lang": language, "target_lang": language})
     hidden = decoder(torch.tensor([prompt], device=model.device), cross_cache(model, [encoded]))[0]
     first, last = decoder.logits(hidden[[0, -1]]).float().softmax(dim=-1)
-    # By place, since tokenizers name it in two ways.
-    no_speech = model.tokenizer.token_id("<|notimestamps|>") - 1
-    return float(last[list(model.suppressed_tokens)].sum()), float(first[no_speech])
+    return float(last[list(model.suppressed_tokens)].sum()), float(first[model.prompt.no_speech_token])
 
 
 def _written(searcher: Searcher, draft: Draft) -> tuple[int, bool]:
@@ -96,7 +93,7 @@ def _detected_is_speechless(searcher: Searcher, draft: Draft, excerpt: np.ndarra
 
 def is_speechless(searcher: Searcher, draft: Draft) -> bool:
     """For a draft that is yet to be searched."""
-    if not searcher.options.vad or not isinstance(searcher.model.prompt, WhisperPrompt):
+    if not searcher.options.vad or searcher.model.prompt.no_speech_token is None:
         return False
     if (is_speech := _stray_speech(draft.window)) is None:
         return False

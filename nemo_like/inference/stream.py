@@ -34,10 +34,10 @@ from nemo_like.inference.results import (
 from nemo_like.inference.transcribe import Clip, Reading
 from nemo_like.logging import clock, warn
 from nemo_like.model import Model
-from nemo_like.text.incremental import IncrementalDecoder
 from nemo_like.text.merging import SEAM_WORDS
 from nemo_like.text.prompt import Slots
 from nemo_like.text.segments import Word
+from nemo_like.text.tokenizer import IncrementalDecoder
 
 _OUT_OF_MEMORY = "memory ran out, so its text ends here. Use a smaller model or --precision, or more memory."
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -18,10 +17,9 @@ from nemo_like.inference.hypothesis import Draft, rescored
 from nemo_like.inference.preparing import source_of
 from nemo_like.model import Model
 from nemo_like.text.alignment import matching_pairs
-from nemo_like.text.canary import SECONDS_PER_TIME_TOKEN, Canary2Prompt
-from nemo_like.text.incremental import IncrementalDecoder
 from nemo_like.text.normalizers import basic
 from nemo_like.text.segments import Word, cut_into_words, is_spoken
+from nemo_like.text.tokenizer import IncrementalDecoder
 
 
 def attention_boundaries(attention: np.ndarray) -> np.ndarray:
@@ -67,7 +65,6 @@ def ctc_spans(log_probs: np.ndarray, tokens: Sequence[int]) -> list[tuple[int, i
     return list(zip(starts, ends, strict=True))
 
 
-_TIMED_WORD = re.compile(r"<\|(\d+)\|>([^<]+)<\|(\d+)\|>")
 # Below this share of the words, a model is taken not to have learnt its time tokens.
 _MIN_TIMED_SHARE = 0.6
 _MIN_PAUSE_FRAMES = 5
@@ -193,14 +190,13 @@ def _aligner_spans(model: Model, draft: Draft, words: Sequence[Word]) -> dict[in
 def _time_token_spans(searcher: Searcher, draft: Draft, words: Sequence[Word]) -> dict[int, Span]:
     """Asking for time tokens can change the words, so it is a second search, which only lends its times."""
     model = searcher.model
-    if not isinstance(model.prompt, Canary2Prompt) or not model.prompt.tokenizer.has_token("<|0|>"):
+    if not model.prompt.has_word_times:
         return {}
     if not draft.slots["timestamp"]:
         [draft] = searcher.search([dataclasses.replace(draft, slots={**draft.slots, "timestamp": True})], 1)
-    timed = _TIMED_WORD.findall(model.prompt.tokenizer.decode(draft.tokens, keep_special=True))
-    timed = [(int(start), text, int(end)) for start, text, end in timed if text.strip()]
-    pairs = matching_pairs([basic(w.word).strip() for w in words], [basic(t).strip() for _, t, _ in timed])
-    return {i: (timed[j][0] * SECONDS_PER_TIME_TOKEN, timed[j][2] * SECONDS_PER_TIME_TOKEN) for i, j in pairs}
+    timed = model.prompt.word_times(draft.tokens)
+    pairs = matching_pairs([basic(w.word).strip() for w in words], [basic(t).strip() for _, _, t in timed])
+    return {i: timed[j][:2] for i, j in pairs}
 
 
 def timed_words(searcher: Searcher, draft: Draft, attended: Sequence[Word]) -> list[Word]:

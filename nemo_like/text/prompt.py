@@ -1,11 +1,16 @@
-"""What the rest of the library needs from a model family's tokenizer and prompt format."""
+"""A prompt format turns a row's fields, such as its languages and task, into the decoder's first tokens.
 
+This is the base class. Whisper's format is in whisper.py, and Canary's two are in canary.py.
+"""
+
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 from nemo_like.errors import InputError
 from nemo_like.text.languages import resolve_language
+from nemo_like.text.tokenizer import Tokenizer
 
 # A row's prompt fields. After `PromptFormat.resolve`, `source_lang` and `target_lang` are the model's
 # own codes, or None where they are not known yet.
@@ -13,6 +18,8 @@ Slots = Mapping[str, Any]
 
 # The slot of a row whose supervisions are each trained between two time tokens.
 TIMED_SLOT = "nemo_like_timed"
+# A time that is written in a transcript, as NeMo's manifests have them: `<|12|> yes <|15|>`.
+TIME_TOKEN = re.compile(r"(<\|\d+\|>)")
 
 _IS_TRANSLATION = dict.fromkeys(("asr", "transcribe", "transcription"), False) | dict.fromkeys(
     ("ast", "translate", "translation", "s2t_translation"), True
@@ -20,7 +27,7 @@ _IS_TRANSLATION = dict.fromkeys(("asr", "transcribe", "transcription"), False) |
 
 
 def asks_translation(task: object) -> bool | None:
-    """None if no task is given."""
+    """Whether `task`, in any of its spellings, is translation. None if no task is given."""
     if task is None:
         return None
     if (name := str(task).strip().strip("<|>").lower()) not in _IS_TRANSLATION:
@@ -28,39 +35,19 @@ def asks_translation(task: object) -> bool | None:
     return _IS_TRANSLATION[name]
 
 
-class Tokenizer(Protocol):
-    eos_id: int
-    pad_id: int
-
-    def encode(self, text: str, language: str | None = None) -> list[int]:
-        """Ids for `text` as it stands in a transcript. Text that looks like a special token stays text."""
-
-    def decode(self, ids: Sequence[int]) -> str:
-        """Text without special tokens."""
-
-    def bytes_of(self, token: int, *, keep_special: bool = False) -> bytes:
-        """The token's UTF-8, which may be part of a character. An id with no piece has none."""
-
-    def token_id(self, token: str) -> int:
-        """The id of a special token, such as `<|en|>`."""
-
-    def unknown_characters(self, text: str, language: str | None = None) -> list[str]:
-        """Those of `text` that would be encoded as the unknown token."""
-
-    def files(self) -> dict[str, bytes]:
-        """What a saved model needs to rebuild this tokenizer."""
-
-
 @dataclass(frozen=True)
 class LanguageProbe:
-    """The language is the one whose token best follows `prefix`."""
+    """How to detect a language: it is the one whose token is likeliest after `prefix`."""
 
     prefix: list[int]
     tokens: dict[str, int]
 
 
 class PromptFormat:
-    """Subclass it with `encode`, and list the tokens and the row fields that it uses."""
+    """Builds a model's prompts, and tells the rest of the library what the model can be asked.
+
+    To make your own, subclass it with `encode`, and list the tokens and the row fields that it uses.
+    """
 
     # A tokenizer that is built for a new model gets these, and a `<|code|>` for each language.
     special_tokens: ClassVar[tuple[str, ...]] = ()
@@ -68,7 +55,16 @@ class PromptFormat:
     slots: ClassVar[tuple[str, ...]] = ("task",)
     # The slot whose text the model reads as what came before the audio, if it has one.
     context_slot: ClassVar[str | None] = None
+    # Whether other runtimes decode long audio with it window after window, by time tokens and the text
+    # before. Replay then keeps those skills up.
+    decodes_sequentially: ClassVar[bool] = False
+    # Whether the model predicts its own prompt after the first token, to detect the language and silence.
+    predicts_prompt: ClassVar[bool] = False
+    # The token that it predicts there in place of a language when it hears no speech.
+    no_speech_token: int | None = None
     language_probe: LanguageProbe | None = None
+    # The languages that training gave the model, if the format keeps a record of them.
+    added_languages: tuple[str, ...] = ()
     # Prompt tokens that are trained as targets, such as that of a language which detection must learn.
     taught_tokens: tuple[int, ...] = ()
     # What the model was saved with, for slots that do not say. No task is to transcribe.
@@ -114,6 +110,7 @@ class PromptFormat:
             self.default_task = None
 
     def require_language(self, slots: Slots) -> None:
+        """Raises InputError unless the resolved `slots` name the spoken language."""
         if slots["source_lang"] is None:
             raise InputError(
                 "it has no language. Give the row a lang or source_lang field, or set --language "
@@ -126,6 +123,7 @@ class PromptFormat:
         raise NotImplementedError
 
     def encode_text(self, text: str, language: str | None, slots: Slots) -> list[int]:
+        """The tokens that the model should write after the prompt for `slots`."""
         return self.tokenizer.encode(text, language)
 
     def is_timed(self, slots: Slots) -> bool:
@@ -133,7 +131,17 @@ class PromptFormat:
         return bool(slots.get(TIMED_SLOT)) or self.resolve(slots).get("timestamp") is True
 
     def time_token(self, seconds: float) -> int:
+        """The id of the token that stands for a time in the window."""
         raise InputError("this model's prompt format has no time tokens. Use the plain pipeline.")
+
+    @property
+    def has_word_times(self) -> bool:
+        """Whether the slot `timestamp` makes the model write each word between two times."""
+        return False
+
+    def word_times(self, tokens: Sequence[int]) -> list[tuple[float, float, str]]:
+        """The start, end and text of each word that `tokens` give times for."""
+        return []
 
     def plain_text(self, text: str, slots: Slots) -> str:
         """A reference as it is scored: without any marks that `encode_text` turns into special tokens."""

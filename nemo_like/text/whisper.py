@@ -1,16 +1,18 @@
-"""Whisper's byte-level BPE. Special tokens are found by name, since their ids differ between layouts."""
+"""Whisper's tokenizer and prompt."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import tokenizers
 
 from nemo_like.errors import InputError
-from nemo_like.text.prompt import TIMED_SLOT, LanguageProbe, PromptFormat, Slots, Tokenizer
+from nemo_like.text.prompt import TIMED_SLOT, LanguageProbe, PromptFormat, Slots
+from nemo_like.text.tokenizer import ExtendedVocabulary, NewLanguage, Tokenizer
 from nemo_like.text.words import with_leading_space
 
 _FILE = "tokenizer.json"
+_SECONDS_PER_TIME_TOKEN = 0.02
 # Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -18,7 +20,9 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-class WhisperTokenizer:
+class WhisperTokenizer(Tokenizer):
+    """Whisper's byte-level BPE. Special tokens are found by name, since their ids differ between models."""
+
     def __init__(self, definition: str) -> None:
         """`definition` is the content of a tokenizer.json."""
         self.definition = definition
@@ -41,10 +45,6 @@ class WhisperTokenizer:
     def files(self) -> dict[str, bytes]:
         return {_FILE: self.definition.encode()}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Pickling the inner tokenizer for a worker would lose `encode_special_tokens`.
-        return type(self), (self.definition,)
-
     def token_id(self, token: str) -> int:
         if token not in self.special_ids:
             raise InputError(f"the tokenizer has no {token} token. Use the tokenizer of a Whisper model.")
@@ -53,9 +53,6 @@ class WhisperTokenizer:
     def encode(self, text: str, language: str | None = None) -> list[int]:
         # Whisper learnt transcripts that begin with a space. Without it, the first word has other ids.
         return self._bpe.encode(with_leading_space(" ".join(text.split())), add_special_tokens=False).ids
-
-    def unknown_characters(self, text: str, language: str | None = None) -> list[str]:
-        return []  # Its pieces are bytes.
 
     def bytes_of(self, token: int, *, keep_special: bool = False) -> bytes:
         if token in self._special and not keep_special:
@@ -66,13 +63,60 @@ class WhisperTokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._bpe.decode([int(token) for token in ids], skip_special_tokens=True).strip()
 
+    def merges(self) -> Iterator[tuple[int, int, int]]:
+        model = json.loads(self.definition)["model"]
+        for merge in model["merges"]:
+            left, right = merge.split(" ") if isinstance(merge, str) else merge
+            yield model["vocab"][left + right], model["vocab"][left], model["vocab"][right]
 
-_SECONDS_PER_TIME_TOKEN = 0.02
+    def add_language(
+        self,
+        language: NewLanguage,
+        prompt_settings: dict[str, Any],
+        *,
+        vocab_size: int,
+        sample: Sequence[str],
+        max_new_pieces: int,
+    ) -> ExtendedVocabulary:
+        """Bytes spell any language, so all that it needs is a token: a new one, or another language's."""
+        if (probe := WhisperPrompt(self, **prompt_settings).language_probe) is None:
+            raise InputError("An English-only Whisper has no language tokens. Start from a multilingual one.")
+        code, added = language.code, dict(prompt_settings["added"])
+        languages = [*(known for known in probe.tokens if known != language.replace), code]
+        added[code] = code if language.replace is None else added.pop(language.replace, language.replace)
+        settings = prompt_settings | {"languages": languages, "added": added}
+        if language.replace is not None:
+            return ExtendedVocabulary(self, settings)
+        if f"<|{code}|>" in self.special_ids:
+            raise InputError(
+                f"Another language has taken over the token of {code}. Start from a stock model."
+            )
+        # Beside the other languages: runtimes read every id after <|notimestamps|> as a time.
+        place = max(probe.tokens.values()) + 1
+        origins = [[token] for token in range(vocab_size)]
+        origins.insert(place, [probe.tokens[language.like]] if language.like else list(probe.tokens.values()))
+        return ExtendedVocabulary(
+            self._with_token(f"<|{code}|>", place), settings, origins, frozenset([place])
+        )
+
+    def _with_token(self, token: str, place: int) -> Self:
+        definition = json.loads(self.definition)
+        added = definition["added_tokens"]
+        neighbour = next(entry for entry in added if entry["id"] == place - 1)
+        for entry in added:
+            entry["id"] += entry["id"] >= place
+        added.insert(added.index(neighbour) + 1, neighbour | {"id": place, "content": token})
+        for entry in ((definition.get("post_processor") or {}).get("special_tokens") or {}).values():
+            entry["ids"] = [token_id + (token_id >= place) for token_id in entry["ids"]]
+        return type(self)(json.dumps(definition, ensure_ascii=False))
 
 
 class WhisperPrompt(PromptFormat):
+    """Whisper's prompt: any context, then the tokens for start, language, task and no timestamps."""
+
     special_tokens = ("<|startoftranscript|>", "<|translate|>", "<|transcribe|>", "<|notimestamps|>")
     context_slot = "nemo_like_context"
+    decodes_sequentially = predicts_prompt = True
 
     def __init__(
         self,
@@ -88,8 +132,11 @@ class WhisperPrompt(PromptFormat):
         """`added` maps each language added by training to the code in its token: its own, or another's."""
         super().__init__(tokenizer, languages=languages, max_seconds=max_seconds)
         self.multilingual, self.added = multilingual, dict(added or {})
+        self.added_languages = tuple(self.added)
         self._start = tokenizer.token_id("<|startoftranscript|>")
         self._no_timestamps = tokenizer.token_id("<|notimestamps|>")
+        # By place, since tokenizers name it in two ways.
+        self.no_speech_token = self._no_timestamps - 1
         if multilingual:
             tokens = {code: tokenizer.token_id(f"<|{self.added.get(code, code)}|>") for code in languages}
             self.language_probe = LanguageProbe([self._start], tokens)

@@ -16,29 +16,25 @@ import torch
 from lhotse.cut import Cut
 from torch import nn
 
-from nemo_like import registry as parts
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.audio.samples import mel_filters
 from nemo_like.data.cache import cached_folder
 from nemo_like.data.corpus import CorpusStats
 from nemo_like.data.cuts import composed, in_time_order, slots_of, text_of
 from nemo_like.data.index import RowIndex
 from nemo_like.errors import InputError, first_line
 from nemo_like.files import is_unicode, write_json
+from nemo_like.formats.families import ENCODERS, PROMPTS, family_of
 from nemo_like.formats.load import load_model
 from nemo_like.formats.weights import reading
 from nemo_like.logging import counted, is_first_process, notice, warn
 from nemo_like.model import VOCABULARY_TABLES, Model, SearchRules
 from nemo_like.nn.decoder import CANARY_STYLE, Decoder, DecoderConfig
-from nemo_like.nn.fastconformer import FastConformer
 from nemo_like.nn.network import EncoderDecoder
-from nemo_like.nn.whisper_encoder import WhisperEncoder
 from nemo_like.parallel import map_in_processes
-from nemo_like.text import pieces
-from nemo_like.text.canary import SPECIALS, TIME_TOKEN, UNIFIED, CanaryTokenizer
 from nemo_like.text.languages import language_code, resolve_language
-from nemo_like.text.prompt import asks_translation
-from nemo_like.text.whisper import WhisperPrompt, WhisperTokenizer
+from nemo_like.text.prompt import TIME_TOKEN, asks_translation
+from nemo_like.text.sentencepiece import SentencePieceTokenizer, learn_pieces, parse_pieces, text_processor
+from nemo_like.text.tokenizer import NewLanguage
 from nemo_like.training.config import ModelSettings
 
 _MAX_SAMPLE_LINES = 100_000
@@ -162,27 +158,31 @@ def warn_of_text_faults(facts: CorpusStats, *, is_new_model: bool, is_restyled: 
 _NUM_TIME_TOKENS = 900
 
 
-def _tokenizer(settings: ModelSettings, sample: list[str], specials: list[str]) -> CanaryTokenizer:
+def _tokenizer(settings: ModelSettings, sample: list[str], specials: list[str]) -> SentencePieceTokenizer:
     if settings.tokenizer is None:
         if not sample:
             raise InputError("data.train has no text to build a tokenizer from. Give its rows a text field.")
-        learnt = pieces.learn(sample, settings.vocab_size)
+        learnt = learn_pieces(sample, settings.vocab_size)
     elif (path := Path(settings.tokenizer).expanduser()).suffix == ".model":
         with reading(path):
-            learnt = pieces.parse(path.read_bytes())
-            pieces.text_processor(learnt)
-    elif isinstance(borrowed := load_model(settings.tokenizer).tokenizer, CanaryTokenizer):
+            learnt = parse_pieces(path.read_bytes())
+            text_processor(learnt)
+    elif isinstance(borrowed := load_model(settings.tokenizer).tokenizer, SentencePieceTokenizer):
         return borrowed
     else:
         raise InputError("model.tokenizer must be a SentencePiece .model file, or a Canary model.")
-    return CanaryTokenizer({UNIFIED: pieces.extended(learnt, specials, pieces.USER_DEFINED)})
+    return SentencePieceTokenizer.unified(learnt, specials)
 
 
 def build_network(settings: ModelSettings, num_pieces: int) -> EncoderDecoder:
     options = dict(settings.encoder or {})
-    encoder_type = parts.find(parts.ENCODERS, "encoder", options.pop("name", None))
-    if encoder_type is WhisperEncoder:
-        raise InputError("Whisper's encoder is only fine-tuned. Set model.pretrained, or use fastconformer.")
+    encoder_type = ENCODERS.find(options.pop("name", None))
+    family = family_of(encoder_type)
+    if not family.trains_from_scratch and encoder_type in family.encoders.values():
+        raise InputError(
+            f"{type(family).__name__}'s encoder is only fine-tuned. "
+            "Set model.pretrained, or use fastconformer."
+        )
     try:
         config = DecoderConfig(
             vocab_size=num_pieces + -num_pieces % 8, **CANARY_STYLE | (settings.decoder or {})
@@ -193,10 +193,7 @@ def build_network(settings: ModelSettings, num_pieces: int) -> EncoderDecoder:
             f"model.encoder or model.decoder is not valid ({first_line(error)}). Mend it."
         ) from error
     decoder.initialize()
-    if isinstance(encoder, FastConformer):
-        encoder.subsampling.initialize()
-        encoder.features.mel_filters = mel_filters(encoder.config.num_mels, encoder.config.fft_size)
-        encoder.features.window = torch.hann_window(encoder.config.window_size, periodic=False)
+    family.initialize(encoder)
     return EncoderDecoder(encoder, decoder).eval()
 
 
@@ -209,7 +206,7 @@ def new_model(settings: ModelSettings, rows: RowIndex, language: str | None, see
         raise InputError(
             f'No usable row of data.train has a language. Set data.language, or add "lang".{cause}'
         )
-    prompt_type = parts.find(parts.PROMPTS, "prompt format", settings.prompt)
+    prompt_type = PROMPTS.find(settings.prompt)
     specials = [
         "<pad>",
         "<|endoftext|>",
@@ -230,20 +227,7 @@ def new_model(settings: ModelSettings, rows: RowIndex, language: str | None, see
     )
 
 
-# A piece that is met only a few times cannot be learnt, so a small corpus gets a small vocabulary.
-_CHARACTERS_PER_PIECE = 100
-
-
-@dataclass(frozen=True)
-class _Request:
-    code: str
-    # A language whose token the new one starts from.
-    like: str | None = None
-    # A language whose token the new one takes over.
-    replace: str | None = None
-
-
-def _parse(entry: Any, known: Sequence[str]) -> _Request:
+def _parse(entry: Any, known: Sequence[str]) -> NewLanguage:
     fields = dict(entry) if isinstance(entry, Mapping) else {"code": entry}
     code = str(fields.pop("code", "")).lower()
     if not re.fullmatch(r"(?!pnc|itn)[a-z]{2,3}", code) or fields.keys() - {"like", "replace"}:
@@ -251,7 +235,7 @@ def _parse(entry: Any, known: Sequence[str]) -> _Request:
             f"model.add_languages cannot hold {entry}. Give a code of two or three letters, "
             "or {code: tw, like: yo}, or {code: tw, replace: yo}."
         )
-    return _Request(code, **{key: resolve_language(value, known, key) for key, value in fields.items()})
+    return NewLanguage(code, **{key: resolve_language(value, known, key) for key, value in fields.items()})
 
 
 def only_code(entries: Sequence[Any]) -> str | None:
@@ -261,7 +245,7 @@ def only_code(entries: Sequence[Any]) -> str | None:
     return language_code(entries[0].get("code") if isinstance(entries[0], Mapping) else entries[0])
 
 
-def _regrow(model: Model, origins: list[list[int]], new_rows: set[int]) -> None:
+def _regrow(model: Model, origins: list[list[int]], new_rows: frozenset[int]) -> None:
     """Makes row i of each vocabulary table the mean of the old rows `origins[i]`."""
     decoder = model.network.decoder
     kept = model.kept_rows or range(decoder.config.vocab_size)
@@ -274,99 +258,9 @@ def _regrow(model: Model, origins: list[list[int]], new_rows: set[int]) -> None:
                     new[index] = old.detach()[rows].mean(dim=0)
             setattr(decoder, name, nn.Parameter(new))
     decoder.config = dataclasses.replace(decoder.config, vocab_size=len(origins))
-
-
-def _rebuild_prompt(model: Model, **changes: Any) -> None:
-    model.prompt = type(model.prompt)(model.tokenizer, **(model.prompt.settings() | changes))
-
-
-def _with_token(tokenizer: WhisperTokenizer, token: str, place: int) -> WhisperTokenizer:
-    definition = json.loads(tokenizer.definition)
-    added = definition["added_tokens"]
-    neighbour = next(entry for entry in added if entry["id"] == place - 1)
-    for entry in added:
-        entry["id"] += entry["id"] >= place
-    added.insert(added.index(neighbour) + 1, neighbour | {"id": place, "content": token})
-    for entry in ((definition.get("post_processor") or {}).get("special_tokens") or {}).values():
-        entry["ids"] = [token_id + (token_id >= place) for token_id in entry["ids"]]
-    return WhisperTokenizer(json.dumps(definition, ensure_ascii=False))
-
-
-def _add_to_whisper(model: Model, prompt: WhisperPrompt, request: _Request) -> None:
-    if prompt.language_probe is None:
-        raise InputError("An English-only Whisper has no language tokens. Start from a multilingual one.")
-    assert isinstance(model.tokenizer, WhisperTokenizer)
-    tokens, added = prompt.language_probe.tokens, dict(prompt.added)
-    if request.replace is not None:
-        added[request.code] = added.pop(request.replace, request.replace)
-    elif f"<|{request.code}|>" in model.tokenizer.special_ids:
-        raise InputError(
-            f"Another language has taken over the token of {request.code}. Start from a stock model."
-        )
-    else:
-        added[request.code] = request.code
-        # Beside the other languages: runtimes read every id after <|notimestamps|> as a time.
-        place = max(tokens.values()) + 1
-        origins = [[row] for row in range(model.network.decoder.config.vocab_size)]
-        origins.insert(place, [tokens[request.like]] if request.like else list(tokens.values()))
-        _regrow(model, origins, {place})
-        model.tokenizer = _with_token(model.tokenizer, f"<|{request.code}|>", place)
-        for ids in (model.suppressed_tokens, model.suppressed_first_tokens):
-            ids[:] = [token + (token >= place) for token in ids]
-    languages = [*(code for code in prompt.languages if code != request.replace), request.code]
-    _rebuild_prompt(model, languages=languages, added=added)
-
-
-def _spelling(tokenizer: CanaryTokenizer, piece: str, languages: Sequence[str]) -> list[int]:
-    """The old tokens that write `piece`, in the language that knows most of it and needs the fewest."""
-    text, starts_word = piece.replace(pieces.SPACE, " "), piece.startswith(pieces.SPACE)
-    language = min(
-        languages,
-        key=lambda code: (len(tokenizer.unknown_characters(text, code)), len(tokenizer.encode(text, code))),
-    )
-    return tokenizer.encode(text, language, leading_space=starts_word) or tokenizer.encode("a", language)[:1]
-
-
-def _add_to_canary(
-    model: Model, old: CanaryTokenizer, request: _Request, sample: list[str], size: int
-) -> None:
-    if request.replace is not None:
-        raise InputError(
-            "Only Whisper can take over a language's token. Remove replace from model.add_languages."
-        )
-    if not sample:
-        raise InputError(
-            f"data.train has no text in {request.code} to learn a vocabulary from. "
-            f'Give its rows "lang": "{request.code}", or set data.language.'
-        )
-    learnt = pieces.learn(sample, min(size, sum(map(len, sample)) // _CHARACTERS_PER_PIECE))
-    token, home = f"<|{request.code}|>", UNIFIED if old.is_unified else SPECIALS
-    grown = old.parts | {home: pieces.extended(old.parts[home], [token], pieces.USER_DEFINED)}
-    if old.is_unified:
-        words = (piece.piece for piece in learnt.pieces if piece.type == pieces.NORMAL)
-        grown[UNIFIED] = pieces.extended(grown[UNIFIED], words, pieces.NORMAL)
-    else:
-        grown[request.code] = learnt
-    new = CanaryTokenizer(grown)
-
-    related = [request.like] if request.like else list(model.prompt.languages)
-    origins: list[list[int]] = []
-    old_rows: set[int] = set()
-    for name, part in new.parts.items():
-        num_old = len(old.parts[name].pieces) if name in old.parts else 0
-        old_rows.update(range(len(origins), len(origins) + num_old))
-        origins += [[old.offsets[name] + index] for index in range(num_old)]
-        for piece in part.pieces[num_old:]:
-            if piece.piece == token:
-                origins.append([old.token_id(f"<|{code}|>") for code in related])
-            else:
-                origins.append(_spelling(old, piece.piece, related[:1] if old.is_unified else related))
-    # The rows that round the vocabulary up start as the unknown token, which is never a target.
-    origins += [[0]] * (-len(origins) % 8)
-    _regrow(model, origins, set(range(len(origins))) - old_rows)
-    model.tokenizer = new
-    languages = list(dict.fromkeys([*model.prompt.languages, request.code]))
-    _rebuild_prompt(model, languages=languages)
+    moved = {old[0]: row for row, old in enumerate(origins) if row not in new_rows}
+    for ids in (model.suppressed_tokens, model.suppressed_first_tokens):
+        ids[:] = [moved[token] for token in ids if token in moved]
 
 
 def add_languages(
@@ -374,17 +268,22 @@ def add_languages(
 ) -> None:
     """`sample_of` gives training text in a language, from which Canary learns up to `vocab_size` pieces."""
     for entry in entries:
-        request, tokenizer = _parse(entry, model.prompt.languages), model.tokenizer
-        # A unified vocabulary has tokens for many languages that it has no pieces for.
-        is_unified = isinstance(tokenizer, CanaryTokenizer) and tokenizer.is_unified
-        if request.code in model.prompt.languages and not is_unified:
-            notice(f"The model already has {request.code}.")
+        language = _parse(entry, model.prompt.languages)
+        if language.code in model.prompt.languages and model.tokenizer.covers_its_languages:
+            notice(f"The model already has {language.code}.")
             continue
-        model.new_languages += (request.code,)
-        if isinstance(tokenizer, CanaryTokenizer):
-            _add_to_canary(model, tokenizer, request, sample_of(request.code), vocab_size)
-        else:
-            assert isinstance(model.prompt, WhisperPrompt)
-            _add_to_whisper(model, model.prompt, request)
-            if not sample_of(request.code):
-                warn(f'no row of data.train is in {request.code}, so it is not learnt. Set "lang" fields.')
+        sample = sample_of(language.code)
+        extended = model.tokenizer.add_language(
+            language,
+            model.prompt.settings(),
+            vocab_size=model.network.decoder.config.vocab_size,
+            sample=sample,
+            max_new_pieces=vocab_size,
+        )
+        if extended.origins is not None:
+            _regrow(model, extended.origins, extended.new_tokens)
+        model.tokenizer = extended.tokenizer
+        model.prompt = type(model.prompt)(extended.tokenizer, **extended.prompt_settings)
+        model.new_languages += (language.code,)
+        if not sample:
+            warn(f'no row of data.train is in {language.code}, so it is not learnt. Set "lang" fields.')

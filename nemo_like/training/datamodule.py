@@ -27,7 +27,7 @@ from nemo_like.logging import notice
 from nemo_like.model import Model
 from nemo_like.parallel import chunked
 from nemo_like.text.languages import resolve_language
-from nemo_like.text.splitting import TokenSplitter
+from nemo_like.text.tokenizer import BpeDropout
 from nemo_like.training import defaults, ranks
 from nemo_like.training.distill.dataset import DistillationDataset
 from nemo_like.training.distill.labels import LabelStore, PseudoLabels
@@ -102,9 +102,7 @@ class SpeechDataModule(LightningDataModule):
         self._model, self.profile, self.token_splitting = model, profile, token_splitting
         self._num_workers, self._pin_memory, self._prefetch_factor = num_workers, pin_memory, prefetch_factor
         suppressed = {*model.suppressed_tokens, *model.suppressed_first_tokens}
-        self._splitter = (
-            TokenSplitter(model.tokenizer, token_splitting, suppressed) if token_splitting else None
-        )
+        self._splitter = BpeDropout(model.tokenizer, token_splitting, suppressed) if token_splitting else None
         # Read now, so that workers need not, and a wrong folder shows at once.
         self.noise_cuts = self.augmentation.noise_cuts
 

@@ -22,7 +22,7 @@ from nemo_like.errors import InputError, first_line, require_choice
 from nemo_like.files import read_text
 from nemo_like.logging import counted
 from nemo_like.model import Model
-from nemo_like.text.prompt import Tokenizer
+from nemo_like.text.tokenizer import Tokenizer
 from nemo_like.viewer.markup import action, join, note, problem, tag
 from nemo_like.viewer.media import Media
 from nemo_like.viewer.pictures import spectrogram

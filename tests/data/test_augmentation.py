@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from nemo_like import InputError
 from nemo_like.data.augment import Augmentation
-from nemo_like.text.splitting import TokenSplitter
+from nemo_like.text.tokenizer import BpeDropout
 from tests.helpers import RATE, plain_data, sound, write_wav
 
 WHITE = np.random.default_rng(0).standard_normal(RATE).astype(np.float32) / 10
@@ -77,7 +77,7 @@ def test_bad_settings_are_named(model, manifest, tmp_path):
 def test_split_tokens_spell_the_same_text_and_avoid_the_suppressed(request, family):
     model = request.getfixturevalue(family)
     suppressed = {*model.suppressed_tokens, *model.suppressed_first_tokens}
-    splitter = TokenSplitter(model.tokenizer, 0.5, suppressed)
+    splitter = BpeDropout(model.tokenizer, 0.5, suppressed)
     tokens = model.tokenizer.encode("Ja, wir können. Go on, then. Eine Hälfte?", "en")
     spellings = [splitter.split(tokens, np.random.default_rng(seed)) for seed in range(20)]
     assert {model.tokenizer.decode(ids) for ids in spellings} == {model.tokenizer.decode(tokens)}

@@ -9,11 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nemo_like
-from nemo_like.export import report as export_report
-from nemo_like.export import verify as check_audio
+from nemo_like.export import verify
 from nemo_like.export.runtime import Runtime
 from nemo_like.export.verify import is_same_text
-from nemo_like.formats import whisper_export
+from nemo_like.formats import whisper_hf
 from nemo_like.training.build_model import add_languages
 from tests.formats.test_ctranslate2 import random_whisper
 from tests.helpers import DEMO, make_rows, read_jsonl, sound, write_rows, write_wav
@@ -33,7 +32,7 @@ def report_of(model, out, **settings):
 
 def test_the_printed_call_brings_the_models_own_suppressed_tokens(cli, tmp_path):
     model = nemo_like.load("openai/whisper-tiny", device="cpu")
-    stock = model.transcribe(check_audio.BUNDLED_CLIP, language="en", precision="fp32").text
+    stock = model.transcribe(verify.BUNDLED_CLIP, language="en", precision="fp32").text
     model.suppressed_tokens += model.tokenizer.encode("nurse")
     add_languages(model, ["tw"], lambda code: ["text"], 0)
     model.save(tmp_path / "saved")
@@ -43,7 +42,7 @@ def test_the_printed_call_brings_the_models_own_suppressed_tokens(cli, tmp_path)
     )
     assert code == 0 and "warning" not in messages and "ask for tw as language='su'" in printed
     assert re.search(r"faster-whisper [\d.]+ on the bundled clip: the same greedy text", printed)
-    text = run_printed_call(printed, check_audio.BUNDLED_CLIP)
+    text = run_printed_call(printed, verify.BUNDLED_CLIP)
     assert "nurse" in stock and "nurse" not in text and "before lunch" in text
     assert "ask for tw as language='su'" in (out / "README.md").read_text()
 
@@ -78,16 +77,16 @@ def test_a_wrong_weight_is_found(tmp_path, monkeypatch, caplog):
         name = "model.decoder.layers.0.fc1.weight"
         write(path, tensors | {name: torch.flip(tensors[name], [0])})
 
-    write = whisper_export.write_tensors
-    monkeypatch.setattr(whisper_export, "write_tensors", write_wrongly)
+    write = whisper_hf.write_tensors
+    monkeypatch.setattr(whisper_hf, "write_tensors", write_wrongly)
     model = random_whisper(tmp_path / "in", max_target_positions=48)
     assert report_of(model, tmp_path / "out", to="transformers")["clips"]["same"] == 0
     assert "transformers gave another text than ours for 1 clip" in caplog.text
 
 
 def test_clips_are_joined_to_score_the_runtimes_own_defaults(whisper_tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(check_audio, "MAX_CLIPS", 1)
-    monkeypatch.setattr(check_audio, "_JOINED_SECONDS", 30)
+    monkeypatch.setattr(verify, "MAX_CLIPS", 1)
+    monkeypatch.setattr(verify, "_JOINED_SECONDS", 30)
     rows = [
         row | {"audio_filepath": str(DEMO / row["audio_filepath"])} for row in read_jsonl(DEMO / "test.jsonl")
     ]
@@ -111,7 +110,7 @@ def test_clips_are_joined_to_score_the_runtimes_own_defaults(whisper_tiny, tmp_p
 )
 def test_worse_long_recordings_get_a_warning_with_the_figures(figures, warning):
     report = {"runtime": "NeMo", "is_tuned_whisper": False, "recordings": {"from": "rows", **figures}}
-    cautions = list(export_report.cautions(report))
+    cautions = list(verify.cautions(report))
     assert [warning in caution for caution in cautions] == [True] if warning else not cautions
 
 

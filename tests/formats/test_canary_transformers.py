@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import nemo_like
 from nemo_like.data.dataset import collate
-from nemo_like.formats import pieces_json
+from nemo_like.formats.canary_hf import tokenizer_from_json, tokenizer_to_json
 from tests.helpers import RATE, assert_close, read_jsonl, sound
 
 ENCODER = {
@@ -76,7 +76,7 @@ def test_random_models_agree(canary, tmp_path, kind, variant):
     extractor = extractor_type(feature_size=encoder["num_mel_bins"])
     theirs.save_pretrained(tmp_path / "in")
     extractor.save_pretrained(tmp_path / "in")
-    pieces_json.write(canary.tokenizer).save(str(tmp_path / "in/tokenizer.json"))
+    tokenizer_to_json(canary.tokenizer).save(str(tmp_path / "in/tokenizer.json"))
     ours = nemo_like.load(tmp_path / "in")
     assert_same_logits(ours, theirs, extractor)
     ours.save(tmp_path / "saved")
@@ -125,8 +125,8 @@ def test_nemos_models_run_in_transformers(test_data, tmp_path, name):
 @pytest.fixture(scope="module")
 def three_tokenizers(canary_run):
     original = nemo_like.load(canary_run[0]).tokenizer
-    converted = pieces_json.write(original)
-    return original, converted, pieces_json.read(json.loads(converted.to_str()))
+    converted = tokenizer_to_json(original)
+    return original, converted, tokenizer_from_json(json.loads(converted.to_str()))
 
 
 @given(

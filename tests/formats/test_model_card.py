@@ -7,7 +7,7 @@ import yaml
 from huggingface_hub import ModelCard, constants
 
 import nemo_like
-from nemo_like.formats.provenance import trace
+from nemo_like.export.model_card import provenance_of
 from tests.helpers import ROOT
 
 STORED_RUN = ROOT / "tests/stored/3/plain_run"
@@ -64,7 +64,7 @@ def test_the_base_is_followed_through_earlier_runs_to_its_cached_card(tmp_path, 
 
 def test_an_adapter_has_the_base_that_it_names(tmp_path):
     (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "openai/whisper-tiny"}')
-    found = trace(tmp_path)
+    found = provenance_of(tmp_path)
     assert (found.base, found.licence, found.is_trained) == (
         "openai/whisper-tiny",
         {"license": "apache-2.0"},

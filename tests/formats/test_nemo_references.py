@@ -12,7 +12,7 @@ import nemo_like
 from nemo_like.data.dataset import collate
 from nemo_like.data.sources import read_rows
 from nemo_like.decoding.search import search
-from nemo_like.formats.canary_names import nemo_name
+from nemo_like.formats.canary_hf import nemo_name
 from tests.helpers import assert_close, same_weights
 
 

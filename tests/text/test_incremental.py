@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 import nemo_like
 from nemo_like import InputError
-from nemo_like.text import pieces
-from nemo_like.text.canary import UNIFIED, CanaryTokenizer
+from nemo_like.text.sentencepiece import BYTE, SentencePieceTokenizer, learn_pieces
 
 WORDS = [
     "今日は",
@@ -36,10 +35,11 @@ TEXTS = st.lists(st.sampled_from(WORDS) | st.characters(min_codepoint=0x900, max
 def tokenizer(request, whisper_tiny):
     if request.param == "byte-level":
         return whisper_tiny.tokenizer
-    model = pieces.learn(["今日は 天気 नमस्ते ok"] * 3, 30)
-    model = pieces.extended(model, [f"<0x{byte:02X}>" for byte in range(256)], pieces.BYTE)
+    model = learn_pieces(["今日は 天気 नमस्ते ok"] * 3, 30)
+    for byte in range(256):
+        model.pieces.add(piece=f"<0x{byte:02X}>", type=BYTE)
     model.trainer_spec.byte_fallback = True
-    return CanaryTokenizer({UNIFIED: pieces.extended(model, ["<pad>", "<|endoftext|>"], pieces.USER_DEFINED)})
+    return SentencePieceTokenizer.unified(model, ["<pad>", "<|endoftext|>"])
 
 
 @given(TEXTS)

@@ -15,8 +15,8 @@ from nemo_like import InputError
 from nemo_like.data.cuts import slots_of, with_fields
 from nemo_like.data.dataset import collate, tokenize
 from nemo_like.data.sources import read_rows
-from nemo_like.text import pieces
 from nemo_like.text.canary import CanaryPrompt
+from nemo_like.text.sentencepiece import learn_pieces, text_processor
 from nemo_like.training.build_model import balanced_sample, build_network
 from tests.helpers import (
     PLAIN_TRAINING,
@@ -115,7 +115,7 @@ def test_unknown_characters_and_contradicted_switches_are_shown_before_training(
 
 
 def test_a_given_tokenizer_is_used(train, canary, canary_run, tmp_path):
-    (tmp_path / "own.model").write_bytes(pieces.learn(["yes no go on 1/2 zebra"], 30).SerializeToString())
+    (tmp_path / "own.model").write_bytes(learn_pieces(["yes no go on 1/2 zebra"], 30).SerializeToString())
     rows = make_rows(tmp_path, 4)
     train(rows, SMALL_CANARY, f"model.tokenizer={tmp_path / 'own.model'}", "model.prompt=canary")
     assert nemo_like.load(tmp_path / "run").tokenizer.unknown_characters("zebra q") == ["q"]
@@ -183,8 +183,8 @@ def test_an_encoder_and_a_prompt_format_from_outside_the_package(tmp_path):
 
 def test_a_new_tokenizer_writes_text_as_it_is():
     text = "你好，世界？ 5 m² <unk> …"
-    learnt = pieces.learn(balanced_sample({"zh": [0]}, {"zh": set(text)}, lambda *_: text), 40)
-    processor = pieces.text_processor(learnt)
+    learnt = learn_pieces(balanced_sample({"zh": [0]}, {"zh": set(text)}, lambda *_: text), 40)
+    processor = text_processor(learnt)
     assert processor.decode(processor.encode(text)) == text
 
 

@@ -1,13 +1,11 @@
 """The kinds of source, the user's own included, and which of them a path is."""
 
 import copyreg
-import os
 from collections.abc import Callable
 from pathlib import Path
 
 from lhotse import CutSet
 
-from nemo_like import registry as parts
 from nemo_like.audio.codecs import find_codec
 from nemo_like.data.sources.base import Source
 from nemo_like.data.sources.common_voice import CommonVoice
@@ -25,9 +23,11 @@ from nemo_like.data.sources.spec import Data, parse_source
 from nemo_like.data.sources.splits import require_split
 from nemo_like.data.sources.tables import Table
 from nemo_like.data.sources.tarred import Tarred
+from nemo_like.registry import Class, Registry, import_plugins
 
 # In the order in which they are tried.
-SOURCES: dict[str, type[Source]] = {
+SOURCES = Registry("kind of source", Source)
+SOURCES |= {
     "hub": Hub,
     "nemo_config": NemoConfig,
     "shar": Shar,
@@ -45,14 +45,14 @@ _BUILT_IN = frozenset(SOURCES)
 
 
 def _unfilled(name: str) -> Source:
-    return object.__new__(parts.find(SOURCES, "kind of source", name))
+    return object.__new__(SOURCES.find(name))
 
 
-def register_source(name: str) -> Callable[[parts.Part], parts.Part]:
+def register_source(name: str) -> Callable[[Class], Class]:
     """A class decorator. The class is asked about a path before ours are, and `kind` can be `name`."""
 
-    def add(part: parts.Part) -> parts.Part:
-        parts.register(SOURCES, Source, name)(part)
+    def add(part: Class) -> Class:
+        SOURCES.register(name)(part)
         # By name, since a worker cannot import a class from a plugin's file.
         copyreg.pickle(part, lambda source: (_unfilled, (name,), source.__getstate__()))
         return part
@@ -61,7 +61,7 @@ def register_source(name: str) -> Callable[[parts.Part], parts.Part]:
 
 
 def _detect(path: Path) -> type[Source]:
-    parts.import_plugins(os.environ.get("NEMO_LIKE_PLUGINS", ""))
+    import_plugins()
     names = sorted(SOURCES, key=lambda name: name in _BUILT_IN)
     return next(SOURCES[name] for name in names if SOURCES[name].detects(path))
 
@@ -76,7 +76,7 @@ def open_source(
     if isinstance(spec.path, CutSet):
         kind: type[Source] = Cuts
     elif spec.kind is not None:
-        kind = parts.find(SOURCES, "kind of source", spec.kind)
+        kind = SOURCES.find(spec.kind)
     elif spec.tars is not None:
         kind = Tarred
     elif spec.separator is not None and Path(spec.path).expanduser().is_file():

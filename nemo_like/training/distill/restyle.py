@@ -37,8 +37,9 @@ from nemo_like.logging import Progress
 from nemo_like.model import Model
 from nemo_like.nn.sampled_window import cheapest_like
 from nemo_like.parallel import chunked
-from nemo_like.text.prompt import TIMED_SLOT, Slots, Tokenizer
+from nemo_like.text.prompt import TIMED_SLOT, Slots
 from nemo_like.text.style import bare_words, casings, has_case, is_bare, is_bare_corpus
+from nemo_like.text.tokenizer import Tokenizer
 from nemo_like.training.distill.labels import LabelStore
 
 STYLES = ("auto", "as_written", "model")

@@ -31,9 +31,7 @@ from nemo_like.nn.cache import CrossCache
 from nemo_like.nn.distillation import SoftTargets, soften, summed_divergence
 from nemo_like.nn.sampled_window import SAMPLED, cheapest_like
 from nemo_like.parallel import chunked
-from nemo_like.text.canary import Canary2Prompt
 from nemo_like.text.prompt import TIMED_SLOT, PromptFormat, Slots
-from nemo_like.text.whisper import WhisperPrompt
 from nemo_like.training.distill.labels import Example, LabelStore, PseudoLabels, target_mask, write_lessons
 from nemo_like.training.distill.speech import Span, UnlabelledSpeech
 
@@ -108,7 +106,7 @@ def whole_clip_requests(
 def _switches(model: Model) -> Iterator[Slots]:
     if "pnc" in model.prompt.slots:
         yield {"pnc": False}
-    if isinstance(model.prompt, Canary2Prompt) and model.prompt.tokenizer.has_token("<|0|>"):
+    if model.prompt.has_word_times:
         yield {"timestamp": True}
 
 
@@ -120,10 +118,9 @@ def replay_requests(
     def happens(share: float) -> bool:
         return bool(generator.random() < share)
 
-    is_whisper = isinstance(model.prompt, WhisperPrompt)
     for place, clip in enumerate(clips):
         how: dict[str, Any] = {"translation": generator.random() if happens(_TRANSLATED_SHARE) else None}
-        if is_whisper:
+        if model.prompt.decodes_sequentially:
             shares = {
                 "is_blank_padded": _BLANK_SHARE,
                 "is_timed": _TIMED_SHARE,
@@ -135,10 +132,10 @@ def replay_requests(
         yield _question([clip], **how)
         if place % _CLIPS_PER_LONG_WINDOW == 1:
             # Other runtimes cut a window anywhere and ask for times. Ours end at pauses, and have none.
-            is_timed = is_whisper and happens(_TIMED_WINDOW_SHARE)
+            is_timed = model.prompt.decodes_sequentially and happens(_TIMED_WINDOW_SHARE)
             if len(long := _joined(clips[place:], _room(model), cuts_last=is_timed)) > 1:
                 yield _question(long, is_timed=is_timed, has_context=is_timed and happens(0.75))
-        if not is_whisper:
+        if not model.prompt.decodes_sequentially:
             continue
         if place % _CLIPS_PER_SILENCE == 0:
             seconds, level = round(generator.uniform(1, 6), 2), happens(0.7) * 10 ** generator.uniform(-4, -2)
@@ -227,7 +224,7 @@ class _Teacher:
         request = prompt.encode({**slots, TIMED_SLOT: question.is_timed})
         before = [self.model.tokenizer.token_id("<|startofprev|>"), *context] if context else []
         # What Whisper predicts in its prompt is how it detects a language, and silence.
-        first_target = len(before) + 1 if isinstance(prompt, WhisperPrompt) else len(request)
+        first_target = len(before) + 1 if prompt.predicts_prompt else len(request)
         return dataclasses.replace(
             lesson,
             language=slots["source_lang"],

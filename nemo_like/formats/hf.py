@@ -1,21 +1,20 @@
-"""The files of a transformers folder that every family has."""
+"""Hugging Face's conventions that hold for every family: Hub ids, and the files of a transformers folder."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from nemo_like.errors import InputError
 from nemo_like.files import read_json
 from nemo_like.formats.weights import read_tensors, reading
-from nemo_like.text.canary import is_tokenizer_file
+from nemo_like.text.sentencepiece import is_tokenizer_file
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
+ADAPTER_FILE = "adapter_config.json"
 FEATURE_FILES = ("preprocessor_config.json", "processor_config.json")
-_MODEL_TYPES = ("whisper", "canary", "cohere_asr")
 # In order of preference.
 _WEIGHT_FILES = (
     "model.safetensors",
@@ -23,6 +22,18 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w.+-]*(/\w[\w.+-]*)*)?", flags=re.ASCII)
+
+
+def is_hub_id(name: str) -> bool:
+    """With or without `@revision`, which is a branch, a tag or a commit."""
+    return _HUB_ID.fullmatch(name) is not None
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    """A local path is left whole."""
+    repo_id, _, revision = name.partition("@")
+    return (repo_id, revision) if revision and is_hub_id(name) and not Path(name).exists() else (name, None)
 
 
 def files_in(folder: Path) -> set[str]:
@@ -53,6 +64,14 @@ def weight_files(entry: Path) -> list[str]:
         return sorted({Path(shard).name for shard in read_json(entry)["weight_map"].values()})
 
 
+def read_weights(folder: Path, rename: Callable[[str], str]) -> dict[str, Tensor]:
+    entry = weights_entry(files_in(folder))
+    if entry is None:
+        raise InputError(f"{folder} has no weights. Put model.safetensors, or its shards and index, there.")
+    files = weight_files(folder / entry)
+    return {rename(name): tensor for file in files for name, tensor in read_tensors(folder / file).items()}
+
+
 def tokenizer_files(available: Collection[str]) -> list[str]:
     """Our exports add their SentencePiece models, which tokenizer.json cannot always stand for."""
     if own := sorted(filter(is_tokenizer_file, available)):
@@ -64,36 +83,10 @@ def tokenizer_files(available: Collection[str]) -> list[str]:
     )
 
 
-def find_tokenizer(folder: Path, spares: Sequence[Path] = ()) -> list[Path]:
-    """Its files, from the first place that has them all. `spares` are looked in last."""
+def find_tokenizer(folder: Path, spares: Sequence[Path]) -> list[Path]:
+    """The tokenizer's files, from the first place that has them all. `spares` are looked in last."""
     for home in (*homes_of(folder), *spares):
         available = files_in(home)
         if set(names := tokenizer_files(available)) <= available:
             return [home / name for name in names]
-    return []
-
-
-def require_tokenizer(folder: Path, spares: Sequence[Path]) -> list[Path]:
-    if not (files := find_tokenizer(folder, spares)):
-        raise InputError(
-            f"{folder} has no tokenizer. Copy in tokenizer.json from the model that it came from."
-        )
-    return files
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    config = read_json(path)
-    if config.get("model_type") not in _MODEL_TYPES:
-        raise InputError(
-            f"{path}: model_type is {config.get('model_type')!r}. "
-            f"Give a model of type {', '.join(_MODEL_TYPES)}."
-        )
-    return config
-
-
-def read_weights(folder: Path, rename: Callable[[str], str]) -> dict[str, Tensor]:
-    entry = weights_entry(files_in(folder))
-    if entry is None:
-        raise InputError(f"{folder} has no weights. Put model.safetensors, or its shards and index, there.")
-    files = weight_files(folder / entry)
-    return {rename(name): tensor for file in files for name, tensor in read_tensors(folder / file).items()}
+    raise InputError(f"{folder} has no tokenizer. Copy in tokenizer.json from the model that it came from.")

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from nemo_like.errors import InputError
 from nemo_like.files import write_json
-from nemo_like.formats.whisper_export import feature_config, whisper_parts
+from nemo_like.formats.whisper_hf import feature_config, whisper_parts
 from nemo_like.model import Model
 
 # faster-whisper pads every window to this many encoder positions, whatever the model says.
@@ -29,11 +28,6 @@ _NEEDED_TOKENS = (
 _NEWEST_CODE = "yue"
 # It splits these languages' words at every character, so their codes would not suit another.
 _UNSPACED_CODES = ("zh", "ja", "th", "lo", "my", "yue")
-
-
-def require_installed() -> None:
-    if find_spec("ctranslate2") is None:
-        raise InputError("Writing for CTranslate2 needs its package. Run: pip install 'nemo_like[export]'")
 
 
 def language_codes(model: Model) -> dict[str, str]:
