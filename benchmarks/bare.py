@@ -17,12 +17,12 @@ import transformers
 from transformers.audio_utils import mel_filter_bank
 
 from benchmarks.machine import processor_name
-from nemo_like.decoding.fixed_slots import FixedSlots, next_logits
+from nemo_like.decoding.cuda_graph import StaticDecoder, next_logits
 from nemo_like.decoding.search import search
+from nemo_like.nn.cpu.quantize import inference_copy
 from nemo_like.nn.decoder import Decoder, DecoderConfig
-from nemo_like.nn.lowering import lowered
 from nemo_like.nn.network import EncoderDecoder
-from nemo_like.nn.whisper_encoder import FFT_SIZE, WhisperEncoder
+from nemo_like.nn.whisper import FFT_SIZE, WhisperEncoder
 from nemo_like.training.parallelize import compile_layers
 
 # Width, heads and layers.
@@ -106,24 +106,29 @@ class Contest:
         return self._stepper(ours, our_loss), self._stepper(theirs, their_loss)
 
     def decoding(self) -> tuple[Work, Work]:
-        ours = lowered(our_network(*self.sizes).to(self.device), self.dtype)
+        ours = inference_copy(our_network(*self.sizes).to(self.device), self.dtype)
         theirs = their_network(*self.sizes).eval().to(self.device, self.dtype)
         prompts, features, slots = self.tokens[:, :_PROMPT_LENGTH], self.features.to(self.dtype), None
         options: dict[str, Any] = {"min_new_tokens": self.num_new, "max_new_tokens": self.num_new}
         if self.compiles:
-            slots = FixedSlots(ours.decoder, torch.compile(next_logits, dynamic=True))
+            slots = StaticDecoder(ours.decoder, torch.compile(next_logits, dynamic=True))
             options["cache_implementation"] = "static"  # With it, transformers compiles its step on CUDA.
 
         @torch.no_grad()
         def our_search() -> None:
             with self._autocast():
                 cross, limits = (
-                    ours.listen(self.audio, self.audio_lens, "full"),
+                    ours.encode(self.audio, self.audio_lens, "full"),
                     [self.num_new] * len(prompts),
                 )
                 # No token is the end, so each clip gets as many as it is allowed.
                 found = search(
-                    ours.decoder, cross, prompts.tolist(), eos_id=-1, max_new_tokens=limits, slots=slots
+                    ours.decoder,
+                    cross,
+                    prompts.tolist(),
+                    eos_id=-1,
+                    max_new_tokens=limits,
+                    static_decoder=slots,
                 )
             assert [len(hypothesis.tokens) for hypothesis in found] == limits
 

@@ -53,7 +53,7 @@ def our_decoding(archive: str, data: str, num_clips: int, batch_file: str) -> Ca
 
     @torch.inference_mode()
     def decode() -> list[list[int]]:
-        cross = network.listen(batch["audio"], batch["audio_lens"], "fit")
+        cross = network.encode(batch["audio"], batch["audio_lens"], "fit")
         limits = [count] * len(prompts)
         found = search(network.decoder, cross, prompts, eos_id=tokenizer.eos_id, max_new_tokens=limits)
         return [hypothesis.tokens for hypothesis in found]

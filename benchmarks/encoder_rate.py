@@ -16,14 +16,14 @@ import torch.nn.functional as F
 import nemo_like
 from benchmarks.machine import processor_name
 from nemo_like.cli.allocator import keep_freed_memory
+from nemo_like.devices import has_bf16
 from nemo_like.inference import decode, transcribe
 from nemo_like.inference.encode import decoding, encode
-from nemo_like.inference.preparing import prepare
-from nemo_like.nn import int8, lowering
+from nemo_like.inference.prepare import prepare
 from nemo_like.nn.cache import CrossCache
+from nemo_like.nn.cpu import int8, quantize
+from nemo_like.nn.cpu.half_cache import HalfCrossCache
 from nemo_like.nn.decoder import Decoder
-from nemo_like.nn.half_cache import HalfCrossCache
-from nemo_like.nn.instructions import has_bf16
 
 
 def least_seconds(work, repeats: int = 5) -> float:
@@ -86,7 +86,7 @@ def report_job(model, data: str, precision: str) -> None:
 
     count(transcribe, "encode", "encoder, the rest")
     count(F, "scaled_dot_product_attention", "encoder, attention", only_in="encoder, the rest")
-    count(lowering, "attend_by_heads", "encoder, attention")
+    count(quantize, "attend_by_heads", "encoder, attention")
     count(type(model.network.encoder.features), "forward", "features")
     count(decode, "cross_cache", "projecting the audio's keys and values")
     count(decode, "search", "decoder, the rest")

@@ -26,7 +26,7 @@ from nemo_like.audio.samples import from_array
 from nemo_like.cli.allocator import keep_freed_memory
 from nemo_like.data.loading import load_audio
 from nemo_like.data.sources import iter_rows
-from nemo_like.inference.devices import choose_precision
+from nemo_like.inference.prepare import choose_precision
 from nemo_like.text.alignment import matching_pairs
 from nemo_like.text.metrics import Utterance, score
 from nemo_like.text.normalizers import basic

@@ -61,7 +61,7 @@ def main() -> int:
         if index % 10 == 0:
             num_differ_alone += text != ours.transcribe(clip, 16_000, language="en", precision="fp32").text
             tokens, decoder = torch.tensor([prompt + ours.tokenizer.encode(text)]), ours.network.decoder
-            logits = decoder.logits(decoder(tokens, ours.network.listen(audio, lengths, "full")))
+            logits = decoder.logits(decoder(tokens, ours.network.encode(audio, lengths, "full")))
             logit_gap = max(
                 logit_gap, relative_gap(logits, theirs(features, decoder_input_ids=tokens).logits)
             )

@@ -24,7 +24,7 @@ from nemo_like.inference.encode import (
     encode_thinned,
     languages_of,
 )
-from nemo_like.inference.preparing import prepare
+from nemo_like.inference.prepare import prepare
 
 # Where a text loops, the rest says nothing new.
 _MAX_TOKENS = 70

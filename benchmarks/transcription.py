@@ -82,7 +82,7 @@ def set_up(model: str, converted: str, data: str, manifest: str, num_clips: int)
 def ours(model: str, manifest: str, window: str | None = None, precision: str = "auto") -> Callable[[], Turn]:
     import nemo_like
     from nemo_like.cli.allocator import keep_freed_memory
-    from nemo_like.inference.devices import choose_precision
+    from nemo_like.inference.prepare import choose_precision
 
     keep_freed_memory()
     loaded = nemo_like.load(model, device="cpu")
@@ -186,7 +186,7 @@ def command(model: str, manifest: str, is_ours: bool) -> Callable[[], Turn]:
 def _has_bf16() -> bool:
     import torch
 
-    from nemo_like.inference.devices import has_fast_bf16
+    from nemo_like.devices import has_fast_bf16
 
     return has_fast_bf16(torch.device("cpu"))
 

@@ -15,10 +15,10 @@ from nemo_like.data.sources import Data, parse_source
 from nemo_like.errors import InputError
 from nemo_like.files import PathLike, to_json
 from nemo_like.inference.bulk import Result, joined_ranks, open_journal, transcribe_rows
-from nemo_like.inference.devices import ready_model
 from nemo_like.inference.inputs import input_rows, is_lasting_file, plain_source
 from nemo_like.inference.options import DecodeOptions, named_files, requested_slots, take_options
 from nemo_like.inference.outputs import claim_text_file, files_read
+from nemo_like.inference.prepare import ready_model
 from nemo_like.inference.results import Transcript
 from nemo_like.logging import quietly, warn
 from nemo_like.model import Model

@@ -11,12 +11,12 @@ from typing import Any, Self, overload
 import torch
 
 from nemo_like.data.sources import Data
+from nemo_like.devices import pick_device
 from nemo_like.errors import InputError, Problem, keeping, require_choice
 from nemo_like.files import PathLike, to_json
 from nemo_like.formats import native
 from nemo_like.formats.load import load_model
 from nemo_like.inference.bulk import Result, joined_ranks, open_journal, transcribe_rows
-from nemo_like.inference.devices import pick_device, ready_model
 from nemo_like.inference.evaluate import evaluate_rows
 from nemo_like.inference.inputs import Audio, as_clip, input_rows
 from nemo_like.inference.options import named_files, requested_slots, take_options
@@ -31,6 +31,7 @@ from nemo_like.inference.outputs import (
     save_sheets,
     write_results,
 )
+from nemo_like.inference.prepare import ready_model
 from nemo_like.inference.results import Statistics, Transcript
 from nemo_like.inference.stream import TextStream
 from nemo_like.inference.transcribe import transcribe_clips

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import nemo_like
-from nemo_like.nn.int8 import weight_limit
+from nemo_like.nn.cpu.int8 import weight_limit
 
 ROOT = Path(__file__).parents[1]
 DEMO = ROOT / "examples" / "demo"

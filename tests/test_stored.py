@@ -28,7 +28,7 @@ def beside_their_data(tmp_path, monkeypatch):
 
 @torch.no_grad()
 def some_logits(model):
-    cross = model.network.listen(torch.from_numpy(sound(1))[None], torch.tensor([RATE]), model.window)
+    cross = model.network.encode(torch.from_numpy(sound(1))[None], torch.tensor([RATE]), model.window)
     tokens = model.prompt.encode(model.prompt.resolve({"source_lang": "en"})) + model.tokenizer.encode(
         "no", "en"
     )

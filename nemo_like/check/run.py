@@ -21,8 +21,8 @@ from nemo_like.data.sources import Data, Source, open_source, parse_source
 from nemo_like.data.sources.reading import source_files, with_progress
 from nemo_like.errors import InputError
 from nemo_like.files import PathLike, staged_file, to_json
-from nemo_like.inference.devices import ready_model
 from nemo_like.inference.outputs import claim_text_file, files_read
+from nemo_like.inference.prepare import ready_model
 from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.overwriting import Outputs

@@ -19,3 +19,29 @@ def suppress(token_ids: Sequence[int], device: torch.device, *, only_first: bool
             logits.index_fill_(1, index, -torch.inf)
 
     return apply
+
+
+# Text starts within the first second.
+_MAX_FIRST_TIME = 50
+
+
+def timestamp_rules(first_time: int, eos_id: int) -> Bias:
+    """Each stretch of text lies between two times, which never go backwards."""
+
+    def apply(logits: Tensor, tokens: Sequence[int]) -> None:
+        logits[eos_id + 1 : first_time] = -torch.inf
+        if not tokens:
+            logits[:first_time] = logits[first_time + _MAX_FIRST_TIME + 1 :] = -torch.inf
+            return
+        has_opened = tokens[-1] >= first_time and (len(tokens) == 1 or tokens[-2] >= first_time)
+        has_closed = tokens[-1] >= first_time and not has_opened
+        if has_opened:
+            logits[first_time:] = -torch.inf
+        elif has_closed:
+            logits[:eos_id] = -torch.inf
+        logits[first_time : max(tokens) + (not has_closed)] = -torch.inf
+        # The chance of a time is spread over many tokens, so together they compete with the best other one.
+        if logits[first_time:].logsumexp(dim=0) > logits[:first_time].max():
+            logits[:first_time] = -torch.inf
+
+    return apply

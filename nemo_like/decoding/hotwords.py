@@ -144,11 +144,11 @@ def survivors(candidates: Iterable[Path], beam: int) -> list[Path]:
 
 
 @torch.no_grad()
-def unheard_surprisal(decoder: Decoder, prompt: Sequence[int], eos_id: int, tokens: Tokens) -> float:
+def text_only_surprisal(decoder: Decoder, prompt: Sequence[int], eos_id: int, tokens: Tokens) -> float:
     """The negative log-probability that a text starts with `tokens`, to a decoder that is given no audio."""
     device = decoder.positions.device
     blank = decoder.positions.new_zeros(1, 1, decoder.config.width)
-    cross = decoder.listen(blank, torch.ones(1, dtype=torch.long, device=device))
+    cross = decoder.cross_cache(blank, torch.ones(1, dtype=torch.long, device=device))
     ids = torch.tensor([[*prompt, *tokens][: decoder.config.max_positions]], device=device)
     logits = decoder.logits(decoder(ids, cross)[0, len(prompt) - 1 : -1])
     logits[:, eos_id] = -torch.inf

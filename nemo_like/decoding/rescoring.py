@@ -38,7 +38,7 @@ def _leading(maps: Tensor) -> Tensor:
     return maps[leads >= leads.median()]
 
 
-class Gaze:
+class AttentionRecorder:
     """Where a decoder looked in one clip, from each layer's queries and keys in turn.
 
     The clip's sound fills `num_frames`. With no (layer, head) pairs, some are chosen. With `with_padding`,
@@ -71,8 +71,8 @@ class Gaze:
 
 
 @torch.no_grad()
-def read_back(
-    decoder: Decoder, cross: CrossCache, prompt: Sequence[int], tokens: Sequence[int], gaze: Gaze
+def teacher_force(
+    decoder: Decoder, cross: CrossCache, prompt: Sequence[int], tokens: Sequence[int], gaze: AttentionRecorder
 ) -> Tensor:
     """The decoder's output (tokens + 1, width) for one clip's text, which `gaze` is shown too."""
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nemo_like.decoding.cuda_graph import StaticDecoder
 from nemo_like.decoding.filters import Bias, LogitFilter
-from nemo_like.decoding.fixed_slots import FixedSlots
 from nemo_like.decoding.hotwords import NUM_LIKELIEST, NUM_TRIALS, Hotwords, Path, survivors
 from nemo_like.nn.cache import CrossCache, SelfCache
 from nemo_like.nn.decoder import Decoder
@@ -16,7 +16,7 @@ from nemo_like.nn.decoder import Decoder
 StopRule = Callable[[int, Sequence[int]], bool]
 # Is shown a clip that has ended, a layer at a time: the two indices, the queries with which its tokens were
 # chosen (heads, tokens, head width) and its keys (heads, frames, head width).
-Onlooker = Callable[[int, int, Tensor, Tensor], None]
+AttentionCallback = Callable[[int, int, Tensor, Tensor], None]
 # Looking for the end makes the processor wait for the device, so fixed slots look only this often.
 _STEPS_BETWEEN_LOOKS = 8
 
@@ -51,10 +51,10 @@ class _LiveClips:
         max_new_tokens: Sequence[int] | None,
         biases: Sequence[Bias],
         should_stop: StopRule | None,
-        onlooker: Onlooker | None = None,
+        on_attention: AttentionCallback | None = None,
     ) -> None:
-        self.biases, self.should_stop, self.onlooker = biases, should_stop, onlooker
-        # For the onlooker: each step's clips, and their queries (clips, layers, heads, head width).
+        self.biases, self.should_stop, self.on_attention = biases, should_stop, on_attention
+        # For the on_attention: each step's clips, and their queries (clips, layers, heads, head width).
         self._asked: list[tuple[list[int], Tensor]] = []
         self.decoder, self.cross, self.filters, self.width = decoder, cross, filters, width
         self.device = cross.keys[0].device
@@ -70,7 +70,7 @@ class _LiveClips:
     def next_logits(self, histories: Sequence[Sequence[int]], rows: list[int] | None = None) -> Tensor:
         """(rows, vocabulary), given the tokens that each has generated. No `rows` is all of them."""
         queries: list[Tensor] = []
-        watch = None if self.onlooker is None else lambda _, own: queries.append(own[:, :, -1])
+        watch = None if self.on_attention is None else lambda _, own: queries.append(own[:, :, -1])
         hidden = self.decoder(self.pending, self.cross, self.cache, watch)[:, -1]
         logits = self.decoder.logits(hidden if rows is None else hidden[rows])
         if queries:
@@ -96,11 +96,11 @@ class _LiveClips:
         is_stopped = self.should_stop is not None and self.should_stop(clip, tokens)
         return is_stopped or self.num_generated >= self.limits[clip]
 
-    def _show(self, place: int, onlooker: Onlooker) -> None:
+    def _show(self, place: int, on_attention: AttentionCallback) -> None:
         clip = self.clips[place]
         queries = torch.stack([asked[clips.index(clip)] for clips, asked in self._asked], dim=2)
         for layer, keys in enumerate(self.cross.keys):
-            onlooker(clip, layer, queries[layer], keys[place])
+            on_attention(clip, layer, queries[layer], keys[place])
 
     def advance(self, tokens: Tensor, done: list[bool], parents: Tensor | None = None) -> list[int]:
         """Feeds `tokens` (clips, width) to the beams `parents`, and drops the clips that are `done`.
@@ -108,8 +108,8 @@ class _LiveClips:
         Returns the old places of the clips that stay, in their new order.
         """
         for place, is_done in enumerate(done):
-            if is_done and self.onlooker is not None:
-                self._show(place, self.onlooker)
+            if is_done and self.on_attention is not None:
+                self._show(place, self.on_attention)
         num_left = done.count(False)
         # The last clips fill the gaps, so the others' caches need not be copied.
         fillers = (place for place in range(num_left, len(done)) if not done[place])
@@ -143,7 +143,7 @@ def _greedy(live: _LiveClips, eos_id: int, pad_id: int) -> Iterator[list[list[in
 
 
 def _greedy_in_slots(
-    slots: FixedSlots,
+    slots: StaticDecoder,
     logits: Tensor,
     limits: Sequence[int],
     filters: Sequence[LogitFilter],
@@ -292,27 +292,29 @@ def search(
     biases: Sequence[Bias] = (),
     hotwords: Sequence[Hotwords] = (),
     should_stop: StopRule | None = None,
-    slots: FixedSlots | None = None,
-    onlooker: Onlooker | None = None,
+    static_decoder: StaticDecoder | None = None,
+    on_attention: AttentionCallback | None = None,
 ) -> list[Hypothesis]:
     """One hypothesis for each clip. Prompts may differ in length. `cross` is used up.
 
     `pad_id` ends a text too. The beam that wins is the likeliest for each token, or else as a whole.
-    `biases` and `hotwords` have one for each clip, or none. A greedy search without them runs in `slots`, if
-    it is given. Only a greedy search outside them, with no hotwords, shows its clips to `onlooker`.
+    `biases` and `hotwords` have one for each clip, or none. Greedy search runs in `static_decoder`, if
+    it is given. Only a greedy search outside them, with no hotwords, shows its clips to `on_attention`.
     """
     pad_id = eos_id if pad_id is None else pad_id
     if hotwords:
         live = _LiveClips(decoder, cross, prompts, filters, beam, max_new_tokens, biases, should_stop)
         *_, paths = _with_hotwords(live, hotwords, eos_id, pad_id, per_token)
         return [_hypothesis(list(best.tokens), eos_id) for [best] in paths]
-    if slots is not None and beam == 1 and not biases:
+    if static_decoder is not None and beam == 1 and not biases:
         limits = _limits(decoder, prompts, max_new_tokens)
-        first = slots.begin(cross, prompts, max(limits))
-        found = _greedy_in_slots(slots, first, limits, filters, should_stop, (eos_id, pad_id))
+        first = static_decoder.begin(cross, prompts, max(limits))
+        found = _greedy_in_slots(static_decoder, first, limits, filters, should_stop, (eos_id, pad_id))
         return [_hypothesis(tokens, eos_id) for tokens in found]
-    onlooker = onlooker if beam == 1 else None
-    live = _LiveClips(decoder, cross, prompts, filters, beam, max_new_tokens, biases, should_stop, onlooker)
+    on_attention = on_attention if beam == 1 else None
+    live = _LiveClips(
+        decoder, cross, prompts, filters, beam, max_new_tokens, biases, should_stop, on_attention
+    )
     if beam > 1:
         return _beam(live, eos_id, pad_id, per_token)
     *_, generated = _greedy(live, eos_id, pad_id)

@@ -8,6 +8,7 @@ from typing import Any
 
 from nemo_like.data.sources import Data, open_source
 from nemo_like.data.sources.reading import source_files
+from nemo_like.devices import pick_device
 from nemo_like.errors import InputError, require_choice
 from nemo_like.export.faster_whisper import FasterWhisper
 from nemo_like.export.model_card import CARD_FILE, Provenance, model_card, provenance_of
@@ -26,12 +27,12 @@ from nemo_like.export.verify import (
 from nemo_like.files import PathLike
 from nemo_like.formats import hub
 from nemo_like.formats.families import family_of
-from nemo_like.inference.devices import pick_device, ready_model
 from nemo_like.inference.inputs import input_rows
 from nemo_like.inference.options import requested_slots
 from nemo_like.inference.outputs import (
     files_read,
 )
+from nemo_like.inference.prepare import ready_model
 from nemo_like.logging import notice, quietly, warn
 from nemo_like.model import Model
 from nemo_like.overwriting import Outputs

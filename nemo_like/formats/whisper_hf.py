@@ -27,7 +27,7 @@ from nemo_like.formats.weights import (
 from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.nn.decoder import CANARY_STYLE, DecoderConfig
-from nemo_like.nn.whisper_encoder import FFT_SIZE, HOP, WhisperEncoder
+from nemo_like.nn.whisper import FFT_SIZE, HOP, WhisperEncoder
 from nemo_like.registry import Family
 from nemo_like.text.languages import resolve_language
 from nemo_like.text.prompt import PromptFormat, asks_translation

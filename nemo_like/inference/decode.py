@@ -8,7 +8,7 @@ from typing import Any
 from nemo_like.audio.chunking import Window
 from nemo_like.audio.vad import is_silent, quietest_point
 from nemo_like.decoding.filters import suppress
-from nemo_like.decoding.hotwords import Hotwords, Term, unheard_surprisal
+from nemo_like.decoding.hotwords import Hotwords, Term, text_only_surprisal
 from nemo_like.decoding.search import greedy_tokens, search
 from nemo_like.inference.encode import cross_cache, encode
 from nemo_like.inference.hypothesis import (
@@ -24,7 +24,7 @@ from nemo_like.inference.hypothesis import (
     outruns_audio,
 )
 from nemo_like.inference.options import DecodeOptions
-from nemo_like.inference.preparing import Prepared
+from nemo_like.inference.prepare import PreparedModel
 from nemo_like.inference.results import Statistics
 from nemo_like.logging import warn
 from nemo_like.model import Model
@@ -71,7 +71,7 @@ def hotwords_for(model: Model, words: Sequence[str], language: str) -> Hotwords:
         return not _is_cased_or_digit(first) and first != "\N{REPLACEMENT CHARACTER}"
 
     prompt = model.prompt.encode(model.prompt.resolve({"source_lang": language, "target_lang": language}))
-    surprisal = partial(unheard_surprisal, model.network.decoder, prompt, tokenizer.eos_id)
+    surprisal = partial(text_only_surprisal, model.network.decoder, prompt, tokenizer.eos_id)
     return Hotwords(terms, surprisal, is_boundary)
 
 
@@ -125,9 +125,9 @@ class Searcher:
             **self._arguments(drafts, beam),
             beam=beam,
             per_token=per_token,
-            slots=self.model.fixed_slots if isinstance(self.model, Prepared) else None,
+            static_decoder=self.model.static_decoder if isinstance(self.model, PreparedModel) else None,
             should_stop=lambda clip, tokens: self._should_stop(drafts[clip], tokens),
-            onlooker=lambda clip, *layer: gazes[clip].add(*layer),
+            on_attention=lambda clip, *layer: gazes[clip].add(*layer),
         )
         return [
             dataclasses.replace(

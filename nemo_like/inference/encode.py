@@ -13,14 +13,13 @@ from torch import Tensor
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.cores import in_rounds
 from nemo_like.data.dataset import collate
-from nemo_like.inference.devices import choose_precision, computing_in
-from nemo_like.inference.preparing import Prepared, source_of
+from nemo_like.devices import computing_in
+from nemo_like.inference.prepare import PreparedModel, choose_precision, source_of
 from nemo_like.model import Model
 from nemo_like.nn.cache import CrossCache
-from nemo_like.nn.half_cache import HalfCrossCache
-from nemo_like.nn.sampled_window import SAMPLED, can_sample
-from nemo_like.nn.thinned_window import ThinnedWindow
-from nemo_like.nn.whisper_encoder import SAMPLES_PER_POSITION, WhisperEncoder
+from nemo_like.nn.cpu.half_cache import HalfCrossCache
+from nemo_like.nn.sparse_window import SAMPLED, ThinnedWindow, can_sample
+from nemo_like.nn.whisper import SAMPLES_PER_POSITION, WhisperEncoder
 
 # One position in so many of a window's silence is computed. Halving it costs far less than int8's rounding.
 STRIDES = {"full": 2, SAMPLED: 4}
@@ -54,7 +53,7 @@ def evaluating(model: Model) -> Iterator[None]:
 @contextmanager
 def decoding(model: Model, precision: str) -> Iterator[None]:
     """A prepared model keeps to its own precision. Any other is in fp32 on a CPU, unless one is named."""
-    if isinstance(model, Prepared):
+    if isinstance(model, PreparedModel):
         precision = model.precision
     elif precision == "auto":
         precision = "fp32" if model.device.type == "cpu" else choose_precision(model, precision)
@@ -63,7 +62,7 @@ def decoding(model: Model, precision: str) -> Iterator[None]:
 
 
 def _is_in(model: Model, *precisions: str) -> bool:
-    return isinstance(model, Prepared) and model.precision in precisions
+    return isinstance(model, PreparedModel) and model.precision in precisions
 
 
 def _sent(tensor: Tensor, device: torch.device) -> Tensor:
@@ -120,7 +119,7 @@ def _projected(model: Model, encoded: Sequence[Encoded]) -> CrossCache:
         return HalfCrossCache(model.network.decoder, [item.frames for item in encoded], in_rounds)
     lengths = torch.tensor([len(item.frames) for item in encoded], device=model.device)
     frames = torch.nn.utils.rnn.pad_sequence([item.frames for item in encoded], batch_first=True)
-    return model.network.decoder.listen(frames, lengths)
+    return model.network.decoder.cross_cache(frames, lengths)
 
 
 def cross_cache(model: Model, encoded: Sequence[Encoded]) -> CrossCache:

@@ -14,8 +14,8 @@ from torch import Tensor
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.chunking import Window
 from nemo_like.audio.vad import VAD_FRAME, VoiceActivityDetector, frame_levels, runs_of
-from nemo_like.decoding.loops import Repeat, closing_repeat, longest_repeat
-from nemo_like.decoding.rescoring import Gaze, Rescored, read_back, rescore
+from nemo_like.decoding.repetition import Repeat, closing_repeat, longest_repeat
+from nemo_like.decoding.rescoring import AttentionRecorder, Rescored, rescore, teacher_force
 from nemo_like.inference.encode import Encoded, cross_cache, encode
 from nemo_like.model import Model
 from nemo_like.text.prompt import Slots
@@ -74,18 +74,18 @@ def num_copied_words(model: Model, tokens: Sequence[int]) -> int:
     return 0 if repeat is None else (repeat.count - 1) * _words_in(model, tokens, repeat)
 
 
-def gaze_for(model: Model, draft: Draft, *, with_padding: bool) -> Gaze:
+def gaze_for(model: Model, draft: Draft, *, with_padding: bool) -> AttentionRecorder:
     config, encoded = model.network.decoder.config, draft.encoded
     # A distilled model can carry its teacher's list, which names layers that it lacks.
     heads = model.extras.get("alignment_heads") or []
     is_own = all(layer < config.num_layers and head < config.num_heads for layer, head in heads)
     num_frames = min(len(encoded.frames), math.ceil(draft.window.seconds / encoded.frame_seconds))
-    return Gaze(num_frames, heads if is_own else [], with_padding=with_padding)
+    return AttentionRecorder(num_frames, heads if is_own else [], with_padding=with_padding)
 
 
-def _read_back(model: Model, draft: Draft, gaze: Gaze) -> Tensor:
+def _read_back(model: Model, draft: Draft, gaze: AttentionRecorder) -> Tensor:
     cross, prompt = cross_cache(model, [draft.encoded]), model.prompt.encode(draft.slots)
-    return read_back(model.network.decoder, cross, prompt, draft.tokens, gaze)
+    return teacher_force(model.network.decoder, cross, prompt, draft.tokens, gaze)
 
 
 def attention_of(model: Model, draft: Draft) -> Tensor:

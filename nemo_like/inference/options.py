@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from nemo_like.decoding.hotwords import NUM_TRIALS
+from nemo_like.devices import PRECISIONS
 from nemo_like.errors import InputError, require_at_least, require_choice
 from nemo_like.files import PathLike, is_unicode, read_text
-from nemo_like.inference.devices import PRECISIONS
 from nemo_like.model import Model
-from nemo_like.nn.sampled_window import windows_of
+from nemo_like.nn.sparse_window import windows_of
 from nemo_like.text.metrics import read_terms, split_terms
 from nemo_like.text.prompt import Slots
 

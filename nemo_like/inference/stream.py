@@ -7,10 +7,10 @@ from typing import Any
 from nemo_like.audio.chunking import Window
 from nemo_like.data.cuts import Row
 from nemo_like.data.sources import Data
+from nemo_like.devices import free_memory, is_out_of_memory
 from nemo_like.errors import InputError
 from nemo_like.files import PathLike
 from nemo_like.inference.decode import Searcher
-from nemo_like.inference.devices import free_memory, is_out_of_memory, ready_model
 from nemo_like.inference.encode import decoding, encode, languages_of
 from nemo_like.inference.hypothesis import Draft, num_firm_tokens
 from nemo_like.inference.inputs import clip_of, input_rows, is_standard_input, piped_clip
@@ -22,7 +22,7 @@ from nemo_like.inference.options import (
     take_options,
 )
 from nemo_like.inference.outputs import name_in
-from nemo_like.inference.preparing import prepare
+from nemo_like.inference.prepare import prepare, ready_model
 from nemo_like.inference.results import (
     Passage,
     Statistics,

@@ -14,7 +14,7 @@ from nemo_like.audio.vad import VAD_FRAME, VoiceActivityDetector, runs_of
 from nemo_like.formats.aligner import aligner_of
 from nemo_like.inference.decode import Searcher
 from nemo_like.inference.hypothesis import Draft, rescored
-from nemo_like.inference.preparing import source_of
+from nemo_like.inference.prepare import source_of
 from nemo_like.model import Model
 from nemo_like.text.alignment import matching_pairs
 from nemo_like.text.normalizers import basic

@@ -18,15 +18,15 @@ from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.chunking import Window, cut_windows
 from nemo_like.audio.vad import is_tonal
 from nemo_like.data.screening import require_decodable
+from nemo_like.devices import free_memory, is_out_of_memory
 from nemo_like.errors import InputError, Problem
 from nemo_like.inference.decode import Searcher
-from nemo_like.inference.devices import free_memory, is_out_of_memory
 from nemo_like.inference.encode import Encoded, decoding, detect_languages, encode, evaluating, languages_of
 from nemo_like.inference.hypothesis import Draft
 from nemo_like.inference.language import by_language
 from nemo_like.inference.nonspeech import is_speechless
 from nemo_like.inference.options import DecodeOptions, context_slots, require_window
-from nemo_like.inference.preparing import Prepared, prepare, source_of
+from nemo_like.inference.prepare import PreparedModel, prepare, source_of
 from nemo_like.inference.results import Passage, Statistics, Transcript, passage_of, transcript_of
 from nemo_like.logging import Progress, clock
 from nemo_like.model import Model
@@ -159,7 +159,7 @@ def default_batch_size(model: Model) -> int:
     if source_of(model).num_parameters >= 500_000_000:
         return 8
     # With int8 they take half the memory, and more of a step's cost is the same for any batch.
-    return 32 if isinstance(model, Prepared) and model.precision == "int8" else 16
+    return 32 if isinstance(model, PreparedModel) and model.precision == "int8" else 16
 
 
 class _Batcher:
@@ -279,8 +279,8 @@ class _Batcher:
                 if not is_out_of_memory(error):
                     raise
             # Only here, past the handler, has the traceback let go of the attempt's tensors.
-            if isinstance(self.model, Prepared) and self.model.fixed_slots is not None:
-                self.model.fixed_slots.release()
+            if isinstance(self.model, PreparedModel) and self.model.static_decoder is not None:
+                self.model.static_decoder.release()
             free_memory()
             self.statistics.num_generated_tokens = num_tokens
             if count == 1:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nemo_like.nn.attending import attend
+from nemo_like.nn.attention import attend
 
 
 def _gather_in_place(tensors: list[Tensor], order: Tensor, length: int | None = None) -> list[Tensor]:
@@ -88,7 +88,7 @@ class SelfCache:
         self.padding = self.padding[order]
 
 
-class FixedCache(SelfCache):
+class StaticCache(SelfCache):
     """Every step attends to all the slots, under a mask, and the count of tokens stays on the device."""
 
     def __init__(self, cross: CrossCache, capacity: int, max_positions: int) -> None:

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nemo_like.nn.attention import Attention, FeedForward, key_mask, sinusoids
 from nemo_like.nn.cache import CrossCache, SelfCache
 from nemo_like.nn.dropout import Dropout
-from nemo_like.nn.layers import Attention, FeedForward, key_mask, sinusoids
 from nemo_like.nn.packing import PADDED, Packing
 
 # Is shown each layer's index and its queries of the audio, (clips, heads, time, head width).
@@ -117,7 +117,7 @@ class Decoder(nn.Module):
         # A tied output would otherwise start out sure that each token repeats.
         self.norm.weight.fill_(0.5)
 
-    def listen(self, encoded: Tensor, lengths: Tensor) -> CrossCache:
+    def cross_cache(self, encoded: Tensor, lengths: Tensor) -> CrossCache:
         """Projects the encoder's output (clips, frames, width) for every layer, once."""
         keys, values, mask = [], [], key_mask(lengths, encoded.shape[1])
         packing = Packing.of(mask)

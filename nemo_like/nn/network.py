@@ -5,13 +5,12 @@ from torch import Tensor, nn
 
 from nemo_like.nn.cache import CrossCache
 from nemo_like.nn.decoder import Decoder
-from nemo_like.nn.distillation import SoftTargets, summed_divergence
 from nemo_like.nn.encoder import Encoder
-from nemo_like.nn.loss import IGNORED, summed_cross_entropy
+from nemo_like.nn.loss import IGNORED, SoftTargets, summed_cross_entropy, summed_divergence
 from nemo_like.nn.packing import Packing
-from nemo_like.nn.sampled_window import SAMPLED, blank_padding, encode_sampled
+from nemo_like.nn.sparse_window import SAMPLED, blank_padding, encode_sampled
 from nemo_like.nn.spec_augment import SpecAugment
-from nemo_like.nn.whisper_encoder import WhisperEncoder
+from nemo_like.nn.whisper import WhisperEncoder
 
 
 class EncoderDecoder(nn.Module):
@@ -20,7 +19,7 @@ class EncoderDecoder(nn.Module):
         self.encoder = encoder
         self.decoder = decoder
 
-    def listen(
+    def encode(
         self,
         audio: Tensor,
         audio_lens: Tensor,
@@ -41,10 +40,10 @@ class EncoderDecoder(nn.Module):
         if is_blank_padded is not None and window != "fit":
             features = blank_padding(features, audio_lens, is_blank_padded)
         if window != SAMPLED:
-            return self.decoder.listen(*self.encoder(features, frame_lens))
+            return self.decoder.cross_cache(*self.encoder(features, frame_lens))
         assert isinstance(self.encoder, WhisperEncoder)
         encoded, bias = encode_sampled(self.encoder, features)
-        cross = self.decoder.listen(encoded, torch.full_like(frame_lens, encoded.shape[1]))
+        cross = self.decoder.cross_cache(encoded, torch.full_like(frame_lens, encoded.shape[1]))
         cross.mask = bias
         return cross
 
@@ -97,7 +96,7 @@ class EncoderDecoder(nn.Module):
 
         Sharding gathers the weights outside the layers around this call.
         """
-        cross = self.listen(audio, audio_lens, window, augment, is_blank_padded)
+        cross = self.encode(audio, audio_lens, window, augment, is_blank_padded)
         if is_target is None:
             return self.decoder.logits(self.decoder(tokens[:, :-1], cross))
         if soft_targets is None:

@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from nemo_like.inference.devices import has_fast_bf16
+from nemo_like.devices import has_fast_bf16
 
 NEW_MODEL_SPEED_CHANGE = 0.15
 SHUFFLE_BUFFER = 1_000

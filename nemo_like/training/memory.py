@@ -8,6 +8,7 @@ from lightning import Trainer
 
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.data.packing import MAX_PAUSE
+from nemo_like.devices import is_out_of_memory
 from nemo_like.errors import InputError
 from nemo_like.training import ranks
 from nemo_like.training.datamodule import SpeechDataModule
@@ -23,12 +24,6 @@ _LAST_RESORTS = (
     "Train only adapters with recipe=lora, set a lower data.max_duration, share the model among cards with "
     "trainer=fsdp, or take a smaller one."
 )
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    )
 
 
 class MemoryProbe:

@@ -19,9 +19,9 @@ from nemo_like.errors import InputError, require_choice
 from nemo_like.inference.encode import decoding
 from nemo_like.logging import warn
 from nemo_like.model import Model
-from nemo_like.nn.distillation import SoftTargets
-from nemo_like.nn.layers import length_mask
-from nemo_like.nn.sampled_window import SAMPLED, can_sample, windows_of
+from nemo_like.nn.attention import length_mask
+from nemo_like.nn.loss import SoftTargets
+from nemo_like.nn.sparse_window import SAMPLED, can_sample, windows_of
 from nemo_like.nn.spec_augment import SpecAugment
 from nemo_like.training import ranks
 from nemo_like.training.distill.dataset import SoftTargetBatch

@@ -20,7 +20,7 @@ from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.results import Statistics, Transcript
 from nemo_like.inference.transcribe import Clip, transcribe_clips
 from nemo_like.model import Model
-from nemo_like.nn.sampled_window import cheapest_like
+from nemo_like.nn.sparse_window import cheapest_like
 from nemo_like.text.metrics import Utterance, count_errors, percent, score, words_of
 from nemo_like.text.style import is_bare
 from nemo_like.text.words import with_leading_space

@@ -15,12 +15,12 @@ from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from torch import distributed
 
+from nemo_like.devices import is_out_of_memory
 from nemo_like.errors import InputError, first_line
 from nemo_like.parallel import end_with_parent
 from nemo_like.training import defaults
 from nemo_like.training.callbacks import OWN_OPTIONS, Stopped
 from nemo_like.training.heap import HeapTrimmer
-from nemo_like.training.memory import is_out_of_memory
 from nemo_like.training.parallelize import ShardedStrategy
 
 # The last two speak only if a setting asks them to.

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_like.decoding.loops import closing_repeat, longest_repeat
+from nemo_like.decoding.repetition import closing_repeat, longest_repeat
 
 
 @given(st.lists(st.integers(0, 2), max_size=14))

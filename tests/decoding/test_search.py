@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 import nemo_like
 from nemo_like.data.dataset import collate
+from nemo_like.decoding.cuda_graph import StaticDecoder
 from nemo_like.decoding.filters import suppress
-from nemo_like.decoding.fixed_slots import FixedSlots
 from nemo_like.decoding.hotwords import Hotwords, Term
 from nemo_like.decoding.search import Hypothesis, greedy_tokens, search
 from tests.helpers import make_whisper, sound
@@ -23,7 +23,7 @@ def network(tmp_path_factory):
 
 
 def listen(network, seeds):
-    return network.listen(*collate([sound(0.3 + s / 10, s) for s in seeds], 0.0, torch.float32), "fit")
+    return network.encode(*collate([sound(0.3 + s / 10, s) for s in seeds], 0.0, torch.float32), "fit")
 
 
 def favour_the_end(logits, step):
@@ -104,7 +104,7 @@ def test_a_loop_behind_a_beam_that_has_ended_does_not_run_to_the_limit(network, 
 @pytest.fixture(scope="module")
 def slots(network):
     """Shared, so that each batch finds what the last one left."""
-    return FixedSlots(network.decoder)
+    return StaticDecoder(network.decoder)
 
 
 @settings(max_examples=25)
@@ -124,7 +124,7 @@ def test_fixed_slots_give_the_same_tokens_and_stop_at_the_same_ones(network, slo
             max_new_tokens=[limit + clip for clip in range(len(prompts))],
             filters=[favour_the_end] * may_end,
             should_stop=lambda clip, tokens: seen.append((clip, *tokens)) or tokens[-1] % 9 == 0,
-            slots=slots,
+            static_decoder=slots,
         )
         return found, sorted(seen)
 

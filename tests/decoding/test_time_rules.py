@@ -4,14 +4,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_like.decoding.time_rules import time_rules
+from nemo_like.decoding.filters import timestamp_rules
 
 END, FIRST_TIME, SIZE = 40, 45, 145
 
 
 @given(st.integers(0, 10_000))
 def test_any_logits_give_text_between_times_that_never_go_back(seed):
-    rule, generator, tokens = time_rules(FIRST_TIME, END), torch.Generator().manual_seed(seed), []
+    rule, generator, tokens = timestamp_rules(FIRST_TIME, END), torch.Generator().manual_seed(seed), []
     while len(tokens) < 30 and END not in tokens:
         logits = 4 * torch.randn(SIZE, generator=generator)
         rule(logits, tokens)

@@ -61,7 +61,7 @@ def assert_same_logits(ours, theirs, extractor):
     expected = theirs(
         inputs.input_features, attention_mask=inputs.attention_mask, decoder_input_ids=tokens
     ).logits
-    cross = ours.network.listen(*collate(clips, 0.0, torch.float32), "fit")
+    cross = ours.network.encode(*collate(clips, 0.0, torch.float32), "fit")
     assert_close(ours.network.decoder.logits(ours.network.decoder(tokens, cross)), expected)
 
 

@@ -39,7 +39,7 @@ def random_whisper(folder, added=(), **layout):
 
 @torch.no_grad()
 def our_greedy_text(model, audio, language, length):
-    cross = model.network.listen(torch.from_numpy(audio)[None], torch.tensor([len(audio)]), "full")
+    cross = model.network.encode(torch.from_numpy(audio)[None], torch.tensor([len(audio)]), "full")
     decoder, tokens = (
         model.network.decoder,
         model.prompt.encode(model.prompt.resolve({"source_lang": language})),

@@ -50,7 +50,9 @@ def test_tensors_and_losses_alone_and_batched(model, folder, reference, indices)
     expected, network = load_file(folder / "reference.safetensors"), model.network
     features, frame_lens = network.encoder.extract(batch.audio, batch.audio_lens, "fit")
     memory, lengths = network.encoder(features, frame_lens)
-    hidden = network.decoder(batch.get_decoder_inputs_outputs()[0], network.decoder.listen(memory, lengths))
+    hidden = network.decoder(
+        batch.get_decoder_inputs_outputs()[0], network.decoder.cross_cache(memory, lengths)
+    )
     log_probs = network.decoder.logits(hidden).log_softmax(-1)
     for row, index in enumerate(indices):
         found = {
@@ -69,7 +71,7 @@ def test_gradients_with_batch_norm_in_training(model, folder, reference):
     batch = make_batch(model, folder / "manifest.jsonl")
     for layer in model.network.encoder.layers:
         layer.convolution.batch_norm.train()
-    cross = model.network.listen(batch.audio, batch.audio_lens, "fit")
+    cross = model.network.encode(batch.audio, batch.audio_lens, "fit")
     is_target = batch.prompted_transcript != model.tokenizer.pad_id
     loss = model.network.summed_loss(cross, batch.prompted_transcript, is_target) / is_target[:, 1:].sum()
     loss.backward()
@@ -112,7 +114,7 @@ def test_search_on_unseen_cases_alone_and_batched(model, folder, reference, beam
         prompts = [case["prompt_ids"] for case in cases]
         found = search(
             model.network.decoder,
-            model.network.listen(*collate(clips, 0.0, torch.float32), "fit"),
+            model.network.encode(*collate(clips, 0.0, torch.float32), "fit"),
             prompts,
             eos_id=model.tokenizer.eos_id,
             pad_id=model.tokenizer.pad_id,

@@ -32,7 +32,7 @@ def assert_same_outputs(ours, theirs, clips):
     prompt = ours.prompt.encode(ours.prompt.resolve({"source_lang": "en"}))
     tokens = torch.tensor([prompt + ours.tokenizer.encode("how strange it seemed")] * len(clips))
     decoder = ours.network.decoder
-    logits = decoder.logits(decoder(tokens, ours.network.listen(audio, lengths, "full")))
+    logits = decoder.logits(decoder(tokens, ours.network.encode(audio, lengths, "full")))
     assert_close(logits, theirs(features, decoder_input_ids=tokens).logits)
 
 

@@ -2,11 +2,11 @@
 
 import torch
 
+from nemo_like.nn.attention import length_mask
 from nemo_like.nn.decoder import CANARY_STYLE, Decoder, DecoderConfig
 from nemo_like.nn.fastconformer import FastConformer
-from nemo_like.nn.layers import length_mask
 from nemo_like.nn.network import EncoderDecoder
-from nemo_like.nn.whisper_encoder import WhisperEncoder
+from nemo_like.nn.whisper import WhisperEncoder
 
 FAMILIES = ["whisper", "canary"]
 

@@ -6,8 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_like.nn.attending import attend, attend_by_heads
-from nemo_like.nn.layers import length_mask
+from nemo_like.nn.attention import attend, attend_by_heads, length_mask
 from tests.helpers import assert_close
 from tests.nn.networks import FAMILIES, make_batch, make_network, outcome
 

@@ -7,9 +7,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_like.nn.fastconformer import Convolution, FastConformerConfig, RelativeAttention
-from nemo_like.nn.layers import length_mask, sinusoids
-from nemo_like.nn.subsampling import Subsampling
+from nemo_like.nn.attention import length_mask, sinusoids
+from nemo_like.nn.fastconformer import Convolution, FastConformerConfig, RelativeAttention, Subsampling
 from tests.helpers import assert_close
 
 LENGTHS = st.lists(st.integers(1, 40), min_size=2, max_size=3).map(torch.tensor)
@@ -35,7 +34,7 @@ def assert_same_with_gradients(fast, plain, leaves):
 def test_subsampling_equals_its_convolutions(lengths, factor, num_mels, at_once):
     module = built(Subsampling, num_mels, factor, 4, 8)
     features = torch.randn(len(lengths), num_mels, int(lengths.max())).double()
-    with mock.patch("nemo_like.nn.subsampling._ELEMENTS_AT_ONCE", at_once):
+    with mock.patch("nemo_like.nn.fastconformer._ELEMENTS_AT_ONCE", at_once):
         fast, fast_lengths = module(features, lengths)
     x, lengths = F.relu(module.first(features.transpose(1, 2)[:, None])), (lengths + 1) // 2
     for depthwise, pointwise in zip(module.depthwise, module.pointwise, strict=True):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_like.nn.int8 import Int8Linear, Int8Vocabulary
+from nemo_like.nn.cpu.int8 import Int8Linear, Int8Vocabulary
 from tests.helpers import needs_int8
 
 pytestmark = needs_int8
@@ -65,7 +65,7 @@ def test_a_huge_feature_that_all_tokens_share_does_not_blur_the_probabilities():
 
 EXTREMES = """
 import torch
-from nemo_like.nn.int8 import Int8Linear, weight_limit
+from nemo_like.nn.cpu.int8 import Int8Linear, weight_limit
 torch.manual_seed(0)
 weight = torch.cat([torch.ones(1, 384), -torch.ones(1, 384), torch.randn(98, 384).sign()])
 for num_rows in (1, 16, 100):

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import nemo_like
-from nemo_like.nn.half_cache import HalfCrossCache
-from nemo_like.nn.lowering import lowered
+from nemo_like.nn.cpu.half_cache import HalfCrossCache
+from nemo_like.nn.cpu.quantize import inference_copy
 from tests.helpers import RATE, ROOT, assert_close, needs_int8, sound
 
 TOKENS = torch.arange(5, 12)[None]
@@ -22,7 +22,7 @@ def network(tiny):
 @torch.no_grad()
 def log_probs(network, dtype=torch.float32):
     with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
-        cross = network.listen(torch.from_numpy(sound(1))[None], torch.tensor([RATE]), "fit")
+        cross = network.encode(torch.from_numpy(sound(1))[None], torch.tensor([RATE]), "fit")
         return network.decoder.logits(network.decoder(TOKENS, cross)).log_softmax(dim=-1)
 
 
@@ -35,7 +35,7 @@ def test_the_copy_agrees_and_the_network_is_untouched(network, family, dtype, to
     if family == "canary":
         network = nemo_like.load(ROOT / "tests/stored/3/base", device="cpu").network
     before, modules, exact = copy.deepcopy(network.state_dict()), list(network.modules()), log_probs(network)
-    twin = lowered(network, dtype)
+    twin = inference_copy(network, dtype)
     assert_close(log_probs(twin, dtype), exact, tolerance)
     assert not any(type(module) is nn.Linear for module in twin.modules())
     assert list(network.modules()) == modules and torch.equal(log_probs(network), exact)
@@ -45,8 +45,8 @@ def test_the_copy_agrees_and_the_network_is_untouched(network, family, dtype, to
 @needs_int8
 @pytest.mark.parametrize("has_vnni", [False, True])
 def test_only_the_tokens_rows_take_two_bytes_and_only_with_vnni(network, monkeypatch, has_vnni):
-    monkeypatch.setattr("nemo_like.nn.lowering.has_vnni", lambda: has_vnni)
-    twin = lowered(network, torch.int8)
+    monkeypatch.setattr("nemo_like.nn.cpu.quantize.has_vnni", lambda: has_vnni)
+    twin = inference_copy(network, torch.int8)
     assert_close(log_probs(twin), log_probs(network), 0.03)
     found = {name for name, part in twin.named_modules() if getattr(part, "takes_two_bytes", False)}
     names = ["self_attention.fused", "self_attention.out", "cross_attention.query", "cross_attention.out"]
@@ -62,7 +62,7 @@ def test_a_subclass_of_a_linear_layer_still_runs(network):
 
     changed = copy.deepcopy(network)
     changed.decoder.layers[0].self_attention.value.__class__ = Negated
-    assert_close(log_probs(lowered(changed, torch.float32)), log_probs(changed))
+    assert_close(log_probs(inference_copy(changed, torch.float32)), log_probs(changed))
     assert not torch.allclose(log_probs(changed), log_probs(network), atol=0.01)
 
 
@@ -82,7 +82,9 @@ def test_keys_in_half_precision_agree_also_after_clips_leave(network, lengths, n
     torch.manual_seed(0)
     frames, queries = [torch.randn(n, 32) for n in lengths], torch.randn(len(lengths), 2, num_queries, 16)
     half = HalfCrossCache(network.decoder, frames)
-    plain = network.decoder.listen(nn.utils.rnn.pad_sequence(frames, batch_first=True), torch.tensor(lengths))
+    plain = network.decoder.cross_cache(
+        nn.utils.rnn.pad_sequence(frames, batch_first=True), torch.tensor(lengths)
+    )
     assert_close(half.attend(1, queries), plain.attend(1, queries), 3e-3)
     for cache in (half, plain):
         cache.select(torch.tensor([len(lengths) - 1]))
@@ -92,4 +94,4 @@ def test_keys_in_half_precision_agree_also_after_clips_leave(network, lengths, n
 def test_a_wrapper_from_training_does_not_lead_back_to_the_network(network):
     wrapped = copy.deepcopy(network)
     wrapped.encoder.layers[0].forward = lambda *_: pytest.fail("the original layer ran")
-    assert_close(log_probs(lowered(wrapped, torch.float32)), log_probs(network))
+    assert_close(log_probs(inference_copy(wrapped, torch.float32)), log_probs(network))

@@ -40,7 +40,7 @@ def test_audio_past_the_window_is_refused_not_cut(network):
 
 
 def test_cached_steps_after_unequal_prompts_equal_one_pass(network):
-    cross = network.listen(*collate([sound(1), sound(2, 1)], 0.0, torch.float32), "fit")
+    cross = network.encode(*collate([sound(1), sound(2, 1)], 0.0, torch.float32), "fit")
     tokens = torch.randint(256, (2, 9), generator=torch.Generator().manual_seed(0))
     whole = network.decoder(tokens, cross)
     cache = SelfCache(cross, padding=[0, 3], capacity=9)

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_like.nn.layers import length_mask
+from nemo_like.nn.attention import length_mask
 from nemo_like.nn.packing import PADDED, Packing
 from tests.nn.networks import FAMILIES, make_batch, make_network, outcome
 

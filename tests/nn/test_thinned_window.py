@@ -9,8 +9,8 @@ from nemo_like.data.loading import load_audio
 from nemo_like.data.sources import read_rows
 from nemo_like.errors import InputError
 from nemo_like.inference.encode import STRIDES, cross_cache, decoding, encode, encode_thinned
-from nemo_like.inference.preparing import prepare
-from nemo_like.nn.thinned_window import ThinnedWindow, thin_positions
+from nemo_like.inference.prepare import prepare
+from nemo_like.nn.sparse_window import ThinnedWindow, thin_positions
 from tests.helpers import DEMO, RATE, assert_close, needs_int8, sound
 
 

@@ -34,7 +34,7 @@ def test_the_encoder_and_the_loss_are_one_graph_for_every_length(family):
 
     @torch.compile(backend=counter, fullgraph=True, dynamic=True)
     def loss_of(features, frame_lens, tokens, is_target):
-        cross = network.decoder.listen(*network.encoder(features, frame_lens))
+        cross = network.decoder.cross_cache(*network.encoder(features, frame_lens))
         return network.summed_loss(cross, tokens, is_target)
 
     for audio, audio_lens, *text in (make_batch(*shape) for shape in SHAPES):

@@ -30,7 +30,7 @@ def features_of(model):
 
 @torch.no_grad()
 def logits_of(network, window="full", tokens=TOKENS):
-    cross = network.eval().listen(torch.from_numpy(sound(1))[None], torch.tensor([16_000]), window)
+    cross = network.eval().encode(torch.from_numpy(sound(1))[None], torch.tensor([16_000]), window)
     return network.decoder.logits(network.decoder(tokens, cross))
 
 

@@ -21,8 +21,8 @@ from nemo_like.data.loading import load_audio
 from nemo_like.files import require_version, staged_folder, to_json, write_lines
 from nemo_like.formats.weights import read_tensors, reading, write_tensors
 from nemo_like.model import Model
-from nemo_like.nn.distillation import SoftTargets
-from nemo_like.nn.layers import length_mask
+from nemo_like.nn.attention import length_mask
+from nemo_like.nn.loss import SoftTargets
 from nemo_like.training.distill.speech import Span, UnlabelledSpeech
 
 FORMAT_VERSION = 1

@@ -16,20 +16,19 @@ from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.vad import VAD_FRAME, frame_levels, is_silent
 from nemo_like.data.dataset import collate
 from nemo_like.data.loading import load_audio
-from nemo_like.decoding.filters import suppress
+from nemo_like.decoding.filters import suppress, timestamp_rules
 from nemo_like.decoding.search import Hypothesis, likeliest_next, search
-from nemo_like.decoding.time_rules import time_rules
+from nemo_like.devices import has_fast_bf16
 from nemo_like.errors import InputError
-from nemo_like.inference.devices import choose_precision, has_fast_bf16
 from nemo_like.inference.encode import decoding
 from nemo_like.inference.hypothesis import num_copied_words, outruns_audio
-from nemo_like.inference.preparing import prepare
+from nemo_like.inference.prepare import choose_precision, prepare
 from nemo_like.inference.transcribe import default_batch_size
 from nemo_like.logging import Progress, counted, notice, warn
 from nemo_like.model import Model
 from nemo_like.nn.cache import CrossCache
-from nemo_like.nn.distillation import SoftTargets, soften, summed_divergence
-from nemo_like.nn.sampled_window import SAMPLED, cheapest_like
+from nemo_like.nn.loss import SoftTargets, soft_targets_of, summed_divergence
+from nemo_like.nn.sparse_window import SAMPLED, cheapest_like
 from nemo_like.parallel import chunked
 from nemo_like.text.prompt import TIMED_SLOT, PromptFormat, Slots
 from nemo_like.training.distill.labels import Example, LabelStore, PseudoLabels, target_mask, write_lessons
@@ -208,7 +207,7 @@ class _Teacher:
         audio, lengths = collate([question.audio for question in questions], 0.0, torch.float32)
         is_blank = torch.tensor([question.lesson.is_blank_padded for question in questions])
         audio, lengths, is_blank = (tensor.to(self.model.device) for tensor in (audio, lengths, is_blank))
-        return self.model.network.listen(audio, lengths, window, is_blank_padded=is_blank)
+        return self.model.network.encode(audio, lengths, window, is_blank_padded=is_blank)
 
     def _logits(self, lessons: Sequence[Example], cross: CrossCache) -> Tensor:
         tokens, is_target = (tensor.to(self.model.device) for tensor in target_mask(lessons))
@@ -237,7 +236,7 @@ class _Teacher:
         self, questions: Sequence[LabelRequest], asked: list[Example], cross: CrossCache
     ) -> list[Hypothesis]:
         model, eos_id = self.model, self.model.tokenizer.eos_id
-        timed = any(q.is_timed for q in questions) and time_rules(model.prompt.time_token(0), eos_id)
+        timed = any(q.is_timed for q in questions) and timestamp_rules(model.prompt.time_token(0), eos_id)
         return search(
             model.network.decoder,
             # A search uses its cache up.
@@ -285,7 +284,7 @@ class _Teacher:
             for one, h in zip(asked, found, strict=True)
         ]
         counts = [len(lesson.tokens) - lesson.first_target for lesson in lessons]
-        parts = (tensor.cpu().split(counts) for tensor in soften(self._logits(lessons, cross)))
+        parts = (tensor.cpu().split(counts) for tensor in soft_targets_of(self._logits(lessons, cross)))
         targets = [SoftTargets(*pair) for pair in zip(*parts, strict=True)]
         return [
             (lesson, own) if self._is_sound(question, hypothesis, own) else None

@@ -5,21 +5,21 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from nemo_like.nn.cache import CrossCache, FixedCache
+from nemo_like.nn.attention import round_up
+from nemo_like.nn.cache import CrossCache, StaticCache
 from nemo_like.nn.decoder import Decoder
-from nemo_like.nn.layers import round_up
 
 # Rows, frames and tokens are rounded up to multiples of these, so that later batches fit too.
 _BUCKETS = (4, 128, 64)
 _WARM_UP_STEPS = 3
 
 
-def next_logits(decoder: Decoder, tokens: Tensor, cross: CrossCache, cache: FixedCache) -> Tensor:
+def next_logits(decoder: Decoder, tokens: Tensor, cross: CrossCache, cache: StaticCache) -> Tensor:
     """(rows, time) -> (rows, vocabulary)."""
     return decoder.logits(decoder(tokens, cross, cache)[:, -1])
 
 
-class FixedSlots:
+class StaticDecoder:
     """Holds one batch at a time. A finished row keeps its place, and spare rows decode nothing of use."""
 
     def __init__(self, decoder: Decoder, step: Callable[..., Tensor] = next_logits) -> None:
@@ -44,7 +44,7 @@ class FixedSlots:
         shape = (rows, first.shape[1], frames, first.shape[3])
         keys, values = ([first.new_zeros(shape) for _ in like.keys] for _ in range(2))
         self._cross = CrossCache(keys, values, first.new_zeros(rows, 1, 1, frames))
-        self._cache = FixedCache(self._cross, capacity, self._decoder.config.max_positions)
+        self._cache = StaticCache(self._cross, capacity, self._decoder.config.max_positions)
         self._tokens = first.new_zeros(rows, 1, dtype=torch.long)
         if first.is_cuda:
             self._record(first.device)

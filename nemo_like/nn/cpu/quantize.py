@@ -8,13 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nemo_like.nn.attending import attend_by_heads
+from nemo_like.devices import has_bf16
+from nemo_like.nn.attention import Attention, attend_by_heads
+from nemo_like.nn.cpu.int8 import Int8Linear, Int8Vocabulary, has_vnni
 from nemo_like.nn.decoder import Decoder, DecoderLayer
-from nemo_like.nn.instructions import has_bf16
-from nemo_like.nn.int8 import Int8Linear, Int8Vocabulary, has_vnni
-from nemo_like.nn.layers import Attention
 from nemo_like.nn.packing import PADDED, Packing
-from nemo_like.nn.whisper_encoder import EncoderLayer
+from nemo_like.nn.whisper import EncoderLayer
 
 _Module = TypeVar("_Module", bound=nn.Module)
 # With fewer, making a kernel for each new length costs more than bf16 saves.
@@ -120,7 +119,7 @@ def _lower(module: Any, dtype: torch.dtype, name: str = "") -> Any:
 
 
 @torch.no_grad()
-def lowered(network: _Module, dtype: torch.dtype) -> _Module:
+def inference_copy(network: _Module, dtype: torch.dtype) -> _Module:
     """`network` is not changed. The copy shares its embeddings, and its modules other than the products."""
     with torch.autocast("cpu", enabled=False):
         return _lower(network, dtype)

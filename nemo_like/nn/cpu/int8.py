@@ -8,7 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from nemo_like.nn.layers import round_up
+from nemo_like.nn.attention import round_up
 
 # The integer that stands for an input of zero. With signed inputs, oneDNN can be 1,000 times slower.
 _MIDDLE = 128

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nemo_like.nn.attention import length_mask, round_up
 from nemo_like.nn.encoder import Encoder
-from nemo_like.nn.layers import length_mask
-from nemo_like.nn.whisper_encoder import HOP, WhisperEncoder
+from nemo_like.nn.whisper import HOP, SAMPLES_PER_POSITION, WhisperEncoder
 
 SAMPLED = "sampled"
 # Some heads look at a position's neighbours, so positions are kept in stretches.
@@ -69,3 +69,50 @@ def encode_sampled(encoder: WhisperEncoder, features: Tensor) -> tuple[Tensor, T
     for layer in encoder.layers:
         x = layer(x, bias)
     return encoder.norm(x), bias
+
+
+# The window's end is like no other part of it, so it is kept whole.
+_KEPT_END = 16
+# Each new number of positions costs the products a new kernel.
+_HEARD_STEP = 32
+
+
+def thin_positions(num_heard: int, size: int, stride: int) -> tuple[Tensor, Tensor]:
+    """The positions to keep of a window of `size`, and the log of how many each stands for."""
+    start = min(round_up(num_heard, _HEARD_STEP), size)
+    count = max(0, size - _KEPT_END - start) // stride
+    end = start + count * stride
+    middles = start + stride // 2 + stride * torch.arange(count)
+    positions = torch.cat([torch.arange(start), middles, torch.arange(end, size)])
+    log_weights = torch.zeros(len(positions))
+    log_weights[start : start + count] = math.log(stride)
+    return positions, log_weights
+
+
+class ThinnedWindow:
+    """One clip on its way through the encoder, a layer at a time, so that others can take turns with it."""
+
+    def __init__(self, encoder: WhisperEncoder, audio: Tensor, stride: int) -> None:
+        """`audio`: (1, samples). One silent position in `stride` is kept."""
+        self.encoder = encoder
+        self.x = encoder.convolve_full_window(audio) + encoder.positions
+        num_heard = int(encoder.padded_samples(torch.tensor(audio.shape[1]), "fit")) // SAMPLES_PER_POSITION
+        self.kept, self.log_weights = (
+            tensor.to(audio.device) for tensor in thin_positions(num_heard, self.x.shape[1], stride)
+        )
+        self.is_whole = len(self.kept) == self.x.shape[1]
+
+    def pass_layer(self, index: int) -> None:
+        layer = self.encoder.layers[index]
+        if self.is_whole:
+            y = layer(self.x, None)
+        elif index == 0:
+            y = layer(self.x, None, kept=self.kept)
+        else:
+            y = layer(self.x, self.log_weights.to(self.x.dtype)[None, None, None])
+        # In place, or a batch's windows would be strewn over the heap among the layers' temporaries.
+        self.x = self.x[:, : y.shape[1]].copy_(y)
+
+    def frames(self) -> Tensor:
+        """(kept, width), after the last layer."""
+        return self.encoder.norm(self.x[0])

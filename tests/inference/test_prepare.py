@@ -14,11 +14,12 @@ import nemo_like
 from nemo_like import InputError
 from nemo_like.audio.io import read_audio
 from nemo_like.audio.samples import from_array
-from nemo_like.inference import devices, transcribe
+from nemo_like.inference import prepare as preparing
+from nemo_like.inference import transcribe
 from nemo_like.inference.encode import cross_cache, decoding, encode
-from nemo_like.inference.preparing import prepare
-from nemo_like.nn import lowering
-from nemo_like.nn.layers import length_mask
+from nemo_like.inference.prepare import prepare
+from nemo_like.nn.attention import length_mask
+from nemo_like.nn.cpu import quantize
 from tests.helpers import DEMO, RATE, make_whisper, needs_int8, read_jsonl, sound, write_rows, write_wav
 
 
@@ -38,11 +39,11 @@ def texts(model, lengths, **options):
     ],
 )
 def test_auto_follows_the_processor(whisper_tiny, model, monkeypatch, amx, bf16, limit, compile, expected):
-    monkeypatch.setattr(devices, "has_amx", lambda: amx)
-    monkeypatch.setattr(devices, "has_fast_bf16", lambda _: bf16)
-    monkeypatch.setattr(devices, "weight_limit", lambda: limit)
-    assert devices.choose_precision(whisper_tiny, "auto", compile) == expected
-    assert devices.choose_precision(model, "auto", compile) == "fp32"
+    monkeypatch.setattr(preparing, "has_amx", lambda: amx)
+    monkeypatch.setattr(preparing, "has_fast_bf16", lambda _: bf16)
+    monkeypatch.setattr(preparing, "weight_limit", lambda: limit)
+    assert preparing.choose_precision(whisper_tiny, "auto", compile) == expected
+    assert preparing.choose_precision(model, "auto", compile) == "fp32"
 
 
 def test_a_precision_that_cannot_run_says_so(model, tiny, tmp_path, cli, monkeypatch):
@@ -50,7 +51,7 @@ def test_a_precision_that_cannot_run_says_so(model, tiny, tmp_path, cli, monkeyp
         texts(model, [1], precision="tf32")
     with pytest.raises(InputError, match="Leave out --compile"):
         texts(model, [1], precision="int8", compile=True)
-    monkeypatch.setattr(devices, "weight_limit", lambda: None)
+    monkeypatch.setattr(preparing, "weight_limit", lambda: None)
     command = ["transcribe", tiny, write_wav(tmp_path / "a.wav", sound(1)), "--precision"]
     code, out, err = cli(*command, "int8")
     assert (code, out) == cli(*command, "fp32")[:2] and "int8 needs an x86 processor" in err
@@ -94,8 +95,8 @@ def scored(model, precision, clips, tokens, window):
 @pytest.mark.parametrize("window", ["full", "sampled"])
 @pytest.mark.parametrize("has_bf16", [False, True])
 def test_int8_keeps_whispers_predictions(whisper_tiny, monkeypatch, has_bf16, window):
-    monkeypatch.setattr(lowering, "has_bf16", lambda: has_bf16)
-    monkeypatch.setattr(lowering, "attend_by_heads", by_heads := Mock(wraps=lowering.attend_by_heads))
+    monkeypatch.setattr(quantize, "has_bf16", lambda: has_bf16)
+    monkeypatch.setattr(quantize, "attend_by_heads", by_heads := Mock(wraps=quantize.attend_by_heads))
     whisper_tiny, gaps = copy.deepcopy(whisper_tiny), []  # The original may keep an earlier int8 copy.
     for row in read_jsonl(DEMO / "train.jsonl")[:2]:
         audio, tokens = (
@@ -121,8 +122,8 @@ def test_int8_gives_a_clip_the_same_numbers_in_any_batch(whisper_tiny):
 def test_a_window_on_a_core_of_its_own_gets_the_same_numbers(
     whisper_tiny, three_cores, window, count, monkeypatch
 ):
-    if devices.has_amx():  # Its bf16 products sum in an order that follows the number of threads.
-        monkeypatch.setattr(lowering, "has_bf16", lambda: False)
+    if preparing.has_amx():  # Its bf16 products sum in an order that follows the number of threads.
+        monkeypatch.setattr(quantize, "has_bf16", lambda: False)
         whisper_tiny = copy.deepcopy(whisper_tiny)
     torch.set_num_threads(count)
     clips = [sound(1.3 + seed, seed) for seed in range(count)]

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nemo_like.nn.attention import length_mask, round_up
 from nemo_like.nn.cache import CrossCache
 from nemo_like.nn.decoder import Decoder, DecoderLayer
-from nemo_like.nn.layers import length_mask, round_up
 
 # Softmax sums whole vectors in the same order however many masked frames follow, so a batch changes nothing.
 _FRAME_STEP = 32

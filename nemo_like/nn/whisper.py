@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nemo_like.nn.attention import Attention, FeedForward, key_mask, length_mask, round_up
 from nemo_like.nn.encoder import Encoder
-from nemo_like.nn.layers import Attention, FeedForward, key_mask, length_mask, round_up
 from nemo_like.nn.packing import PADDED, Packing
 
 FFT_SIZE = 400

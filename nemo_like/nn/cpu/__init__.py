@@ -1,0 +1,1 @@
+"""Fast paths for decoding, applied to a copy of a finished network."""
