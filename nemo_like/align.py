@@ -23,7 +23,7 @@ from nemo_like.inference.results import Transcript
 from nemo_like.logging import quietly, warn
 from nemo_like.model import Model
 from nemo_like.overwriting import Outputs
-from nemo_like.text.alignment import Match, match_words
+from nemo_like.text.alignment import TranscriptMatch, match_words
 from nemo_like.text.segments import Word, divide, joined, spaced_words
 
 _PAUSE_SECONDS, _LONG_PAUSE_SECONDS = 0.12, 2.0
@@ -43,20 +43,20 @@ class Excerpt:
     reason: str | None = None
 
 
-def _reason(matches: Sequence[Match]) -> str:
+def _reason(matches: Sequence[TranscriptMatch]) -> str:
     faults = [match for match in matches if not match.agrees]
-    written, heard = sum(len(m.text) for m in faults), sum(len(joined(m.heard)) for m in faults)
+    written, heard = sum(len(m.text) for m in faults), sum(len(joined(m.recognized)) for m in faults)
     if 2 * min(written, heard) > max(written, heard):
         return "text and speech differ"
     return "text not spoken" if written > heard else "speech not in the text"
 
 
-def _keepable(matches: Sequence[Match]) -> list[bool]:
+def _keepable(matches: Sequence[TranscriptMatch]) -> list[bool]:
     """Those that agree, less the few between a disagreement and the nearest pause."""
     pauses, reached = [], float("-inf")
     for match in matches:
-        pauses.append(match.heard[0].start - reached if match.heard else None)
-        reached = match.heard[-1].end if match.heard else reached
+        pauses.append(match.recognized[0].start - reached if match.recognized else None)
+        reached = match.recognized[-1].end if match.recognized else reached
     # The pause before each match, and after the last. One that was not heard stands in the next pause.
     before = [float("inf")]
     for pause in reversed(pauses):
@@ -71,17 +71,17 @@ def _keepable(matches: Sequence[Match]) -> list[bool]:
                 if before[index + (step < 0)] >= _PAUSE_SECONDS:
                     break
                 given_up.append(index)
-                seconds += matches[index].heard[-1].end - matches[index].heard[0].start
+                seconds += matches[index].recognized[-1].end - matches[index].recognized[0].start
                 index += step
             for index in given_up if seconds <= _MAX_RETREAT_SECONDS else []:
                 keep[index] = False
     return keep
 
 
-def _windows(matches: Sequence[Match], fits: Callable[[Sequence[Word]], bool]) -> Iterator[Excerpt]:
+def _windows(matches: Sequence[TranscriptMatch], fits: Callable[[Sequence[Word]], bool]) -> Iterator[Excerpt]:
     runs: list[list[Word]] = []
     for match in matches:
-        word = Word(match.heard[0].start, match.heard[-1].end, match.text, 1.0)
+        word = Word(match.recognized[0].start, match.recognized[-1].end, match.text, 1.0)
         if not runs or word.start - runs[-1][-1].end >= _LONG_PAUSE_SECONDS:
             runs.append([])
         runs[-1].append(word)
@@ -91,7 +91,7 @@ def _windows(matches: Sequence[Match], fits: Callable[[Sequence[Word]], bool]) -
 
 
 def cut_excerpts(
-    matches: Sequence[Match], span: tuple[float, float], fits: Callable[[Sequence[Word]], bool]
+    matches: Sequence[TranscriptMatch], span: tuple[float, float], fits: Callable[[Sequence[Word]], bool]
 ) -> list[Excerpt]:
     """In order, within the recording's `span`. `fits` says whether some words can be one window."""
     excerpts: list[Excerpt] = []
@@ -102,7 +102,10 @@ def cut_excerpts(
         if is_kept:
             excerpts += _windows(run, fits)
             continue
-        heard, text = [word for match in run for word in match.heard], "".join(match.text for match in run)
+        heard, text = (
+            [word for match in run for word in match.recognized],
+            "".join(match.text for match in run),
+        )
         reached = excerpts[-1].end if excerpts else span[0]
         start, end = (heard[0].start, heard[-1].end) if heard else (reached, reached)
         excerpts.append(Excerpt(start, end, text.strip(), joined(heard), _reason(run)))

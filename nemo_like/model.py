@@ -1,4 +1,4 @@
-"""A network, its tokenizer and its prompt format, as one value."""
+"""A model as one value: its network, tokenizer and prompt format. And an adapter, which changes a model."""
 
 import dataclasses
 import hashlib
@@ -25,7 +25,7 @@ VOCABULARY_TABLES = ("embedding", "output_weight", "output_bias")
 
 @dataclass(frozen=True)
 class SearchRules:
-    """The defaults are Whisper's."""
+    """How a family's own search ranks and limits hypotheses. The defaults are Whisper's."""
 
     # Whether the beam that wins is the likeliest for each token, rather than as a whole.
     per_token: bool = True
@@ -60,6 +60,8 @@ class Attachment:
 
 @dataclass(eq=False, repr=False)
 class Model:
+    """A network, with the tokenizer, the prompt format and the decoding settings that it was trained for."""
+
     network: EncoderDecoder
     tokenizer: Tokenizer
     prompt: PromptFormat
@@ -71,7 +73,7 @@ class Model:
     attachments: dict[str, Attachment] = field(default_factory=dict)
     # Plain values that only an export needs, such as Whisper's alignment heads.
     extras: dict[str, Any] = field(default_factory=dict)
-    # These three are not saved. An adapter names its base model by the first.
+    # The rest are not saved. This is the path or Hub id that it was loaded from.
     origin: str | None = None
     # If languages were added since it was loaded: each token's former row, or None for a new one.
     kept_rows: list[int | None] | None = None
@@ -96,7 +98,7 @@ class Model:
         return self.network.decoder.config.max_positions
 
     def digest(self, *, with_vocabulary: bool = True) -> str:
-        """Of a slice of every parameter, which any training changes, so a large model is not read twice."""
+        """A hash of the start of every parameter. Any training changes it, and it is quick to make."""
         digest, left_out = hashlib.sha256(), [f"decoder.{name}" for name in VOCABULARY_TABLES]
         for name, tensor in self.network.named_parameters():
             if with_vocabulary or name not in left_out:
@@ -104,10 +106,11 @@ class Model:
         return digest.hexdigest()
 
     def max_new_tokens(self, num_samples: int, prompt_length: int, beam: int) -> int:
+        """The most tokens that a search may write for a clip."""
         frames, allowance = self.network.encoder.num_outputs(num_samples), self.search.token_allowance
         if frames is None or allowance is None:
             return self.max_tokens
-        # As in NeMo, where a beam takes one step more, except that a long context leaves the text its share.
+        # As in NeMo, where a beam takes one step more, except that a long context leaves room for the text.
         return frames + max(allowance - prompt_length, 0) + (beam > 1)
 
     def allow_tokens_of(self, answers: Iterable[list[int]]) -> None:
@@ -129,6 +132,8 @@ class Model:
 
 @dataclass(frozen=True)
 class Adapter:
+    """LoRA weights, apart from the base model that they were trained on and are merged into."""
+
     # What `load` finds the base model by, and its digest, which an adapter from PEFT lacks.
     base: str
     base_digest: str | None
@@ -141,7 +146,7 @@ class Adapter:
     tables: dict[str, Tensor] = field(default_factory=dict)
 
     def merged_into(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """`weights` already have any added tokens."""
+        """`weights` with the adapter applied. They must already have the rows of any added tokens."""
         merged = merge(weights, self.layers, self.scale)
         for table, values in self.tables.items():
             merged[f"decoder.{table}"] = merged[f"decoder.{table}"].clone()
@@ -172,12 +177,13 @@ class Adapter:
             weights |= {f"decoder.{table}": weights[f"decoder.{table}"][rows] for table in self.tables}
         return self.merged_into(weights)
 
-    def blended(self, share: float, blend: Model) -> Self:
-        """The adapter of `blend`, which has this `share` of what was learnt."""
+    def blended(self, alpha: float, blend: Model) -> Self:
+        """The adapter that makes `blend`, a model that has the fraction `alpha` of what was learnt."""
         tables = {
             name: getattr(blend.network.decoder, name).detach()[self.rows].cpu() for name in self.tables
         }
-        return dataclasses.replace(self, scale=self.scale * share, tables=tables)
+        return dataclasses.replace(self, scale=self.scale * alpha, tables=tables)
 
     def plain_values(self) -> dict[str, Any]:
+        """The fields that are not tensors, as a checkpoint and an adapter's folder store them."""
         return {name: value for name, value in vars(self).items() if name not in ("layers", "tables")}

@@ -1,1 +1,1 @@
-"""Writes a model for another runtime, and checks it there."""
+"""Writes a model for another runtime, and checks it there. Start at run.py."""

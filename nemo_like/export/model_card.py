@@ -63,6 +63,8 @@ _MAX_ANCESTORS = 20
 
 @dataclass(frozen=True)
 class Provenance:
+    """Where a model came from: the run that trained it, its base model, and that one's licence."""
+
     # False only for a model that was trained from scratch.
     has_base: bool = True
     # The Hub id of the model that it descends from, and the licence fields of that one's card.
@@ -74,12 +76,12 @@ class Provenance:
     report: dict[str, Any] = field(default_factory=dict)
 
     def retrained(self) -> "Provenance":
-        """For weights that have changed since they were loaded."""
+        """The same, for weights that have changed since they were loaded."""
         return replace(self, is_trained=True, settings={}, report={})
 
 
 def provenance_of(model: Model | PathLike) -> Provenance:
-    """What its files say of a loaded model holds only while its weights are still theirs."""
+    """Traces a model. What its files say of a loaded one holds only while its weights are still theirs."""
     if not isinstance(model, Model):
         return _trace(model)
     if (source := model.origin) is None:
@@ -194,7 +196,7 @@ def model_card(
     *,
     name: str | None,
 ) -> str:
-    """`example` is the call that runs it, and `findings` are what its check found."""
+    """The text of the card. `example` is the call that runs the export, and `findings` are its check's."""
     report, settings = provenance.report, dict(_settings(provenance.settings))
     if provenance.has_base:
         settings = {key: value for key, value in settings.items() if not key.startswith(_SCRATCH_SETTINGS)}
@@ -304,8 +306,8 @@ def _training(report: Mapping[str, Any]) -> Iterator[str]:
         yield f"- The weights are those of step {best:,} of {report.get('steps', best):,}."
     if (num_trained := report.get("num_trained_parameters")) is not None:
         yield f"- Parameters trained: {num_trained:,}."
-    if (share := (report.get("blend") or {}).get("share")) is not None:
-        yield f"- The weights are a blend: {share:.0%} trained, and the rest the starting model's."
+    if (alpha := (report.get("blend") or {}).get("share")) is not None:
+        yield f"- The weights are a blend: {alpha:.0%} trained, and the rest the starting model's."
     if (ratio := (report.get("speed") or {}).get("ratio")) is not None:
         yield f"- In nemo_like, it transcribes {ratio:.1f} times as fast as the starting model."
 

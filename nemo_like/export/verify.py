@@ -1,4 +1,7 @@
-"""Chooses the clips and the long recordings on which an export is compared with ours."""
+"""Checks an export: runs it in its own runtime, and compares what it writes with what we do.
+
+The outcome is a report of plain values, which the last functions here put into words.
+"""
 
 import itertools
 import textwrap
@@ -36,18 +39,31 @@ MAX_CLIPS, MAX_RECORDINGS = 200, 10
 _JOINED_SECONDS, _PAUSE_SECONDS = 120.0, 0.5
 # The slots that every runtime takes. The others keep their defaults on both sides.
 _SHARED_SLOTS = ("source_lang", "target_lang", "pnc")
+# An export holds the weights whole, so a faster number format on our side would be the only difference.
+_OPTIONS = DecodeOptions(precision="fp32")
+# The report in words
+# Two runtimes cut and search a recording differently, so smaller gaps say nothing about the export.
+_WORSE_POINTS, _MUCH_DRIFT = 1.0, 20.0
+_NUM_SHOWN, _MAX_SHOWN_CHARS = 3, 200
+
+
+# Choosing the audio
 
 
 @dataclass(frozen=True)
-class Case:
+class CheckedClip:
+    """A clip or long recording to run both ways, with its reference if it has one."""
+
     clip: Clip
     reference: str | None = None
 
 
 @dataclass(frozen=True)
 class CheckAudio:
-    clips: list[Case]
-    recordings: list[Case]
+    """The audio that an export is checked on: clips that fit one window, and long recordings."""
+
+    clips: list[CheckedClip]
+    recordings: list[CheckedClip]
     # Where the clips and the recordings are from, in words that hold no path.
     clips_from: str
     recordings_from: str = ""
@@ -55,61 +71,7 @@ class CheckAudio:
 
 def bundled_audio(slots: Slots) -> CheckAudio:
     clip = as_clip(BUNDLED_CLIP, None, DecodeOptions(), slots, "")
-    return CheckAudio([Case(replace(clip, where="the bundled clip"))], [], "bundled")
-
-
-def _case(model: Model, row: Row, overrides: Slots, lost: Collection[str]) -> Case | Problem:
-    if row.cut is None or row.problem:
-        return Problem(row.where, str(row.problem))
-    try:
-        clip = clip_of(row, DecodeOptions(), overrides)
-        slots = require_decodable(model, clip.slots)
-    except InputError as error:
-        return Problem(row.where, str(error))
-    if slots["source_lang"] in lost:
-        return Problem(
-            row.where, f"this export has lent the code {slots['source_lang']} to another language."
-        )
-    # An unknown language stays unset, and so does the target that would follow it.
-    clip = replace(clip, slots={name: slots[name] for name in _SHARED_SLOTS if name in slots})
-    try:
-        return Case(clip, model.prompt.plain_text(require_reference(row.cut), slots))
-    except InputError:
-        return Case(clip)
-
-
-def _first_samples(clip: Clip, seconds: float) -> np.ndarray:
-    wanted, blocks = round(seconds * SAMPLE_RATE), [np.zeros(0, dtype=np.float32)]
-    for block in [clip.load()] if clip.blocks is None else clip.blocks(lambda _: None):
-        blocks.append(block[:wanted])
-        if (wanted := wanted - len(block)) <= 0:
-            break
-    return np.concatenate(blocks)
-
-
-def _start_of(case: Case, seconds: float) -> Case:
-    return Case(Clip(case.clip.where, seconds, partial(_first_samples, case.clip, seconds), case.clip.slots))
-
-
-def _within(cases: Sequence[Case], seconds: float) -> list[Case]:
-    totals = itertools.accumulate(case.clip.duration for case in cases)
-    return [case for case, total in zip(cases, totals, strict=True) if total <= seconds]
-
-
-def _joined(model: Model, clips: Sequence[Case]) -> list[Case]:
-    """One recording of clips that share a prompt. Most data is short clips, and most use is not."""
-    parts = _within([case for case in clips if case.clip.slots == clips[0].clip.slots], _JOINED_SECONDS)
-    seconds = sum(case.clip.duration + _PAUSE_SECONDS for case in parts)
-    if seconds <= model.max_seconds:
-        return []
-
-    def load() -> np.ndarray:
-        pause = round(_PAUSE_SECONDS * SAMPLE_RATE)
-        return np.concatenate([np.pad(case.clip.load(), (0, pause)) for case in parts])
-
-    texts = [with_leading_space(case.reference) for case in parts if case.reference is not None]
-    reference = "".join(texts).strip() if len(texts) == len(parts) else None
-    return [Case(Clip("the joined clips", seconds, load, clips[0].clip.slots), reference)]
+    return CheckAudio([CheckedClip(replace(clip, where="the bundled clip"))], [], "bundled")
 
 
 def choose_audio(runtime: Runtime, rows: Sequence[Row], overrides: Slots) -> CheckAudio:
@@ -117,7 +79,10 @@ def choose_audio(runtime: Runtime, rows: Sequence[Row], overrides: Slots) -> Che
     model, long_seconds = runtime.model, runtime.long_seconds
     lost = set(model.prompt.languages) - runtime.language_codes().keys()
     found = [_case(model, row, overrides, lost) for row in rows]
-    cases, problems = [c for c in found if isinstance(c, Case)], [c for c in found if isinstance(c, Problem)]
+    cases, problems = (
+        [c for c in found if isinstance(c, CheckedClip)],
+        [c for c in found if isinstance(c, Problem)],
+    )
     if not cases:
         raise InputError(
             f"The data to check with has no usable row. {problems[0] if problems else ''}".strip()
@@ -137,80 +102,102 @@ def choose_audio(runtime: Runtime, rows: Sequence[Row], overrides: Slots) -> Che
     return CheckAudio(clips, _joined(model, short), clips_from, "joined")
 
 
-# An export holds the weights whole, so a faster number format on our side would be the only difference.
-_OPTIONS = DecodeOptions(precision="fp32")
+def _case(model: Model, row: Row, overrides: Slots, lost: Collection[str]) -> CheckedClip | Problem:
+    if row.cut is None or row.problem:
+        return Problem(row.where, str(row.problem))
+    try:
+        clip = clip_of(row, DecodeOptions(), overrides)
+        slots = require_decodable(model, clip.slots)
+    except InputError as error:
+        return Problem(row.where, str(error))
+    if slots["source_lang"] in lost:
+        return Problem(
+            row.where, f"this export has lent the code {slots['source_lang']} to another language."
+        )
+    # An unknown language stays unset, and so does the target that would follow it.
+    clip = replace(clip, slots={name: slots[name] for name in _SHARED_SLOTS if name in slots})
+    try:
+        return CheckedClip(clip, model.prompt.plain_text(require_reference(row.cut), slots))
+    except InputError:
+        return CheckedClip(clip)
+
+
+def _within(cases: Sequence[CheckedClip], seconds: float) -> list[CheckedClip]:
+    totals = itertools.accumulate(case.clip.duration for case in cases)
+    return [case for case, total in zip(cases, totals, strict=True) if total <= seconds]
+
+
+def _start_of(case: CheckedClip, seconds: float) -> CheckedClip:
+    return CheckedClip(
+        Clip(case.clip.where, seconds, partial(_first_samples, case.clip, seconds), case.clip.slots)
+    )
+
+
+def _first_samples(clip: Clip, seconds: float) -> np.ndarray:
+    wanted, blocks = round(seconds * SAMPLE_RATE), [np.zeros(0, dtype=np.float32)]
+    for block in [clip.load()] if clip.blocks is None else clip.blocks(lambda _: None):
+        blocks.append(block[:wanted])
+        if (wanted := wanted - len(block)) <= 0:
+            break
+    return np.concatenate(blocks)
+
+
+def _joined(model: Model, clips: Sequence[CheckedClip]) -> list[CheckedClip]:
+    """One recording of clips that share a prompt. Most data is short clips, and most use is not."""
+    parts = _within([case for case in clips if case.clip.slots == clips[0].clip.slots], _JOINED_SECONDS)
+    seconds = sum(case.clip.duration + _PAUSE_SECONDS for case in parts)
+    if seconds <= model.max_seconds:
+        return []
+
+    def load() -> np.ndarray:
+        pause = round(_PAUSE_SECONDS * SAMPLE_RATE)
+        return np.concatenate([np.pad(case.clip.load(), (0, pause)) for case in parts])
+
+    texts = [with_leading_space(case.reference) for case in parts if case.reference is not None]
+    reference = "".join(texts).strip() if len(texts) == len(parts) else None
+    return [CheckedClip(Clip("the joined clips", seconds, load, clips[0].clip.slots), reference)]
+
+
+# Comparing
 
 
 class _RuntimeFailed(Exception):
+    """The other runtime raised an error."""
+
     pass
 
 
 @dataclass(frozen=True)
-class _Pair:
-    case: Case
+class _Texts:
+    """What we and the other runtime wrote for one clip."""
+
+    case: CheckedClip
     slots: Slots
     ours: str
     theirs: str = ""
 
 
-def _our_texts(model: Model, cases: Sequence[Case], stage: str | None) -> list[_Pair]:
-    """As `evaluate` gives them."""
-    pairs, outcomes = [], transcribe_clips(model, [case.clip for case in cases], _OPTIONS, stage=stage)
-    for case, outcome in zip(cases, outcomes, strict=True):
-        if isinstance(outcome, Problem) or outcome.warning:
-            warn(str(outcome) if isinstance(outcome, Problem) else f"{case.clip.where}: {outcome.warning}")
-        else:
-            slots = model.prompt.resolve({**case.clip.slots, "source_lang": outcome.language})
-            pairs.append(_Pair(case, slots, outcome.text))
-    return pairs
-
-
-def _run(runtime: Runtime, call: str, audio: np.ndarray) -> str:
+def compare(runtime: Runtime, location: str, device: str, audio: CheckAudio) -> dict[str, Any]:
+    """The report's `clips`, `slots` and perhaps `recordings`; or why it was `skipped`; or an `error`."""
+    if find_spec(runtime.module) is None:
+        return {"skipped": f"{runtime.name} is not installed. Run: {runtime.install}"}
     try:
-        return runtime.run(call, audio)
-    except Exception as error:  # Another library's, of any kind.
-        raise _RuntimeFailed(first_line(error)) from error
+        runtime.load(location, device)
+    except ImportError as error:
+        return {"skipped": f"{runtime.title()} is too old or incomplete ({first_line(error)})."}
+    except Exception as error:
+        return {"error": first_line(error)}
+    pairs = _our_texts(runtime.model, audio.clips, "Transcribing" if len(audio.clips) > 1 else None)
+    if not pairs:
+        return {"error": "no clip could be read"}
+    try:
+        outcome = {"clips": _compare_clips(runtime, pairs, audio.clips_from), "slots": pairs[0].slots}
+    except (_RuntimeFailed, InputError) as error:
+        return {"error": str(error)}
+    return outcome | ({"recordings": _compare_recordings(runtime, audio)} if audio.recordings else {})
 
 
-def _greedy(model: Model, audio: np.ndarray, slots: Slots) -> Draft:
-    """As other runtimes decode: the whole clip in the full window, with no second try."""
-    window = "full" if "full" in model.network.encoder.windows else None
-    with decoding(model, _OPTIONS.precision):
-        draft = Draft(Window(0, audio), slots, encode(model, [audio], window)[0], [])
-        return Searcher(model, _OPTIONS, Statistics()).search([draft], 1)[0]
-
-
-def is_same_text(ours: str, theirs: str, *, truncated: bool = False) -> bool:
-    """Each runtime cuts an endless text off at a limit of its own, perhaps inside a character."""
-    ours, theirs = ("".join(text.split()) if truncated else " ".join(text.split()) for text in (ours, theirs))
-    if not truncated:
-        return ours == theirs
-    shorter, longer = sorted((ours.rstrip("\ufffd"), theirs.rstrip("\ufffd")), key=len)
-    return longer.startswith(shorter) and bool(shorter or not longer)
-
-
-def _wer(pairs: Sequence[_Pair], texts: Iterator[tuple[str | None, str]]) -> float | None:
-    utterances = [
-        Utterance(pair.case.clip.where, reference, text, pair.slots["target_lang"])
-        for pair, (reference, text) in zip(pairs, texts, strict=True)
-        if reference is not None
-    ]
-    return score(utterances)["wer"]
-
-
-def _figures(pairs: Sequence[_Pair], origin: str) -> dict[str, Any]:
-    """`drift` is the WER of their text against ours, which needs no references."""
-    return {
-        "from": origin,
-        "count": len(pairs),
-        "seconds": round(sum(pair.case.clip.duration for pair in pairs), 1),
-        "our_wer": _wer(pairs, ((pair.case.reference, pair.ours) for pair in pairs)),
-        "their_wer": _wer(pairs, ((pair.case.reference, pair.theirs) for pair in pairs)),
-        "drift": _wer(pairs, ((pair.ours, pair.theirs) for pair in pairs)),
-    }
-
-
-def _compare_clips(runtime: Runtime, pairs: list[_Pair], origin: str) -> dict[str, Any]:
+def _compare_clips(runtime: Runtime, pairs: list[_Texts], origin: str) -> dict[str, Any]:
     model, num_padded, differences = runtime.model, 0, []
     with Progress(f"Running {runtime.name}", len(pairs), enabled=len(pairs) > 1) as progress:
         for index, pair in enumerate(pairs):
@@ -251,55 +238,86 @@ def _compare_recordings(runtime: Runtime, audio: CheckAudio) -> dict[str, Any]:
     return _figures(pairs, audio.recordings_from) | {"call": runtime.default_call(pairs[0].slots)}
 
 
-def compare(runtime: Runtime, location: str, device: str, audio: CheckAudio) -> dict[str, Any]:
-    """Has `clips`, `slots` and perhaps `recordings`; or why it was `skipped`; or the runtime's `error`."""
-    if find_spec(runtime.module) is None:
-        return {"skipped": f"{runtime.name} is not installed. Run: {runtime.install}"}
+def _our_texts(model: Model, cases: Sequence[CheckedClip], stage: str | None) -> list[_Texts]:
+    """Our text for each clip that can be read, as `evaluate` gives it."""
+    pairs, outcomes = [], transcribe_clips(model, [case.clip for case in cases], _OPTIONS, stage=stage)
+    for case, outcome in zip(cases, outcomes, strict=True):
+        if isinstance(outcome, Problem) or outcome.warning:
+            warn(str(outcome) if isinstance(outcome, Problem) else f"{case.clip.where}: {outcome.warning}")
+        else:
+            slots = model.prompt.resolve({**case.clip.slots, "source_lang": outcome.language})
+            pairs.append(_Texts(case, slots, outcome.text))
+    return pairs
+
+
+def _greedy(model: Model, audio: np.ndarray, slots: Slots) -> Draft:
+    """As other runtimes decode: the whole clip in the full window, with no second try."""
+    window = "full" if "full" in model.network.encoder.windows else None
+    with decoding(model, _OPTIONS.precision):
+        draft = Draft(Window(0, audio), slots, encode(model, [audio], window)[0], [])
+        return Searcher(model, _OPTIONS, Statistics()).search([draft], 1)[0]
+
+
+def _run(runtime: Runtime, call: str, audio: np.ndarray) -> str:
     try:
-        runtime.load(location, device)
-    except ImportError as error:
-        return {"skipped": f"{runtime.title()} is too old or incomplete ({first_line(error)})."}
-    except Exception as error:
-        return {"error": first_line(error)}
-    pairs = _our_texts(runtime.model, audio.clips, "Transcribing" if len(audio.clips) > 1 else None)
-    if not pairs:
-        return {"error": "no clip could be read"}
-    try:
-        outcome = {"clips": _compare_clips(runtime, pairs, audio.clips_from), "slots": pairs[0].slots}
-    except (_RuntimeFailed, InputError) as error:
-        return {"error": str(error)}
-    return outcome | ({"recordings": _compare_recordings(runtime, audio)} if audio.recordings else {})
+        return runtime.run(call, audio)
+    except Exception as error:  # Another library's, of any kind.
+        raise _RuntimeFailed(first_line(error)) from error
+
+
+def is_same_text(ours: str, theirs: str, *, truncated: bool = False) -> bool:
+    """Whether two texts agree but for spacing, or, if `truncated`, as far as both go.
+
+    Each runtime cuts an endless text off at a limit of its own, perhaps inside a character.
+    """
+    ours, theirs = ("".join(text.split()) if truncated else " ".join(text.split()) for text in (ours, theirs))
+    if not truncated:
+        return ours == theirs
+    shorter, longer = sorted((ours.rstrip("\ufffd"), theirs.rstrip("\ufffd")), key=len)
+    return longer.startswith(shorter) and bool(shorter or not longer)
+
+
+def _figures(pairs: Sequence[_Texts], origin: str) -> dict[str, Any]:
+    """`drift` is the WER of their text against ours, which needs no references."""
+    return {
+        "from": origin,
+        "count": len(pairs),
+        "seconds": round(sum(pair.case.clip.duration for pair in pairs), 1),
+        "our_wer": _wer(pairs, ((pair.case.reference, pair.ours) for pair in pairs)),
+        "their_wer": _wer(pairs, ((pair.case.reference, pair.theirs) for pair in pairs)),
+        "drift": _wer(pairs, ((pair.ours, pair.theirs) for pair in pairs)),
+    }
+
+
+def _wer(pairs: Sequence[_Texts], texts: Iterator[tuple[str | None, str]]) -> float | None:
+    utterances = [
+        Utterance(pair.case.clip.where, reference, text, pair.slots["target_lang"])
+        for pair, (reference, text) in zip(pairs, texts, strict=True)
+        if reference is not None
+    ]
+    return score(utterances)["wer"]
 
 
 # The report in words
-# Two runtimes cut and search a recording differently, so smaller gaps say nothing about the export.
-_WORSE_POINTS, _MUCH_DRIFT = 1.0, 20.0
-_NUM_SHOWN, _MAX_SHOWN_CHARS = 3, 200
 
 
-def _subject(figures: Mapping[str, Any], noun: str) -> str:
-    count, length = figures["count"], clock(figures["seconds"])
-    return {
-        "bundled": "the bundled clip",
-        "rows": f"{counted(count, noun)} ({length})",
-        "starts": f"the start of {counted(count, 'recording')} ({length})",
-        "joined": f"a recording joined from the clips ({length})",
-    }[figures["from"]]
-
-
-def _rates(figures: Mapping[str, Any], runtime: str) -> str:
-    if figures["our_wer"] is None:
-        return f"with no references, {figures['drift']:.2f}% of the words differ from nemo_like's"
-    return f"WER {figures['their_wer']:.2f}% in {runtime}, {figures['our_wer']:.2f}% in nemo_like"
-
-
-def _decline(figures: Mapping[str, Any]) -> str | None:
-    if figures["our_wer"] is None:
-        return "may be worse" if figures["from"] != "bundled" and figures["drift"] > _MUCH_DRIFT else None
-    return "is worse" if figures["their_wer"] > figures["our_wer"] + _WORSE_POINTS else None
+def describe(report: Mapping[str, Any]) -> Iterator[str]:
+    """The lines to print after an export."""
+    yield f"Wrote {report['path']}. Load it with:"
+    yield from _indented(report["example"])
+    if "clips" in report:
+        yield "That call was run for this check."
+    else:
+        yield f"Could not compare it with ours: {report.get('skipped', 'that call failed.')}"
+    yield from findings(report)
+    if "call" in (recordings := report.get("recordings", {})):
+        yield from _indented(recordings["call"])
+    elif not recordings and report.get("clips", {}).get("from") == "rows":
+        yield "No long recording was scored: the data has none, and too few clips to join into one."
 
 
 def findings(report: Mapping[str, Any]) -> Iterator[str]:
+    """What the check found. These go into the model card too, so they hold no path."""
     runtime = report["runtime"]
     for ours, theirs in report["language_codes"].items():
         yield f"In {runtime}, ask for {ours} as language={theirs!r}. That code's own language is left out."
@@ -322,6 +340,7 @@ def findings(report: Mapping[str, Any]) -> Iterator[str]:
 
 
 def cautions(report: Mapping[str, Any]) -> Iterator[str]:
+    """The warnings that the report calls for."""
     runtime, clips, recordings = report["runtime"], report.get("clips"), report.get("recordings", {})
     if "error" in report:
         yield f"the export is written, but it did not run in {report['runtime_title']} ({report['error']})."
@@ -347,19 +366,27 @@ def cautions(report: Mapping[str, Any]) -> Iterator[str]:
         )
 
 
+def _subject(figures: Mapping[str, Any], noun: str) -> str:
+    count, length = figures["count"], clock(figures["seconds"])
+    return {
+        "bundled": "the bundled clip",
+        "rows": f"{counted(count, noun)} ({length})",
+        "starts": f"the start of {counted(count, 'recording')} ({length})",
+        "joined": f"a recording joined from the clips ({length})",
+    }[figures["from"]]
+
+
+def _rates(figures: Mapping[str, Any], runtime: str) -> str:
+    if figures["our_wer"] is None:
+        return f"with no references, {figures['drift']:.2f}% of the words differ from nemo_like's"
+    return f"WER {figures['their_wer']:.2f}% in {runtime}, {figures['our_wer']:.2f}% in nemo_like"
+
+
+def _decline(figures: Mapping[str, Any]) -> str | None:
+    if figures["our_wer"] is None:
+        return "may be worse" if figures["from"] != "bundled" and figures["drift"] > _MUCH_DRIFT else None
+    return "is worse" if figures["their_wer"] > figures["our_wer"] + _WORSE_POINTS else None
+
+
 def _indented(program: str) -> list[str]:
     return textwrap.indent(program, "  ").split("\n")
-
-
-def describe(report: Mapping[str, Any]) -> Iterator[str]:
-    yield f"Wrote {report['path']}. Load it with:"
-    yield from _indented(report["example"])
-    if "clips" in report:
-        yield "That call was run for this check."
-    else:
-        yield f"Could not compare it with ours: {report.get('skipped', 'that call failed.')}"
-    yield from findings(report)
-    if "call" in (recordings := report.get("recordings", {})):
-        yield from _indented(recordings["call"])
-    elif not recordings and report.get("clips", {}).get("from") == "rows":
-        yield "No long recording was scored: the data has none, and too few clips to join into one."

@@ -16,8 +16,8 @@ from nemo_like.formats.weights import reading
 from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.nn.fastconformer import FastConformer
-from nemo_like.text.segments import is_spoken
 from nemo_like.text.sentencepiece import SPACE, parse_pieces, text_processor
+from nemo_like.text.words import is_spoken
 
 _CONFIG, _WEIGHTS = "timestamps_asr_model_config.yaml", "timestamps_asr_model_weights.ckpt"
 _HEAD = "decoder.decoder_layers.0"
@@ -25,6 +25,8 @@ _HEAD = "decoder.decoder_layers.0"
 
 @dataclass(frozen=True)
 class Aligner:
+    """A small CTC model whose frames a transcript is force-aligned to, to time its words."""
+
     encoder: FastConformer
     # The weight and bias that give each piece's logit, and last the blank's.
     head: tuple[Tensor, Tensor]
@@ -42,11 +44,9 @@ class Aligner:
         return piece != SPACE and not is_spoken(piece)
 
     def log_probs(self, samples: Tensor) -> Tensor:
-        """(samples,) -> (frames, pieces + 1)."""
-        encoder, lengths = (
-            self.encoder.to(samples.device),
-            torch.tensor([len(samples)], device=samples.device),
-        )
+        """Audio (samples,) -> log probabilities (frames, pieces + 1), with the blank last."""
+        encoder = self.encoder.to(samples.device)
+        lengths = torch.tensor([len(samples)], device=samples.device)
         frames, lengths = encoder(*encoder.extract(samples[None], lengths, "fit"))
         logits = F.linear(frames[0, : lengths[0]], *(tensor.to(samples.device) for tensor in self.head))
         return logits.float().log_softmax(dim=-1)
@@ -72,6 +72,7 @@ _LOADED: WeakKeyDictionary[Model, Aligner | None] = WeakKeyDictionary()
 
 
 def aligner_of(model: Model) -> Aligner | None:
+    """The model's aligner, if it has one that loads. Each model's is read once."""
     if model not in _LOADED:
         try:
             _LOADED[model] = _load(model) if {_CONFIG, _WEIGHTS} <= model.attachments.keys() else None

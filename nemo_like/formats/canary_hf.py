@@ -20,7 +20,14 @@ from nemo_like.audio.samples import mel_filters
 from nemo_like.errors import InputError
 from nemo_like.files import read_json, write_json
 from nemo_like.formats import hf
-from nemo_like.formats.weights import Section, build_network, drop_tied_output, reading, write_tensors
+from nemo_like.formats.weights import (
+    ConfigSection,
+    build_network,
+    drop_tied_output,
+    reading,
+    write_tensors,
+    write_tokenizer,
+)
 from nemo_like.logging import warn
 from nemo_like.model import Model, SearchRules
 from nemo_like.nn.decoder import CANARY_STYLE, DecoderConfig, fixed_positions
@@ -176,7 +183,7 @@ def _rename(name: str, sources: tuple[int, ...], target: int) -> str:
 
 
 def our_name(name: str) -> str:
-    """Either spelling: Cohere Transcribe's transformers checkpoint has NeMo's names."""
+    """From NeMo's name or transformers', since Cohere Transcribe's transformers checkpoint has NeMo's."""
     return _rename(name.removeprefix("model."), (_NEMO, _TRANSFORMERS), _OURS)
 
 
@@ -190,19 +197,19 @@ def _transformers_name(name: str) -> str:
 
 
 def _sines_first(width: int) -> Tensor:
-    """transformers' Canary puts all the sines before the cosines, where NeMo alternates them."""
+    """The order of channels that puts all the sines before the cosines, as transformers' Canary has them."""
     return torch.cat([torch.arange(0, width, 2), torch.arange(1, width, 2)])
 
 
 # Reading
 
 
-def _take(section: Section, keys: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
+def _take(section: ConfigSection, keys: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
     return {ours: section.take(key, default) for ours, (key, default) in keys.items()}
 
 
-def _warn_of_unknown(section: Section, folder: Path) -> None:
-    """For sections that a repository shares with its own code. transformers reads no more of them."""
+def _warn_of_unknown(section: ConfigSection, folder: Path) -> None:
+    """A warning is enough for a section that the repository's own code shares, and transformers ignores."""
     if keys := section.unknown(_HARMLESS):
         warn(f"{folder} has settings that neither transformers nor nemo_like uses: {', '.join(keys)}.")
 
@@ -210,7 +217,7 @@ def _warn_of_unknown(section: Section, folder: Path) -> None:
 def _read_features(folder: Path, is_cohere: bool) -> dict[str, Any]:
     alone, in_processor = (hf.find_file(folder, n) for n in hf.FEATURE_FILES)
     values = read_json(in_processor).get("feature_extractor") if in_processor else None
-    section = Section("feature_extractor", values or (read_json(alone) if alone else {}))
+    section = ConfigSection("feature_extractor", values or (read_json(alone) if alone else {}))
     section.only("sampling_rate", SAMPLE_RATE)
     settings = _take(section, _FEATURE_KEYS)
     settings["preemphasis"] = settings["preemphasis"] or 0.0
@@ -220,7 +227,7 @@ def _read_features(folder: Path, is_cohere: bool) -> dict[str, Any]:
 
 def _read_encoder(config: Mapping[str, Any], is_cohere: bool) -> dict[str, Any]:
     given = config.get("encoder_config")
-    section = Section(
+    section = ConfigSection(
         "encoder_config", _COHERE_ENCODER | (given or {}) if is_cohere else given or _CANARY_ENCODER
     )
     section.only("model_type", "parakeet_encoder")
@@ -236,7 +243,9 @@ def _read_encoder(config: Mapping[str, Any], is_cohere: bool) -> dict[str, Any]:
 
 def _read_decoder(folder: Path, config: Mapping[str, Any], is_cohere: bool) -> DecoderConfig:
     section = (
-        Section("config", config) if is_cohere else Section("decoder_config", config.get("decoder_config"))
+        ConfigSection("config", config)
+        if is_cohere
+        else ConfigSection("decoder_config", config.get("decoder_config"))
     )
     sizes = _take(section, _DECODER_KEYS)
     section.only("num_key_value_heads", None, sizes["num_heads"])
@@ -250,7 +259,7 @@ def _read_decoder(folder: Path, config: Mapping[str, Any], is_cohere: bool) -> D
         _warn_of_unknown(section, folder)
     else:
         section.finish(_HARMLESS)
-        Section("config", config).finish(_HARMLESS)
+        ConfigSection("config", config).finish(_HARMLESS)
     return DecoderConfig(**sizes, **CANARY_STYLE | style)
 
 
@@ -262,6 +271,7 @@ def _steps(stage: Any) -> Iterator[Mapping[str, Any]]:
 
 
 def tokenizer_from_json(definition: Mapping[str, Any]) -> SentencePieceTokenizer:
+    """Rebuilds a SentencePiece model from the content of a tokenizer.json."""
     model = definition["model"]
     steps = [*_steps(definition.get("normalizer")), *_steps(definition.get("pre_tokenizer"))]
     for kind in {model["type"], *(step["type"] for step in steps)} & {"WordPiece", "ByteLevel"}:
@@ -359,6 +369,7 @@ def _has_interleaved_positions(model: Model) -> bool:
 
 
 def require_representable(model: Model) -> None:
+    """Raises InputError if transformers' Canary cannot hold the model."""
     encoder, _, _ = canary_parts(model, "transformers")
     config, decoder = encoder.config, model.network.decoder.config
     if not isinstance(encoder.projection, torch.nn.Identity):
@@ -400,7 +411,7 @@ def _weights(model: Model) -> dict[str, Tensor]:
 
 
 def tokenizer_to_json(tokenizer: SentencePieceTokenizer) -> tokenizers.Tokenizer:
-    """An aggregate tokenizer becomes one list. It decodes the same, but cannot encode by language."""
+    """For tokenizer.json. An aggregate tokenizer becomes one list, which cannot encode by language."""
     pieces, first = tokenizer.pieces, next(iter(tokenizer.parts.values()))
     unknown = next(index for index, piece in enumerate(pieces) if piece.type == sp.UNKNOWN)
     byte_fallback = first.trainer_spec.byte_fallback
@@ -474,6 +485,5 @@ def write_folder(model: Model, folder: Path) -> None:
         _REQUEST + opening + _TEMPLATES[prompt.name], encoding="utf-8"
     )
     tokenizer_to_json(tokenizer).save(str(folder / "tokenizer.json"))
-    for name, content in tokenizer.files().items():
-        (folder / name).write_bytes(content)
+    write_tokenizer(tokenizer, folder)
     write_tensors(folder / "model.safetensors", {_transformers_name(name): t for name, t in weights.items()})

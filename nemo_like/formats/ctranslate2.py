@@ -30,23 +30,8 @@ _NEWEST_CODE = "yue"
 _UNSPACED_CODES = ("zh", "ja", "th", "lo", "my", "yue")
 
 
-def language_codes(model: Model) -> dict[str, str]:
-    """The code by which faster-whisper knows each language. An added one borrows another's, which is lost."""
-    _, _, prompt = whisper_parts(model, "CTranslate2")
-    codes = {code: prompt.added.get(code, code) for code in prompt.languages}
-    # Whisper lists its languages from the best known to the least.
-    lenders = [code for code in codes if code not in (*prompt.added, *_UNSPACED_CODES, "en")]
-    for code in (code for code, own in prompt.added.items() if code == own != _NEWEST_CODE):
-        if not lenders:
-            raise InputError(
-                f"faster-whisper has a fixed list of languages, and none is left to lend its code to {code}. "
-                "Use --to transformers."
-            )
-        codes[code] = codes.pop(lenders.pop())
-    return codes
-
-
 def require_representable(model: Model) -> None:
+    """Raises InputError if faster-whisper cannot run the model."""
     encoder, tokenizer, prompt = whisper_parts(model, "CTranslate2")
     if encoder.config.max_positions != _WINDOW_POSITIONS:
         raise InputError(
@@ -66,6 +51,52 @@ def require_representable(model: Model) -> None:
                 "Use --to transformers."
             )
     language_codes(model)
+
+
+def language_codes(model: Model) -> dict[str, str]:
+    """The code by which faster-whisper knows each language. An added one borrows another's, which is lost."""
+    _, _, prompt = whisper_parts(model, "CTranslate2")
+    codes = {code: prompt.added.get(code, code) for code in prompt.languages}
+    # Whisper lists its languages from the best known to the least.
+    lenders = [code for code in codes if code not in (*prompt.added, *_UNSPACED_CODES, "en")]
+    for code in (code for code, own in prompt.added.items() if code == own != _NEWEST_CODE):
+        if not lenders:
+            raise InputError(
+                f"faster-whisper has a fixed list of languages, and none is left to lend its code to {code}. "
+                "Use --to transformers."
+            )
+        codes[code] = codes.pop(lenders.pop())
+    return codes
+
+
+def write_folder(model: Model, folder: Path) -> None:
+    from ctranslate2.specs import WhisperSpec
+
+    encoder, tokenizer, prompt = whisper_parts(model, "CTranslate2")
+    decoder = model.network.decoder.config
+    spec = WhisperSpec(
+        encoder.config.num_layers, encoder.config.num_heads, decoder.num_layers, decoder.num_heads
+    )
+    _fill_network(spec, {name: tensor.float().cpu() for name, tensor in model.network.state_dict().items()})
+
+    tokens = prompt.language_probe.tokens if prompt.language_probe else {}
+    names = {
+        tokens[ours]: f"<|{theirs}|>" for ours, theirs in language_codes(model).items() if ours in tokens
+    }
+    definition = _renamed(tokenizer.definition, names)
+    spec.register_vocabulary(_vocabulary(definition, decoder.vocab_size, multilingual=prompt.multilingual))
+    spec.config.lang_ids = sorted(names)
+    spec.config.suppress_ids = model.suppressed_tokens
+    spec.config.suppress_ids_begin = model.suppressed_first_tokens
+    # Word times cannot do without some heads, and the later layers' are the usual choice.
+    later = itertools.product(range(decoder.num_layers // 2, decoder.num_layers), range(decoder.num_heads))
+    spec.config.alignment_heads = model.extras.get("alignment_heads") or list(later)
+    spec.validate()
+    spec.optimize()
+    spec.save(str(folder))
+    # Without these, faster-whisper downloads a stock tokenizer, and assumes 80 mel bands.
+    (folder / "tokenizer.json").write_text(definition, encoding="utf-8")
+    write_json(folder / "preprocessor_config.json", feature_config(encoder))
 
 
 def _fill_network(spec: Any, weights: dict[str, Tensor]) -> None:
@@ -125,33 +156,3 @@ def _vocabulary(definition: str, size: int, *, multilingual: bool) -> list[str]:
     if "" not in vocabulary:
         vocabulary[ids["<|endoftext|>"] - 1] = ""
     return vocabulary
-
-
-def write_folder(model: Model, folder: Path) -> None:
-    from ctranslate2.specs import WhisperSpec
-
-    encoder, tokenizer, prompt = whisper_parts(model, "CTranslate2")
-    decoder = model.network.decoder.config
-    spec = WhisperSpec(
-        encoder.config.num_layers, encoder.config.num_heads, decoder.num_layers, decoder.num_heads
-    )
-    _fill_network(spec, {name: tensor.float().cpu() for name, tensor in model.network.state_dict().items()})
-
-    tokens = prompt.language_probe.tokens if prompt.language_probe else {}
-    names = {
-        tokens[ours]: f"<|{theirs}|>" for ours, theirs in language_codes(model).items() if ours in tokens
-    }
-    definition = _renamed(tokenizer.definition, names)
-    spec.register_vocabulary(_vocabulary(definition, decoder.vocab_size, multilingual=prompt.multilingual))
-    spec.config.lang_ids = sorted(names)
-    spec.config.suppress_ids = model.suppressed_tokens
-    spec.config.suppress_ids_begin = model.suppressed_first_tokens
-    # Word times cannot do without some heads, and the later layers' are the usual choice.
-    later = itertools.product(range(decoder.num_layers // 2, decoder.num_layers), range(decoder.num_heads))
-    spec.config.alignment_heads = model.extras.get("alignment_heads") or list(later)
-    spec.validate()
-    spec.optimize()
-    spec.save(str(folder))
-    # Without these, faster-whisper downloads a stock tokenizer, and assumes 80 mel bands.
-    (folder / "tokenizer.json").write_text(definition, encoding="utf-8")
-    write_json(folder / "preprocessor_config.json", feature_config(encoder))

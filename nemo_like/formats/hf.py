@@ -26,18 +26,18 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w.+-]*(/\w[\w.+-]*)*)?", flags=r
 
 
 def is_hub_id(name: str) -> bool:
-    """With or without `@revision`, which is a branch, a tag or a commit."""
+    """Whether `name` looks like `owner/model`, with or without `@revision`: a branch, a tag or a commit."""
     return _HUB_ID.fullmatch(name) is not None
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
-    """A local path is left whole."""
+    """The repository and the revision in a Hub id. A local path is left whole."""
     repo_id, _, revision = name.partition("@")
     return (repo_id, revision) if revision and is_hub_id(name) and not Path(name).exists() else (name, None)
 
 
 def files_in(folder: Path) -> set[str]:
-    """A link whose target has gone, as in a cache that was half cleared, is not a file."""
+    """The files' names. A link whose target has gone, as in a cache that was half cleared, is no file."""
     return {path.name for path in folder.iterdir() if path.is_file()}
 
 
@@ -58,6 +58,7 @@ def weights_entry(available: Collection[str]) -> str | None:
 
 
 def weight_files(entry: Path) -> list[str]:
+    """The files that hold the weights: `entry` itself, or the shards that it lists."""
     if entry.suffix != ".json":
         return [entry.name]
     with reading(entry):
@@ -73,7 +74,7 @@ def read_weights(folder: Path, rename: Callable[[str], str]) -> dict[str, Tensor
 
 
 def tokenizer_files(available: Collection[str]) -> list[str]:
-    """Our exports add their SentencePiece models, which tokenizer.json cannot always stand for."""
+    """Which files make the tokenizer. Our exports add SentencePiece models, which are the more exact."""
     if own := sorted(filter(is_tokenizer_file, available)):
         return own
     return (

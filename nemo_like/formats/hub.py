@@ -1,4 +1,4 @@
-"""Finds a Hugging Face Hub model in the local cache, or downloads just the files that we read."""
+"""The Hugging Face Hub: finds a model in its cache, downloads just the files that we read, and uploads."""
 
 import re
 import shlex
@@ -8,132 +8,23 @@ from pathlib import Path
 
 from nemo_like.errors import InputError, first_line
 from nemo_like.files import read_json
-from nemo_like.formats import hf, native
+from nemo_like.formats import hf, native, peft
 from nemo_like.formats.families import read_config
-from nemo_like.formats.hf import CONFIG_FILE, GENERATION_FILE, files_in, split_revision
+from nemo_like.formats.hf import ADAPTER_FILE, CONFIG_FILE, GENERATION_FILE, files_in, split_revision
 from nemo_like.logging import notice, warn
 
-_ADAPTER_CONFIG, _OUR_ADAPTER = "adapter_config.json", "nemo_like_adapter.json"
 # A network that drops what is sent would otherwise keep us from the cache for minutes.
 _TIMEOUT_SECONDS = 10
+# HTTP statuses for which the repository may exist: the token may only write to it, or its name is taken.
+_MAY_EXIST = (403, 409)
 
 
-def _archive(available: Collection[str]) -> str | None:
-    """An archive is preferred to the same model for transformers, which leaves out its aligner."""
-    return min((name for name in available if name.endswith(".nemo") and "/" not in name), default=None)
-
-
-def _adapter_files(available: Collection[str], folder: Path) -> Iterator[str]:
-    yield _ADAPTER_CONFIG
-    if _OUR_ADAPTER in available:
-        yield _OUR_ADAPTER
-        yield "vocabulary.safetensors"
-        yield from read_json(folder / _OUR_ADAPTER)["model"]["tokenizer"]["files"]
-    elif GENERATION_FILE in available:
-        yield GENERATION_FILE
-    # Last, so that a download that was cut off never looks whole.
-    is_old = "adapter_model.bin" in available and "adapter_model.safetensors" not in available
-    yield "adapter_model.bin" if is_old else "adapter_model.safetensors"
-
-
-def _needed_files(available: Collection[str], folder: Path) -> Iterator[str]:
-    """Names in order. A file that lists others is read from `folder` only after it has been yielded."""
-    if native.DESCRIPTION_FILE in available:
-        yield native.DESCRIPTION_FILE
-        yield from native.other_files(read_json(folder / native.DESCRIPTION_FILE))
-        return
-    if archive := _archive(available):
-        yield archive
-        return
-    # A repository may hold a merged model too, which needs no base.
-    if _ADAPTER_CONFIG in available and hf.weights_entry(available) is None:
-        yield from _adapter_files(available, folder)
-        return
-    yield CONFIG_FILE
-    if CONFIG_FILE not in available:
-        return
-    # Refuses another kind of model before its weights are downloaded.
-    read_config(folder / CONFIG_FILE)
-    yield GENERATION_FILE
-    yield from (name for name in hf.FEATURE_FILES if name in available)
-    yield from hf.tokenizer_files(available)
-    entry = hf.weights_entry(available)
-    yield entry or native.WEIGHTS_FILE
-    if entry is not None:
-        yield from hf.weight_files(folder / entry)
-
-
-def cache_folders(name: str) -> list[Path]:
-    """The repository's. The Hub ignores letter case, but the cache keeps each spelling apart."""
-    from huggingface_hub import constants
-
-    own = f"models--{split_revision(name)[0].replace('/', '--')}"
-    folders = (path for path in Path(constants.HF_HUB_CACHE).glob("*") if path.name.lower() == own.lower())
-    return sorted(folders, key=lambda path: path.name != own)
-
-
-def snapshots(name: str) -> list[Path]:
-    """Every commit of the repository that the cache has files of, the last downloaded first."""
-    found = (path for folder in cache_folders(name) for path in folder.glob("snapshots/*/"))
-    return sorted(found, key=lambda path: path.stat().st_mtime, reverse=True)
-
-
-def named_snapshots(name: str) -> list[Path]:
-    """Those that are known to be of its revision, or else of the main branch."""
-    revision = split_revision(name)[1] or "main"
-    refs = (folder / "refs" / revision for folder in cache_folders(name))
-    commits = [ref.read_text().strip() for ref in refs if ref.is_file()]
-    if not commits and re.fullmatch("[0-9a-f]{7,40}", revision):
-        commits = [revision]
-    return [path for commit in commits for path in snapshots(name) if path.name.startswith(commit)]
-
-
-def _missing_files(snapshot: Path) -> set[str]:
-    available = files_in(snapshot)
-    missing = set(_needed_files(available, snapshot)) - available
-    # Where the client notes the files that it asked for and the commit lacks. Older models have no such file.
-    if (snapshot.parents[1] / ".no_exist" / snapshot.name / GENERATION_FILE).exists():
-        missing.discard(GENERATION_FILE)
-    return missing
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import hf_hub_download, model_info
-    from huggingface_hub.errors import EntryNotFoundError
-
-    repo_id, revision = split_revision(name)
-    listing = model_info(repo_id, revision=revision, timeout=_TIMEOUT_SECONDS).siblings
-    available = {file.rfilename for file in listing or ()}
-    candidates = (native.DESCRIPTION_FILE, _archive(available), CONFIG_FILE, _ADAPTER_CONFIG)
-    if not (markers := [file for file in candidates if file is not None and file in available]):
-        raise InputError(f"{name} on the Hub has no config.json or .nemo file. Give a speech-to-text model.")
-    notice(f"Downloading {name} from the Hugging Face Hub.")
-    folder = Path(hf_hub_download(repo_id, markers[0], revision=revision)).parent
-    for file in _needed_files(available, folder):
-        # The folder is named after its commit, so all the files come from the same one.
-        if file in available:
-            hf_hub_download(repo_id, file, revision=folder.name)
-        elif file == GENERATION_FILE:
-            with suppress(EntryNotFoundError):  # Only so that the cache notes its absence.
-                hf_hub_download(repo_id, file, revision=folder.name)
-    return folder
-
-
-def _best_offline(name: str) -> Path | None:
-    """Never another revision than one that is named."""
-    named = named_snapshots(name)
-    for snapshot in named if split_revision(name)[1] else [*named, *snapshots(name)]:
-        missing = _missing_files(snapshot)
-        # Its tokenizer may have come with another commit, or come with an adapter.
-        tokenizer = hf.tokenizer_files(files_in(snapshot))
-        if missing - {GENERATION_FILE, *tokenizer} or (missing and not (snapshot / CONFIG_FILE).exists()):
-            continue
-        if snapshot not in named:
-            warn(f"the Hub did not supply {name}, so its cached commit {snapshot.name[:7]} is used.")
-        if GENERATION_FILE in missing:
-            warn(f"the cached {name} has no {GENERATION_FILE}, so any language saved in that is not known.")
-        return snapshot
-    return None
+def fetch(name: str) -> Path:
+    """A Hub model's folder, or its archive. One that is whole in the cache is used with no network call."""
+    folder = _snapshot(name)
+    available = files_in(folder)
+    archive = None if native.DESCRIPTION_FILE in available else _archive(available)
+    return folder / archive if archive else folder
 
 
 def _snapshot(name: str) -> Path:
@@ -154,16 +45,115 @@ def _snapshot(name: str) -> Path:
         ) from error
 
 
-def fetch(name: str) -> Path:
-    """Its folder, or its archive. A model that is whole in the cache is used with no network call."""
-    folder = _snapshot(name)
-    available = files_in(folder)
-    archive = None if native.DESCRIPTION_FILE in available else _archive(available)
-    return folder / archive if archive else folder
+def _download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download, model_info
+    from huggingface_hub.errors import EntryNotFoundError
+
+    repo_id, revision = split_revision(name)
+    listing = model_info(repo_id, revision=revision, timeout=_TIMEOUT_SECONDS).siblings
+    available = {file.rfilename for file in listing or ()}
+    candidates = (native.DESCRIPTION_FILE, _archive(available), CONFIG_FILE, ADAPTER_FILE)
+    if not (markers := [file for file in candidates if file is not None and file in available]):
+        raise InputError(f"{name} on the Hub has no config.json or .nemo file. Give a speech-to-text model.")
+    notice(f"Downloading {name} from the Hugging Face Hub.")
+    folder = Path(hf_hub_download(repo_id, markers[0], revision=revision)).parent
+    for file in _needed_files(available, folder):
+        # The folder is named after its commit, so all the files come from the same one.
+        if file in available:
+            hf_hub_download(repo_id, file, revision=folder.name)
+        elif file == GENERATION_FILE:
+            with suppress(EntryNotFoundError):  # Only so that the cache notes its absence.
+                hf_hub_download(repo_id, file, revision=folder.name)
+    return folder
 
 
-# The repository exists, or the token may write to it but not make one.
-_MAY_EXIST = (403, 409)
+def _best_offline(name: str) -> Path | None:
+    """The most usable snapshot in the cache. If `name` has a revision, no other will do."""
+    named = named_snapshots(name)
+    for snapshot in named if split_revision(name)[1] else [*named, *snapshots(name)]:
+        missing = _missing_files(snapshot)
+        # Its tokenizer may have come with another commit, or come with an adapter.
+        tokenizer = hf.tokenizer_files(files_in(snapshot))
+        if missing - {GENERATION_FILE, *tokenizer} or (missing and not (snapshot / CONFIG_FILE).exists()):
+            continue
+        if snapshot not in named:
+            warn(f"the Hub did not supply {name}, so its cached commit {snapshot.name[:7]} is used.")
+        if GENERATION_FILE in missing:
+            warn(f"the cached {name} has no {GENERATION_FILE}, so any language saved in that is not known.")
+        return snapshot
+    return None
+
+
+def _missing_files(snapshot: Path) -> set[str]:
+    available = files_in(snapshot)
+    missing = set(_needed_files(available, snapshot)) - available
+    # Where the client notes the files that it asked for and the commit lacks. Older models have no such file.
+    if (snapshot.parents[1] / ".no_exist" / snapshot.name / GENERATION_FILE).exists():
+        missing.discard(GENERATION_FILE)
+    return missing
+
+
+def _needed_files(available: Collection[str], folder: Path) -> Iterator[str]:
+    """The files to download, in order. One that lists others is read from `folder` after it is yielded."""
+    if native.DESCRIPTION_FILE in available:
+        yield native.DESCRIPTION_FILE
+        yield from native.other_files(read_json(folder / native.DESCRIPTION_FILE))
+        return
+    if archive := _archive(available):
+        yield archive
+        return
+    # A repository may hold a merged model too, which needs no base.
+    if ADAPTER_FILE in available and hf.weights_entry(available) is None:
+        yield from peft.needed_files(available, folder)
+        return
+    yield CONFIG_FILE
+    if CONFIG_FILE not in available:
+        return
+    # Refuses another kind of model before its weights are downloaded.
+    read_config(folder / CONFIG_FILE)
+    yield GENERATION_FILE
+    yield from (name for name in hf.FEATURE_FILES if name in available)
+    yield from hf.tokenizer_files(available)
+    entry = hf.weights_entry(available)
+    yield entry or native.WEIGHTS_FILE
+    if entry is not None:
+        yield from hf.weight_files(folder / entry)
+
+
+def _archive(available: Collection[str]) -> str | None:
+    """The .nemo file, if any. It is preferred to the same model for transformers, which has no aligner."""
+    return min((name for name in available if name.endswith(".nemo") and "/" not in name), default=None)
+
+
+# The cache
+
+
+def cache_folders(name: str) -> list[Path]:
+    """The repository's folders. The Hub ignores letter case, but the cache keeps each spelling apart."""
+    from huggingface_hub import constants
+
+    own = f"models--{split_revision(name)[0].replace('/', '--')}"
+    folders = (path for path in Path(constants.HF_HUB_CACHE).glob("*") if path.name.lower() == own.lower())
+    return sorted(folders, key=lambda path: path.name != own)
+
+
+def snapshots(name: str) -> list[Path]:
+    """Every commit of the repository that the cache has files of, the last downloaded first."""
+    found = (path for folder in cache_folders(name) for path in folder.glob("snapshots/*/"))
+    return sorted(found, key=lambda path: path.stat().st_mtime, reverse=True)
+
+
+def named_snapshots(name: str) -> list[Path]:
+    """The cached commits that are known to be of the revision in `name`, or else of the main branch."""
+    revision = split_revision(name)[1] or "main"
+    refs = (folder / "refs" / revision for folder in cache_folders(name))
+    commits = [ref.read_text().strip() for ref in refs if ref.is_file()]
+    if not commits and re.fullmatch("[0-9a-f]{7,40}", revision):
+        commits = [revision]
+    return [path for commit in commits for path in snapshots(name) if path.name.startswith(commit)]
+
+
+# Uploading
 
 
 def require_repository_name(repo: str) -> None:
@@ -176,7 +166,10 @@ def require_repository_name(repo: str) -> None:
 
 
 def open_repository(repo: str, *, public: bool) -> str:
-    """Makes it if it is new, which shows before the long work that the upload is allowed. Returns its id."""
+    """Makes the repository if it is new, and returns its id.
+
+    This shows that the upload is allowed before the long work of an export.
+    """
     from huggingface_hub import HfApi
     from huggingface_hub.errors import HfHubHTTPError
 
@@ -204,6 +197,7 @@ def open_repository(repo: str, *, public: bool) -> str:
 
 
 def upload(repo: str, files: Mapping[str, Path | bytes], out: Path) -> None:
+    """Uploads `files` in one commit. `out` is where they lie, for the message if that fails."""
     from huggingface_hub import CommitOperationAdd, HfApi
 
     api = HfApi()

@@ -1,7 +1,11 @@
-"""Our own model folder, and the same content inside a training checkpoint."""
+"""Our own model folder, and the same content inside a training checkpoint.
+
+Both hold the weights, the tokenizer's files and a *description*: plain values that name each part of the
+model in the registry, with its settings.
+"""
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,7 +17,7 @@ from nemo_like.errors import InputError, require_choice
 from nemo_like.files import read_json, require_version, write_json
 from nemo_like.formats.families import ENCODERS, PROMPTS, TOKENIZERS
 from nemo_like.formats.hf import ADAPTER_FILE
-from nemo_like.formats.weights import build_network, read_tensors, reading, write_tensors
+from nemo_like.formats.weights import build_network, read_tensors, reading, write_tensors, write_tokenizer
 from nemo_like.model import Adapter, Attachment, Model, SearchRules
 from nemo_like.nn.decoder import DecoderConfig
 from nemo_like.nn.lora import DOWN, UP
@@ -25,15 +29,6 @@ WEIGHTS_FILE = "model.safetensors"
 RUN_MODEL_FOLDER = "model"
 CHECKPOINT_KEY = "nemo_like"
 _CHECKPOINT_PREFIX = "network."
-
-
-def run_of(path: Path) -> Path | None:
-    """A run's models lie at most three levels below it, and an export kept among them is not one."""
-    is_ours = path.suffix == ".ckpt" or any(
-        (path / name).is_file() for name in (DESCRIPTION_FILE, ADAPTER_FILE)
-    )
-    folders = (path, *path.parents[:3]) if is_ours else (path,)
-    return next((folder for folder in folders if (folder / "run.json").is_file()), None)
 
 
 def describe(model: Model) -> dict[str, Any]:
@@ -54,16 +49,41 @@ def describe(model: Model) -> dict[str, Any]:
     }
 
 
-def other_files(description: Mapping[str, Any]) -> list[str]:
-    return [*description["tokenizer"]["files"], *description["attachments"], WEIGHTS_FILE]
+def build(
+    description: Mapping[str, Any],
+    files: Mapping[str, bytes],
+    weights: Mapping[str, Tensor],
+    attachments: dict[str, Attachment],
+) -> Model:
+    """The model that `description` describes, from its tokenizer's `files` and its weights."""
+    encoder, prompt = description["encoder"], description["prompt"]
+    encoder_type = ENCODERS.find(encoder["name"])
+    prompt_type = PROMPTS.find(prompt["name"])
+    tokenizer = TOKENIZERS.find(description["tokenizer"]["name"]).from_files(files)
+    network = build_network(
+        encoder_type, encoder["settings"], DecoderConfig(**description["decoder"]), weights
+    )
+    return Model(
+        network,
+        tokenizer,
+        prompt_type(tokenizer, **prompt["settings"]),
+        **_decoding(description, network.encoder.windows),
+        search=SearchRules(**description["search"]),
+        attachments=attachments,
+        extras=description["extras"],
+    )
+
+
+def _decoding(description: Mapping[str, Any], windows: Collection[str]) -> dict[str, Any]:
+    require_choice("window", description["window"], windows)
+    lists = {name: list(description[name]) for name in ("suppressed_tokens", "suppressed_first_tokens")}
+    return {"window": description["window"], **lists}
 
 
 def restore_decoding(model: Model, description: Mapping[str, Any]) -> None:
-    """Sets the parts of a description that training changes."""
-    require_choice("window", description["window"], model.network.encoder.windows)
-    model.window = description["window"]
-    model.suppressed_tokens = list(description["suppressed_tokens"])
-    model.suppressed_first_tokens = list(description["suppressed_first_tokens"])
+    """Gives a model that resumes training the window and the suppressed tokens that its checkpoint has."""
+    for name, value in _decoding(description, model.network.encoder.windows).items():
+        setattr(model, name, value)
 
 
 def _attachments(description: Mapping[str, Any], folder: Path) -> dict[str, Attachment]:
@@ -71,32 +91,12 @@ def _attachments(description: Mapping[str, Any], folder: Path) -> dict[str, Atta
     return {name: Attachment(folder.resolve() / Path(file).name) for file, name in listed}
 
 
-def build(
-    description: Mapping[str, Any],
-    files: Mapping[str, bytes],
-    weights: Mapping[str, Tensor],
-    attachments: dict[str, Attachment],
-) -> Model:
-    encoder, prompt = description["encoder"], description["prompt"]
-    encoder_type = ENCODERS.find(encoder["name"])
-    prompt_type = PROMPTS.find(prompt["name"])
-    tokenizer = TOKENIZERS.find(description["tokenizer"]["name"]).from_files(files)
-    model = Model(
-        build_network(encoder_type, encoder["settings"], DecoderConfig(**description["decoder"]), weights),
-        tokenizer,
-        prompt_type(tokenizer, **prompt["settings"]),
-        search=SearchRules(**description["search"]),
-        attachments=attachments,
-        extras=description["extras"],
-    )
-    restore_decoding(model, description)
-    return model
+# A folder
 
 
 def write_folder(model: Model, folder: Path) -> None:
     write_tensors(folder / WEIGHTS_FILE, model.network.state_dict())
-    for name, content in model.tokenizer.files().items():
-        (folder / name).write_bytes(content)
+    write_tokenizer(model.tokenizer, folder)
     description = describe(model)
     for file, name in description["attachments"].items():
         with model.attachments[name].open() as (source, _), (folder / file).open("wb") as copy:
@@ -108,10 +108,31 @@ def load_folder(folder: Path) -> Model:
     description = read_json(folder / DESCRIPTION_FILE)
     require_version(description, FORMAT_VERSION, folder / DESCRIPTION_FILE)
     with reading(folder):
-        files = {name: (folder / Path(name).name).read_bytes() for name in description["tokenizer"]["files"]}
+        files = tokenizer_files(description, folder)
         return build(
             description, files, read_tensors(folder / WEIGHTS_FILE), _attachments(description, folder)
         )
+
+
+def tokenizer_files(description: Mapping[str, Any], folder: Path) -> dict[str, bytes]:
+    return {name: (folder / Path(name).name).read_bytes() for name in description["tokenizer"]["files"]}
+
+
+def other_files(description: Mapping[str, Any]) -> list[str]:
+    """The names of the files that lie beside a description."""
+    return [*description["tokenizer"]["files"], *description["attachments"], WEIGHTS_FILE]
+
+
+def run_of(path: Path) -> Path | None:
+    """The folder of the run that made the model at `path`, if any. An export kept there is not the run's."""
+    is_ours = path.suffix == ".ckpt" or any(
+        (path / name).is_file() for name in (DESCRIPTION_FILE, ADAPTER_FILE)
+    )
+    folders = (path, *path.parents[:3]) if is_ours else (path,)
+    return next((folder for folder in folders if (folder / "run.json").is_file()), None)
+
+
+# A checkpoint
 
 
 def checkpoint_entry(model: Model, adapter: Adapter | None = None) -> dict[str, Any]:
@@ -123,16 +144,8 @@ def checkpoint_entry(model: Model, adapter: Adapter | None = None) -> dict[str, 
     }
 
 
-def base_of_checkpoint(path: Path) -> str | None:
-    """The model that it adapts, if it holds only an adapter. Its tensors are mapped, and never read."""
-    with reading(path):
-        adapter = torch.load(path, map_location="cpu", weights_only=True, mmap=True)[CHECKPOINT_KEY][
-            "adapter"
-        ]
-        return adapter["base"] if adapter else None
-
-
 def load_checkpoint(path: Path, load_base: Callable[[str], Model]) -> Model:
+    """`load_base` is called if the checkpoint holds only an adapter."""
     checkpoint = read_tensors(path)
     if not isinstance(checkpoint, dict) or CHECKPOINT_KEY not in checkpoint:
         raise InputError(f"{path} was not written by nemo_like. Give a model folder or a Hub id instead.")
@@ -151,3 +164,11 @@ def load_checkpoint(path: Path, load_base: Callable[[str], Model]) -> Model:
             adapter = Adapter(**entry["adapter"], layers=layers)
             weights = adapter.weights_over(load_base(adapter.base))
         return build(entry, entry["tokenizer_files"], weights, attachments)
+
+
+def base_of_checkpoint(path: Path) -> str | None:
+    """The model that it adapts, if it holds only an adapter. Its tensors are mapped, and never read."""
+    with reading(path):
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        adapter = checkpoint[CHECKPOINT_KEY]["adapter"]
+        return adapter["base"] if adapter else None

@@ -28,7 +28,7 @@ from nemo_like.formats.canary_hf import (
     nemo_name,
     our_name,
 )
-from nemo_like.formats.weights import Section, build_network, drop_tied_output, reading
+from nemo_like.formats.weights import ConfigSection, build_network, drop_tied_output, reading
 from nemo_like.logging import warn
 from nemo_like.model import Attachment, Model, SearchRules
 from nemo_like.nn.decoder import CANARY_STYLE, DecoderConfig
@@ -48,7 +48,7 @@ _LOSS = "nemo.collections.common.losses.smoothed_cross_entropy.SmoothedCrossEntr
 
 
 def parse_yaml(text: str) -> dict[str, Any]:
-    """With plain `${a.b}` references resolved. OmegaConf would also run resolvers, such as `oc.env`."""
+    """Resolves plain `${a.b}` references. OmegaConf would also run those such as `oc.env`."""
     if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
         raise InputError("its config uses YAML aliases, which NeMo does not write. Save it again with NeMo.")
     root = yaml.safe_load(text)
@@ -76,7 +76,7 @@ def _parse_config(text: str) -> dict[str, Any]:
 
 
 def _read_features(values: Mapping[str, Any]) -> dict[str, Any]:
-    section = Section("preprocessor", values)
+    section = ConfigSection("preprocessor", values)
     section.only("_target_", f"{_ASR}.modules.AudioToMelSpectrogramPreprocessor")
     section.only("sample_rate", SAMPLE_RATE)
     section.only("normalize", "per_feature")
@@ -102,8 +102,9 @@ def _read_features(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_encoder(config: Mapping[str, Any], output_width: int) -> dict[str, Any]:
-    Section("transf_encoder", config.get("transf_encoder")).only("num_layers", 0)
-    section = Section("encoder", config["encoder"])
+    """The settings of our FastConformer, from the sections `encoder` and `preprocessor`."""
+    ConfigSection("transf_encoder", config.get("transf_encoder")).only("num_layers", 0)
+    section = ConfigSection("encoder", config["encoder"])
     section.only(
         "_target_", f"{_ASR}.modules.ConformerEncoder", f"{_ASR}.modules.conformer_encoder.ConformerEncoder"
     )
@@ -145,12 +146,12 @@ def read_encoder(config: Mapping[str, Any], output_width: int) -> dict[str, Any]
 
 
 def _read_decoder(config: Mapping[str, Any], num_pieces: int) -> DecoderConfig:
-    head = Section("head", config.get("head"))
+    head = ConfigSection("head", config.get("head"))
     head.only("num_layers", 1)
     head.only("log_softmax", True)
-    outer = Section("transf_decoder", config["transf_decoder"])
+    outer = ConfigSection("transf_decoder", config["transf_decoder"])
     outer.only("pre_ln_final_layer_norm", True)
-    section = Section("transf_decoder.config_dict", outer.take("config_dict"))
+    section = ConfigSection("transf_decoder.config_dict", outer.take("config_dict"))
     outer.finish(["_target_"])
     section.only("pre_ln", True, default=False)
     section.only("num_token_types", 0, default=2)
@@ -178,15 +179,16 @@ def _read_token_allowance(config: Mapping[str, Any]) -> int | None:
 
 def _tokenizer_sections(config: Mapping[str, Any]) -> Mapping[str, Any]:
     section = config["tokenizer"]
-    if Section("tokenizer", section).only("type", "bpe", "agg") == "bpe":
+    if ConfigSection("tokenizer", section).only("type", "bpe", "agg") == "bpe":
         return {UNIFIED: section}
     for language, part in section["langs"].items():
-        Section(f"tokenizer.langs.{language}", part).only("type", "bpe")
+        ConfigSection(f"tokenizer.langs.{language}", part).only("type", "bpe")
     # Unquoted, YAML reads Norwegian's code as false.
     return {"no" if language is False else language: part for language, part in section["langs"].items()}
 
 
 def member_name(reference: object) -> str:
+    """The archive member that a path in the config refers to."""
     return posixpath.basename(str(reference).removeprefix("nemo:"))
 
 
@@ -200,6 +202,7 @@ def read_weights(file: IO[bytes]) -> dict[str, torch.Tensor]:
 def _attachments(
     path: Path, members: Mapping[str, tarfile.TarInfo], used: set[str], read: Callable[[str], bytes]
 ) -> dict[str, Attachment]:
+    """The members that the model itself does not use."""
     others = members.keys() - {_CONFIG_MEMBER, _WEIGHTS_MEMBER}
     # A bundled model's config can name the main model's tokenizer files too.
     configs = b"".join(read(name) for name in others if name.endswith(".yaml"))
@@ -232,7 +235,7 @@ def load_archive(path: Path) -> Model:
             {name: parse_pieces(read(member_name(part["model_path"]))) for name, part in sections.items()}
         )
         used = {member_name(part.get(key)) for part in sections.values() for key in _TOKENIZER_KEYS}
-        prompt_type = Canary.prompts[Section("model", config).only("prompt_format", *Canary.prompts)]
+        prompt_type = Canary.prompts[ConfigSection("model", config).only("prompt_format", *Canary.prompts)]
         decoder = _read_decoder(config, len(tokenizer.pieces))
         encoder = read_encoder(config, decoder.width)
         weights = read_weights(open_member(_WEIGHTS_MEMBER))
@@ -252,6 +255,7 @@ def load_archive(path: Path) -> Model:
 
 
 def require_representable(model: Model) -> None:
+    """Raises InputError if NeMo's Canary cannot hold the model."""
     encoder, _, _ = canary_parts(model, "A .nemo archive")
     config, decoder = encoder.config, model.network.decoder.config
     obstacles = {
@@ -270,7 +274,7 @@ def require_representable(model: Model) -> None:
 def _network_config(
     encoder: FastConformerConfig, decoder: DecoderConfig, token_allowance: int | None
 ) -> dict[str, Any]:
-    """The sections that describe the network."""
+    """The sections of the config that describe the network."""
     delta = -1 if token_allowance is None else token_allowance
     dropouts = dict.fromkeys(("ffn_dropout", "attn_score_dropout", "attn_layer_dropout"), decoder.dropout)
     return {

@@ -1,4 +1,4 @@
-"""Reads weights without running anything in them, and fits them to a network."""
+"""What every importer needs: safe reading of weights and configs, and building a network from them."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +13,7 @@ from nemo_like.errors import InputError, first_line
 from nemo_like.nn.decoder import Decoder, DecoderConfig
 from nemo_like.nn.encoder import Encoder
 from nemo_like.nn.network import EncoderDecoder
+from nemo_like.text.tokenizer import Tokenizer
 
 _REQUIRED: Any = object()
 
@@ -32,6 +33,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def read_tensors(path: Path) -> dict[str, Any]:
+    """Reads a safetensors or torch file, without running anything in it."""
     with reading(path):
         if path.suffix == ".safetensors":
             return load_file(path)
@@ -43,7 +45,13 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     save_file(on_cpu, path, metadata={"format": "pt"})
 
 
+def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    for name, content in tokenizer.files().items():
+        (folder / name).write_bytes(content)
+
+
 def drop_tied_output(weights: dict[str, Tensor], name: str) -> None:
+    """Removes the output layer `name`, which must equal the token embedding."""
     output = weights.pop(name, None)
     if output is not None and not torch.equal(weights.setdefault("decoder.embedding", output), output):
         raise InputError(
@@ -57,6 +65,7 @@ def build_network(
     decoder: DecoderConfig,
     weights: Mapping[str, Tensor],
 ) -> EncoderDecoder:
+    """A network in fp32 with `weights`, which have our names. Raises InputError if they do not fit."""
     # On the meta device, no time or memory goes on random weights that would be replaced.
     with torch.device("meta" if encoder_type.is_all_state else "cpu"):
         network = EncoderDecoder(encoder_type(**encoder), Decoder(decoder))
@@ -81,7 +90,12 @@ def build_network(
     return network.eval()
 
 
-class Section:
+class ConfigSection:
+    """One section of another library's config, read so that no setting which changes the maths is missed.
+
+    `take` or `only` each key that is implemented, and `finish` then refuses any other that is switched on.
+    """
+
     def __init__(self, name: str, values: Mapping[str, Any] | None) -> None:
         self._name, self._unread = name, dict(values or {})
 
@@ -90,17 +104,20 @@ class Section:
             raise InputError(f"the config has no {self._name}.{key}. Save the model again.")
         return self._unread.pop(key, default)
 
-    def refuse(self, key: str, value: object, remedy: str = "") -> InputError:
+    def _refusal(self, key: str, value: object, remedy: str = "") -> InputError:
         return InputError(
             f"{self._name}.{key} is {value!r}, which nemo_like does not implement. "
             f"{remedy or 'Use a model without that setting.'}"
         )
 
     def only(self, key: str, *supported: Any, default: Any = _REQUIRED) -> Any:
-        """`default` is what the other library assumes for an absent key, if that is not `supported[0]`."""
+        """The value, which must be one of `supported`.
+
+        `default` is what the other library assumes for an absent key, if that is not `supported[0]`.
+        """
         value = self.take(key, supported[0] if default is _REQUIRED else default)
         if value not in supported:
-            raise self.refuse(key, value, f"Use a model where it is {' or '.join(map(repr, supported))}.")
+            raise self._refusal(key, value, f"Use a model where it is {' or '.join(map(repr, supported))}.")
         return value
 
     def unknown(self, harmless: Iterable[str] = ()) -> list[str]:
@@ -111,4 +128,4 @@ class Section:
 
     def finish(self, harmless: Iterable[str] = ()) -> None:
         for key in self.unknown(harmless):
-            raise self.refuse(key, self._unread[key])
+            raise self._refusal(key, self._unread[key])

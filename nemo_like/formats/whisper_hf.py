@@ -17,7 +17,7 @@ from nemo_like.errors import InputError
 from nemo_like.files import cache_folder, read_json, read_text, staged_file, write_json
 from nemo_like.formats import hf
 from nemo_like.formats.weights import (
-    Section,
+    ConfigSection,
     build_network,
     drop_tied_output,
     read_tensors,
@@ -115,7 +115,7 @@ def _their_name(name: str) -> str:
 
 
 def _cached_mel_filters(num_mels: int) -> Tensor:
-    """The folder has none, and importing librosa to make them is a quarter of a short job."""
+    """A folder has no mel filters, and importing librosa to make them is a quarter of a short job."""
     path = cache_folder() / f"mel-filters-1-{num_mels}.safetensors"
     with suppress(InputError, KeyError):
         return read_tensors(path)["filters"].clone()
@@ -151,7 +151,7 @@ def _read_generation(folder: Path) -> dict[str, Any]:
 
 
 def _forced(config: Mapping[str, Any], prompt: WhisperPrompt) -> tuple[str | None, str | None]:
-    """The language and task in `forced_decoder_ids`, which is how transformers used to save them."""
+    """The language and task in `forced_decoder_ids`, where older releases of transformers save them."""
     assert prompt.language_probe is not None
     ids = [token for _, token in config.get("forced_decoder_ids") or ()]
     language = next((code for code, token in prompt.language_probe.tokens.items() if token in ids), None)
@@ -195,7 +195,7 @@ def _load_folder(folder: Path, config: Mapping[str, Any], spares: Sequence[Path]
     # Older checkpoints keep the decoding settings in config.json.
     generation = {**config, **_read_generation(folder)}
     with reading(folder):
-        Section("config", config).only("activation_function", "gelu")
+        ConfigSection("config", config).only("activation_function", "gelu")
         encoder = {ours: config[key] for ours, key in _ENCODER_KEYS.items()}
         decoder = DecoderConfig(**{ours: config[key] for ours, key in _DECODER_KEYS.items()})
         tokenizer = _read_tokenizer(hf.find_tokenizer(folder, spares))
@@ -258,6 +258,7 @@ def whisper_parts(model: Model, target: str) -> tuple[WhisperEncoder, WhisperTok
 
 
 def feature_config(encoder: WhisperEncoder) -> dict[str, Any]:
+    """The content of preprocessor_config.json."""
     return {
         "feature_extractor_type": "WhisperFeatureExtractor",
         "processor_class": "WhisperProcessor",

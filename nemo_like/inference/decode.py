@@ -29,8 +29,7 @@ from nemo_like.inference.results import Statistics
 from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.parallel import chunked
-from nemo_like.text.segments import is_spoken
-from nemo_like.text.words import split_words
+from nemo_like.text.words import is_spoken, split_words
 
 # A short window that loops gets a beam first, since halving it could cut one of its few words.
 _RETRY_BEAM, _MAX_RETRY_BEAM_SECONDS = 4, 10.0

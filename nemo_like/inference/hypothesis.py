@@ -19,9 +19,8 @@ from nemo_like.decoding.rescoring import AttentionRecorder, Rescored, rescore, t
 from nemo_like.inference.encode import Encoded, cross_cache, encode
 from nemo_like.model import Model
 from nemo_like.text.prompt import Slots
-from nemo_like.text.segments import cut_into_words, is_spoken
 from nemo_like.text.tokenizer import IncrementalDecoder
-from nemo_like.text.words import split_words
+from nemo_like.text.words import cut_into_words, is_spoken, split_words
 
 # No one repeats words faster than this. The allowance covers a short clip's "1000000" or "hahaha".
 MAX_WORDS_A_SECOND, _WORDS_ALLOWED = 8, 6

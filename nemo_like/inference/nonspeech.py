@@ -14,8 +14,7 @@ from nemo_like.inference.decode import Searcher
 from nemo_like.inference.encode import Encoded, cross_cache, encode
 from nemo_like.inference.hypothesis import Draft, num_copied_words, rescored
 from nemo_like.model import Model
-from nemo_like.text.segments import is_spoken
-from nemo_like.text.words import split_words
+from nemo_like.text.words import is_spoken, split_words
 
 # The detector takes the odd note or clap for speech: up to a second, or this share of a long or short window.
 _STRAY_SECONDS, _STRAY_SHARE, _SHORT_STRAY_SHARE = 1.0, 0.1, 0.4

@@ -13,9 +13,9 @@ from nemo_like.inference.timestamps import attended_words, timed_words
 from nemo_like.logging import clock, counted
 from nemo_like.model import Model
 from nemo_like.text.merging import SEAM_WORDS, find_seam
-from nemo_like.text.segments import Segment, Word, cut_into_words, in_order, joined, segments_of
+from nemo_like.text.segments import Segment, Word, in_order, joined, segments_of
 from nemo_like.text.tokenizer import IncrementalDecoder
-from nemo_like.text.words import with_leading_space
+from nemo_like.text.words import cut_into_words, with_leading_space
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,9 @@ from nemo_like.inference.prepare import source_of
 from nemo_like.model import Model
 from nemo_like.text.alignment import matching_pairs
 from nemo_like.text.normalizers import basic
-from nemo_like.text.segments import Word, cut_into_words, is_spoken
+from nemo_like.text.segments import Word
 from nemo_like.text.tokenizer import IncrementalDecoder
+from nemo_like.text.words import cut_into_words, is_spoken
 
 
 def attention_boundaries(attention: np.ndarray) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""Tokenizers, prompt formats and scoring."""
+"""Everything about text: tokenizers and prompts, scoring, and timed words and subtitles."""

@@ -1,7 +1,9 @@
-"""Maps the ways that people write a language onto a model's own code."""
+"""Language codes: from the ways that people write a language, or from a text that is in it."""
 
 import re
 from collections.abc import Collection
+
+import regex
 
 from nemo_like.errors import InputError
 
@@ -22,6 +24,44 @@ _NAMES = """
     valencian:ca fil:tl iw:he jv:jw nb:no
 """
 _ALIASES = dict(pair.split(":") for pair in _NAMES.split())
+# The languages in which i and ı are two letters, each with a capital of its own.
+DOTTED_I_LANGUAGES = ("tr", "az")
+
+# Letters that give a language away. The first match wins, since Japanese also uses Chinese characters.
+_SIGNS_OF_LANGUAGE = {
+    "ja": r"\p{Hiragana}\p{Katakana}",
+    "ko": r"\p{Hangul}",
+    "zh": r"\p{Han}",
+    "th": r"\p{Thai}",
+    "el": r"\p{Greek}",
+    "he": r"\p{Hebrew}",
+    "hi": r"\p{Devanagari}",
+    "uk": "іїєґІЇЄҐ",
+    "ru": r"\p{Cyrillic}",
+    "ur": "ٹڈڑںے",
+    "fa": "پچژگکی",
+    "ar": r"\p{Arabic}",
+    "tr": "ıİğĞ",
+    "ro": "ăĂșțȘȚţŢ",
+}
+_COMMON_WORDS = {
+    code: set(words.split())
+    for code, words in {
+        "en": "the of and to a in is it that was he she you we they i for with on at this have not are be as "
+        "do no so an me my his her will by from or but all had one",
+        "de": "der das und ist nicht ich sie wir ein eine zu mit auf für den dem von es um im sind uhr in "
+        "die er ihr du hat haben wird werden auch noch nur aber oder wie kann sich bei nach aus so was an",
+        "fr": "le la les et est une des du je il nous vous pas que qui dans pour de à en un ce a",
+        "es": "el la los las y es una que de en por con para del se un no a",
+        "it": "il la di che è non una per con sono gli della un e in a",
+        "pt": "os as uma não que de é em para com do da um e a eu",
+        "nl": "het een van en ik niet dat zijn op te met voor de is in",
+    }.items()
+}
+_LETTERS = regex.compile(r"\p{L}+")
+_NOT_LATIN = regex.compile(r"(?![\p{Latin}µμΩ])\p{L}")
+_ACCENTED = regex.compile(r"(?![a-zA-Z])\p{Latin}")
+_LANGUAGE_SAMPLE_CHARS = 2_000
 
 
 def _spellings(written: object) -> list[str]:
@@ -38,7 +78,10 @@ def language_code(written: object) -> str | None:
 
 
 def resolve_language(written: object, known: Collection[str], field: str) -> str:
-    """`en`, `EN`, `en-US`, `English` and `<|en|>` all give `en`."""
+    """The one of `known` that `written` means: `en`, `EN`, `en-US`, `English` and `<|en|>` all give `en`.
+
+    `field` is what the error calls the setting, if there is none.
+    """
     if isinstance(written, str) and written in known:
         return written
     codes = {code.lower().split("-")[0]: code for code in known} | {code.lower(): code for code in known}
@@ -50,3 +93,24 @@ def resolve_language(written: object, known: Collection[str], field: str) -> str
         f"Use one of: {' '.join(sorted(known))}. Training can add one, with model.add_languages.",
         kind="unknown_language",
     )
+
+
+def guess_language(text: str) -> str | None:
+    """The language whose rules suit a text that names none. Plain ASCII with no other sign is English."""
+    text = text[:_LANGUAGE_SAMPLE_CHARS]
+    words = _LETTERS.findall(text.lower())
+    votes = {code: sum(word in common for word in words) for code, common in _COMMON_WORDS.items()}
+    best = max(votes, key=votes.__getitem__)
+    if text.isascii():
+        # Spelt letters are not the short words of other languages.
+        return best if any(len(word) > 1 and word in _COMMON_WORDS[best] for word in words) else "en"
+    num_foreign = len(_NOT_LATIN.findall(text))
+    if 4 * num_foreign > sum(map(len, words)):
+        signs = _SIGNS_OF_LANGUAGE.items()
+    else:  # A foreign name in an English sentence does not decide it.
+        signs = {code: _SIGNS_OF_LANGUAGE[code] for code in ("tr", "ro") if votes["en"] < 2}.items()
+    if found := next((code for code, sign in signs if regex.search(f"[{sign}]", text)), None):
+        return found
+    if votes[best]:
+        return best
+    return None if num_foreign or _ACCENTED.search(text) else "en"

@@ -21,7 +21,7 @@ _GAP_SECONDS = 0.15
 
 @dataclass(frozen=True)
 class Seam:
-    """How many words to drop from the end of one chunk and the start of the next, and what goes between."""
+    """Where two chunks join: how many words to drop from the end of one and from the start of the next."""
 
     num_closing: int
     num_opening: int
@@ -47,7 +47,7 @@ def _shared_run(closing: Sequence[Word], opening: Sequence[Word]) -> tuple[int, 
 
 
 def find_seam(closing: Sequence[Word], opening: Sequence[Word], overlap: tuple[float, float]) -> Seam:
-    """`closing` ends one chunk and `opening` starts the next. `overlap` is the time that both cover."""
+    """Where to join two chunks: `closing` ends one, `opening` starts the next, and both cover `overlap`."""
     if (shared := _shared_run(closing, opening)) is not None:
         i, j, run = shared
         # Models skip words that repeat. The new chunk's stay if the old one has a gap in their place.

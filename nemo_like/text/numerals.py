@@ -1,4 +1,7 @@
-"""The ways to say a numeral, a time, an amount, a unit or a sign, from Unicode's CLDR where it has them."""
+"""The ways to say a numeral, a time, an amount, a unit or a sign, for the `auto` normaliser.
+
+They come from Unicode's CLDR where it has them.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -22,14 +25,14 @@ _COUNTS = (1, 2, 5, 11, 100, 1.5)
 _CLDR_CODES = {"jw": "jv", "no": "nb", "tl": "fil"}
 
 
-def table(text: str) -> dict[str, list[str]]:
-    """From `key:one,two` entries, in which an underscore is a space."""
+def parse_table(text: str) -> dict[str, list[str]]:
+    """Reads `key:one,two` entries, in which an underscore is a space."""
     entries = (entry.rpartition(":") for entry in text.split())
     return {key: values.replace("_", " ").split(",") for key, _, values in entries}
 
 
 # CLDR's names, by the symbol in lower case.
-_UNITS = table("""
+_UNITS = parse_table("""
     mm:length-millimeter cm:length-centimeter m:length-meter,duration-minute km:length-kilometer
     μm:length-micrometer nm:length-nanometer in:length-inch ft:length-foot yd:length-yard mi:length-mile
     mg:mass-milligram μg:mass-microgram mcg:mass-microgram ug:mass-microgram g:mass-gram kg:mass-kilogram
@@ -48,10 +51,10 @@ _UNITS = table("""
     мм:length-millimeter см:length-centimeter м:length-meter км:length-kilometer мг:mass-milligram
     г:mass-gram,duration-year кг:mass-kilogram мл:volume-milliliter л:volume-liter um:length-micrometer
 """)
-_CURRENCIES = table("$:USD €:EUR £:GBP ¥:JPY,CNY ₹:INR ₽:RUB ₩:KRW ₺:TRY ₴:UAH ₪:ILS")
+_CURRENCIES = parse_table("$:USD €:EUR £:GBP ¥:JPY,CNY ₹:INR ₽:RUB ₩:KRW ₺:TRY ₴:UAH ₪:ILS")
 # What CLDR lacks. A language is given the English words too, since many borrow them.
 _SIGNS = {
-    "en": table("""
+    "en": parse_table("""
         +:plus,positive −:minus,negative ±:plus_or_minus,plus_minus =:equals,equal,is_equal_to,equal_to
         <:less_than,is_less_than >:greater_than,more_than,is_greater_than ≤:less_than_or_equal_to
         ≥:greater_than_or_equal_to ×:times,by,x ÷:divided_by ^:to_the,to_the_power_of &:and @:at
@@ -60,15 +63,15 @@ _SIGNS = {
         °c:degrees_centigrade,degrees_c °f:degrees_f mmol:millimole,millimoles ma:milliamp,milliamps
         ″:inch,inches mmhg:mm_hg kg:kilo,kilos bpm:beats_per_minute iu:international_units db:decibel,decibels
     """),
-    "de": table("&:und -:bis,zu ::zu ×:mal =:gleich /:pro,durch,zu §:paragraph,paragraf"),
-    "es": table("+:más &:y -:a ×:por /:por,sobre @:arroba"),
-    "fr": table("&:et -:à ×:fois /:par,sur %:pourcent @:arobase"),
-    "it": table("+:più &:e -:a ×:per /:su,al %:per_cento"),
-    "nl": table("&:en -:tot ×:keer"),
-    "pt": table("+:mais &:e -:a ×:vezes /:por @:arroba"),
-    "ru": table("+:плюс -:до ×:на /:на,в"),
-    "ja": table("+:プラス -:から $:ドル ¥:円"),
-    "zh": table("+:加,正 −:零下,减 -:到,至 ::比 ×:乘 ¥:元,块 %:百分之{}"),
+    "de": parse_table("&:und -:bis,zu ::zu ×:mal =:gleich /:pro,durch,zu §:paragraph,paragraf"),
+    "es": parse_table("+:más &:y -:a ×:por /:por,sobre @:arroba"),
+    "fr": parse_table("&:et -:à ×:fois /:par,sur %:pourcent @:arobase"),
+    "it": parse_table("+:più &:e -:a ×:per /:su,al %:per_cento"),
+    "nl": parse_table("&:en -:tot ×:keer"),
+    "pt": parse_table("+:mais &:e -:a ×:vezes /:por @:arroba"),
+    "ru": parse_table("+:плюс -:до ×:на /:на,в"),
+    "ja": parse_table("+:プラス -:から $:ドル ¥:円"),
+    "zh": parse_table("+:加,正 −:零下,减 -:到,至 ::比 ×:乘 ¥:元,块 %:百分之{}"),
 }
 _CENTS = {"£": ("pence", "p", "penny")}
 
@@ -94,7 +97,7 @@ def has_decimal_comma(language: str | None) -> bool:
 
 @lru_cache(maxsize=20_000)
 def _spelt(number: str, language: str | None, purpose: str = "CARDINAL") -> list[str]:
-    """In each gender and case."""
+    """`number` in words, in each gender and case."""
     from unicode_rbnf.engine import FormatPurpose, RbnfError
 
     if (engine := _engine(language)) is None or len(number) > _MAX_DIGITS:
@@ -111,7 +114,7 @@ def _spelt(number: str, language: str | None, purpose: str = "CARDINAL") -> list
 
 
 def _colloquial(texts: Iterable[str], language: str | None) -> Iterator[str]:
-    """With "a hundred and five" for "one hundred five", and the like in other languages."""
+    """Adds "a hundred and five" to "one hundred five", and the like in other languages."""
     for text in texts:
         yield text
         if language == "en":
@@ -155,7 +158,7 @@ def _decimals(number: str, language: str | None) -> Iterator[str]:
 
 
 def cardinals(number: str, language: str | None) -> Iterator[str]:
-    """Of digits with at most one point among them."""
+    """The ways to say a quantity, given as digits with at most one point among them."""
     if "." in number:
         yield from _decimals(number, language)
         return
@@ -182,13 +185,13 @@ def ordinals(number: str, language: str | None) -> Iterator[str]:
 
 
 def decades(number: str) -> Iterator[str]:
-    """English for "1990s"."""
+    """The ways to say "1990s" in English."""
     for text in [*cardinals(number, "en"), *labels(number, "en")]:
         yield re.sub("y$", "ie", text) + "s"
 
 
 def fractions(numerator: str, denominator: str) -> Iterator[str]:
-    """In English."""
+    """The ways to say a fraction in English."""
     names = {"2": ["half"], "4": ["quarter", "fourth"]}.get(denominator)
     for name in names or _spelt(denominator, "en", "ORDINAL"):
         if numerator == "1":
@@ -222,7 +225,7 @@ def clock_times(hour: str, minute: str, language: str | None) -> Iterator[str]:
 
 @cache
 def _patterns(symbol: str, language: str | None) -> list[str]:
-    """Its names, each with `{}` where the number goes."""
+    """The names of a unit or sign, each with `{}` where the number goes."""
     names = [name for code in ("en", language) for name in _SIGNS.get(code or "", {}).get(symbol, [])]
     if (locale := _locale(language)) is not None:
         for count in _COUNTS:
@@ -251,7 +254,7 @@ def is_unit(symbol: str) -> bool:
 
 
 def names_of(symbol: str, language: str | None) -> list[str]:
-    """Of a unit, a currency or another sign."""
+    """The names of a unit, a currency or another sign."""
     return [pattern.replace("{}", " ") for pattern in _patterns(symbol, language)]
 
 
@@ -264,7 +267,7 @@ def measures(language: str | None) -> frozenset[str]:
 
 
 def amounts(number: str, symbol: str, language: str | None) -> Iterator[str]:
-    """Of money or a percentage, where the sign is not simply said after the number."""
+    """The ways to say a sum of money or a percentage, where the sign is not simply said after the number."""
     patterns = _patterns(symbol, language)
     for said in cardinals(number, language):
         yield from (pattern.replace("{}", said) for pattern in patterns if not pattern.startswith("{}"))

@@ -17,11 +17,11 @@ import regex
 
 from nemo_like.text import numerals
 from nemo_like.text.alignment import edit_steps
-from nemo_like.text.letters import letter_variants, lower, plain_letters
+from nemo_like.text.normalizers import letter_variants, lower, plain_letters
 from nemo_like.text.words import split_words
 
-Words = tuple[str, ...]
-Speller = Callable[[], Iterable[str]]
+_Words = tuple[str, ...]
+_Speller = Callable[[], Iterable[str]]
 
 # A telephone number has at least this many digits, and a postcode that many.
 _MIN_DIGITS_IN_GROUPS, _MIN_DIGITS_ALONE = 7, 5
@@ -36,7 +36,7 @@ _CONTRACTIONS |= {"let's": "let us", "ain't": "aint", "uh-huh": "uhhuh", "uh-uh"
 _ENDINGS = {"n't": "not", "'re": "are", "'ll": "will", "'ve": "have", "'m": "am"}
 _OPEN_ENDINGS = {"'s": ("is", "has"), "'d": ("would", "had")}
 _ALSO_WRITTEN = {
-    "en": numerals.table("""
+    "en": numerals.parse_table("""
         mr:mister mrs:missus,misses ms:miss,miz dr:doctor,drive st:saint,street prof:professor capt:captain
         gov:governor gen:general sen:senator rep:representative pres:president rev:reverend hon:honorable
         lt:lieutenant col:colonel sgt:sergeant jr:junior sr:senior esq:esquire asst:assistant mt:mount
@@ -46,12 +46,12 @@ _ALSO_WRITTEN = {
         woulda:would_have coulda:could_have shoulda:should_have percent:per_cent negative:minus
         am:a_m pm:p_m jan:january feb:february aug:august sept:september oct:october nov:november dec:december
     """),
-    "de": numerals.table("""
+    "de": numerals.parse_table("""
         dr:doktor prof:professor nr:nummer bzw:beziehungsweise usw:und_so_weiter
         zb:zum_beispiel ca:circa,zirka
     """),
-    "es": numerals.table("sr:señor sra:señora srta:señorita dr:doctor dra:doctora ud:usted"),
-    "fr": numerals.table("mme:madame mlle:mademoiselle dr:docteur"),
+    "es": numerals.parse_table("sr:señor sra:señora srta:señorita dr:doctor dra:doctora ud:usted"),
+    "fr": numerals.parse_table("mme:madame mlle:mademoiselle dr:docteur"),
 }
 _MONTHS = """january february march april may june july august september october november december
     jan feb mar apr jun jul aug sep sept oct nov dec""".split()  # noqa: SIM905
@@ -75,7 +75,7 @@ _TIME = regex.compile(r"([01]?\d|2[0-4])[:.]([0-5]\d)")
 
 @cache
 def _grammar(language: str | None) -> tuple[regex.Pattern, list[str]]:
-    """The pattern of a token, and its kinds. `Text` has a method for each, and the first that fits wins."""
+    """The pattern of a token, and its kinds. The first that fits wins, and names a `WordLattice` method."""
     plain = _COMMA_NUMBER if numerals.has_decimal_comma(language) else _POINT_NUMBER
     number = rf"(?P<number>{plain}|(?<![\w.])\.\d+)"
     scale = rf"(?P<scale>(?i: (?:{'|'.join(numerals.SCALES)})\b))"
@@ -130,8 +130,8 @@ def _english_words(word: str) -> list[str]:
 
 
 @lru_cache(maxsize=100_000)
-def _words(text: str, language: str | None) -> Words:
-    """Of text that has no punctuation but hyphens."""
+def _words(text: str, language: str | None) -> _Words:
+    """The normalised words of a text that has no punctuation but hyphens."""
     words = lower(plain_letters(text, language), language)
     if language != "en":
         return tuple(split_words(words.replace("-", " ")))
@@ -140,7 +140,7 @@ def _words(text: str, language: str | None) -> Words:
 
 
 @lru_cache(maxsize=100_000)
-def _other_spellings(written: str, language: str | None) -> Words:
+def _other_spellings(written: str, language: str | None) -> _Words:
     word = lower(written, language)
     others = [*letter_variants(written, language), *_ALSO_WRITTEN.get(language or "", {}).get(word, [])]
     if written.isupper() and len(written) <= _MAX_ACRONYM and written.isalpha():
@@ -154,29 +154,33 @@ def _other_spellings(written: str, language: str | None) -> Words:
 
 
 @dataclass(frozen=True)
-class Choice:
-    """Some words of a text that can be written in other ways. Those are worked out only when needed."""
+class _Alternative:
+    """The words of a text from `start` to `stop`, and a function that lists other ways to write them.
+
+    It is called only where the two texts differ, since spelling numbers is slow.
+    """
 
     start: int
     stop: int
-    spell: Speller
+    spell: _Speller
 
 
-class Text:
-    """The words of a text as it is written, and its choices, which may overlap."""
+class WordLattice:
+    """The words of a text as it is written, and the alternatives to runs of them, which may overlap."""
 
     def __init__(self, text: str, language: str | None) -> None:
         self.language = language
         self.words: list[str] = []
-        self.choices: list[Choice] = []
-        self._text, self._last_number = plain_letters(text, language), Choice(0, 0, tuple)
+        self.alternatives: list[_Alternative] = []
+        self._text, self._last_number = plain_letters(text, language), _Alternative(0, 0, tuple)
         self._read(0, len(self._text))
         if language == "en":
             self._offer_english_phrases()
 
-    def readings(self, choice: Choice) -> list[Words]:
-        own = tuple(self.words[choice.start : choice.stop])
-        found = dict.fromkeys(_words(text, self.language) for text in choice.spell())
+    def readings(self, alternative: _Alternative) -> list[_Words]:
+        """The other ways to write the words that `alternative` covers."""
+        own = tuple(self.words[alternative.start : alternative.stop])
+        found = dict.fromkeys(_words(text, self.language) for text in alternative.spell())
         return [words for words in found if words and words != own]
 
     def _read(self, start: int, stop: int) -> None:
@@ -184,16 +188,16 @@ class Text:
         for match in pattern.finditer(self._text, start, stop):
             getattr(self, f"_{next(filter(match.group, kinds))}")(match)
 
-    def _add(self, words: Iterable[str], spell: Speller | None = None) -> None:
+    def _add(self, words: Iterable[str], spell: _Speller | None = None) -> None:
         start = len(self.words)
         self.words += words
         if spell is not None:
             self._offer(start, spell)
 
-    def _offer(self, start: int, spell: Speller) -> None:
-        """For the words from `start` to the last one so far."""
+    def _offer(self, start: int, spell: _Speller) -> None:
+        """Adds an alternative to the words from `start` to the last one so far."""
         if 0 <= start < len(self.words):
-            self.choices.append(Choice(start, len(self.words), spell))
+            self.alternatives.append(_Alternative(start, len(self.words), spell))
 
     def _follows_number(self) -> bool:
         return bool(self.words) and (self.words[-1][-1].isdigit() or self.words[-1] in _number_words())
@@ -238,11 +242,13 @@ class Text:
         self._add([f"{hour}:{minute}"], spell)
         self._offer_with_clock_word(match, spell)
 
-    def _offer_with_clock_word(self, match: regex.Match, spell: Speller) -> None:
+    def _offer_with_clock_word(self, match: regex.Match, spell: _Speller) -> None:
         """German writes "10:30 Uhr", and says "zehn Uhr dreißig"."""
         if (word := self._next_word(match)) in ("uhr", "uur"):
             start = len(self.words) - 1
-            self.choices.append(Choice(start, start + 2, lambda: [t for t in spell() if word in t]))
+            self.alternatives.append(
+                _Alternative(start, start + 2, lambda: [t for t in spell() if word in t])
+            )
 
     def _value(self, written: str) -> str:
         """Digits, with a point before any decimals."""
@@ -256,7 +262,7 @@ class Text:
             value = regex.sub(r"[ ']|(?<=^[1-9][\d.]*)\.(?=\d{3}(?!\d))", "", written).replace(",", ".")
         return f"0{value}" if value.startswith(".") else value
 
-    def _add_number(self, value: str, spell: Speller, *, is_code: bool = False) -> None:
+    def _add_number(self, value: str, spell: _Speller, *, is_code: bool = False) -> None:
         start, language = len(self.words), self.language
         # "A 100 mg dose" has its "a" already, but "2 100 mg doses" are not two hundred.
         article = "" if self._follows_number() else "a "
@@ -272,8 +278,8 @@ class Text:
                     self._offer(len(self.words) - 2, partial(numerals.cardinals, pair, language))
         else:
             self._add([value])
-        self._last_number = Choice(start, len(self.words), readings)
-        self.choices.append(self._last_number)
+        self._last_number = _Alternative(start, len(self.words), readings)
+        self.alternatives.append(self._last_number)
 
     def _add_quantity(self, match: regex.Match, value: str) -> None:
         start, language = len(self.words), self.language
@@ -353,7 +359,7 @@ class Text:
         if sign == "/" and len(first) == 1 and second.isdigit() and len(second) < 3 and first < second:
             if language == "en":
                 spell = partial(numerals.fractions, first, second)
-                self.choices.append(Choice(number.start, len(self.words) + 1, spell))
+                self.alternatives.append(_Alternative(number.start, len(self.words) + 1, spell))
         elif sign != "×" and number.stop == len(self.words) - 1:
             self._offer(number.start, number.spell)  # The sign may go unsaid.
 
@@ -380,16 +386,16 @@ class Text:
         for place, (word, following) in enumerate(zip(self.words, self.words[1:], strict=False)):
             others: list[str] = []
             if word == "a" and following in numerals.SCALES:
-                self.choices.append(Choice(place, place + 1, lambda: ["one"]))
+                self.alternatives.append(_Alternative(place, place + 1, lambda: ["one"]))
             elif word == "no" and following[0].isdigit():
-                self.choices.append(Choice(place, place + 1, lambda: ["number"]))
+                self.alternatives.append(_Alternative(place, place + 1, lambda: ["number"]))
             elif word in numerals.SCALES and following == "and":
                 others = [word] if _number_words().intersection(self.words[place + 2 : place + 3]) else []
             elif word in ("double", "triple") and (following in _number_words() or following == "oh"):
                 digit = next((d for d in "123456789" if following in numerals.cardinals(d, "en")), "0")
                 others = [*numerals.digit_by_digit(digit * (2 if word == "double" else 3), "en")]
             if others:
-                self.choices.append(Choice(place, place + 2, partial(iter, others)))
+                self.alternatives.append(_Alternative(place, place + 2, partial(iter, others)))
 
 
 def _whole_number(value: str, language: str | None, *, is_label: bool, is_ordinal: bool) -> Iterator[str]:
@@ -410,16 +416,18 @@ def _with_suffix(value: str, suffix: str, language: str | None) -> Iterator[str]
             yield from (f"{number} {name}" for name in [suffix, *numerals.names_of(suffix, language)])
 
 
+# Finding the prediction's closest reading
+
 # The texts are searched in parts, which end amid this many equal words or else at this length.
 _EQUAL_WORDS, _MAX_WORDS = 6, 200
 # An error outweighs any number of rewritings, which cost 1 each so that a tie keeps what was written.
 _ERROR = 1 << 16
 
 # The words of the prediction from one place to another, and what may stand for them.
-Arc = tuple[int, int, Words]
+_Arc = tuple[int, int, _Words]
 
 
-def _parts(reference: list[str], prediction: list[str]) -> Iterator[tuple[range, range]]:
+def _search_ranges(reference: list[str], prediction: list[str]) -> Iterator[tuple[range, range]]:
     i = j = 0
     for tag, rows, columns in edit_steps(reference, prediction):
         height, width = rows.stop - rows.start, columns.stop - columns.start
@@ -436,19 +444,21 @@ def _parts(reference: list[str], prediction: list[str]) -> Iterator[tuple[range,
     yield range(i, len(reference)), range(j, len(prediction))
 
 
-def _within(choices: list[Choice], part: range) -> Iterator[Choice]:
-    first, last = (bisect_left(choices, end, key=lambda c: c.start) for end in (part.start, part.stop))
-    return (choice for choice in choices[first:last] if choice.stop <= part.stop)
+def _within(alternatives: list[_Alternative], part: range) -> Iterator[_Alternative]:
+    first, last = (bisect_left(alternatives, end, key=lambda c: c.start) for end in (part.start, part.stop))
+    return (alternative for alternative in alternatives[first:last] if alternative.stop <= part.stop)
 
 
-def _arcs_to_reference(reference: Text, choices: Iterator[Choice], words: list[str]) -> Iterator[Arc]:
+def _arcs_to_reference(
+    reference: WordLattice, alternatives: Iterator[_Alternative], words: list[str]
+) -> Iterator[_Arc]:
     """Where the prediction spells out what the reference writes in short."""
     places = defaultdict(list)
     for place, word in enumerate(words):
         places[word].append(place)
-    for choice in choices:
-        own = tuple(reference.words[choice.start : choice.stop])
-        for reading in reference.readings(choice):
+    for alternative in alternatives:
+        own = tuple(reference.words[alternative.start : alternative.stop])
+        for reading in reference.readings(alternative):
             starts = {place - k for k, word in enumerate(reading[:2]) for place in places.get(word, ())}
             for start in sorted(start for start in starts if 0 <= start <= len(words) - len(reading)):
                 found = words[start : start + len(reading)]
@@ -459,9 +469,11 @@ def _arcs_to_reference(reference: Text, choices: Iterator[Choice], words: list[s
                     yield start, start + len(reading), (" ".join(found),)
 
 
-def _best_path(reference: list[str], words: list[str], arcs: list[Arc]) -> list[str]:
+def _best_path(reference: list[str], words: list[str], arcs: list[_Arc]) -> list[str]:
     """Levenshtein's table with a row for each place in `words`, which any arc that ends there may fill."""
-    incoming: list[list[tuple[int, Words, int]]] = [[(place, (word,), 0)] for place, word in enumerate(words)]
+    incoming: list[list[tuple[int, _Words, int]]] = [
+        [(place, (word,), 0)] for place, word in enumerate(words)
+    ]
     for start, stop, said in dict.fromkeys(arcs):
         incoming[stop - 1].append((start, said, 1))
     # A cell holds its cost times `size`, plus the column in which its arc began.
@@ -489,25 +501,25 @@ def _best_path(reference: list[str], words: list[str], arcs: list[Arc]) -> list[
     return path[::-1]
 
 
-def closest_reading(reference: Text, prediction: Text) -> list[str]:
+def closest_reading(reference: WordLattice, prediction: WordLattice) -> list[str]:
     """The prediction's words, in the reference's form wherever the two say the same.
 
     One side's other readings are held only against what the other side wrote, never against its other
     readings: "20 5" and "25" can be said alike, but are different numbers.
     """
-    if not (reference.choices or prediction.choices):
+    if not (reference.alternatives or prediction.alternatives):
         return prediction.words
-    theirs, ours = (sorted(text.choices, key=lambda c: c.start) for text in (reference, prediction))
+    theirs, ours = (sorted(text.alternatives, key=lambda c: c.start) for text in (reference, prediction))
     closest: list[str] = []
-    for rows, columns in _parts(reference.words, prediction.words):
+    for rows, columns in _search_ranges(reference.words, prediction.words):
         expected = reference.words[rows.start : rows.stop]
         words, arcs = prediction.words[columns.start : columns.stop], []
         if expected != words and expected and words:
             arcs, wanted = [*_arcs_to_reference(reference, _within(theirs, rows), words)], set(expected)
             arcs += [
-                (choice.start - columns.start, choice.stop - columns.start, reading)
-                for choice in _within(ours, columns)
-                for reading in prediction.readings(choice)
+                (alternative.start - columns.start, alternative.stop - columns.start, reading)
+                for alternative in _within(ours, columns)
+                for reading in prediction.readings(alternative)
                 if not wanted.isdisjoint(reading)
             ]
         closest += _best_path(expected, words, arcs) if arcs else words

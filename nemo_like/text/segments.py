@@ -1,4 +1,4 @@
-"""Words with times, and their grouping into segments."""
+"""Words with their times, and their grouping into the segments of a transcript."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -6,20 +6,18 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Self
 
-import regex
-
-from nemo_like.text.words import Break, breaks_between, with_leading_space, word_spans
+from nemo_like.text.words import Break, breaks_between, with_leading_space
 
 _SEGMENT_PAUSE_SECONDS = 1.0
 _MAX_SEGMENT_SECONDS = 15.0
-_SPOKEN = regex.compile(r"[\p{L}\p{M}\p{N}]")
-_OPENS = regex.compile(r"[\p{Ps}\p{Pi}¿¡]+$")
-_LEADING_MARKS = regex.compile(r"[\p{Terminal_Punctuation}\p{Pe}\p{Pf}]++(?<![.:])|[.:](?!\d)")
 
 
 @dataclass(frozen=True)
 class Word:
-    """`word` has its punctuation. Outside a segment it has any space before it too, so that words join."""
+    """A word with its punctuation, its start and end in seconds, and the model's confidence in it.
+
+    Outside a segment, `word` has any space before it too, so that words join to their text.
+    """
 
     start: float
     end: float
@@ -33,25 +31,21 @@ class Word:
 
 @dataclass(frozen=True)
 class Segment:
+    """A sentence, or a part of one between pauses, with its times and its words."""
+
     start: float
     end: float
     text: str
     confidence: float
     words: tuple[Word, ...]
-    # What is spoken. None where it was stored without one.
+    # The spoken language. None where it was stored without one.
     language: str | None = None
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         words = tuple(Word(**word) for word in stored["words"])
-        return cls(
-            stored["start"],
-            stored["end"],
-            stored["text"],
-            stored["confidence"],
-            words,
-            stored.get("language"),
-        )
+        fields = {name: stored[name] for name in ("start", "end", "text", "confidence")}
+        return cls(**fields, words=words, language=stored.get("language"))
 
 
 def spaced_words(segment: Segment) -> Iterator[Word]:
@@ -63,33 +57,13 @@ def spaced_words(segment: Segment) -> Iterator[Word]:
         reached = end
 
 
-def is_spoken(text: str) -> bool:
-    return _SPOKEN.search(text) is not None
-
-
-def cut_into_words(text: str) -> list[str]:
-    """Pieces that join to `text`. Punctuation that stands alone goes with a neighbour."""
-    ends: list[int] = []
-    for start, end in word_spans(text):
-        if is_spoken(text[start:end]):
-            # With no spaces, the comma of "好，OK" is found with the word after it.
-            if ends and ends[-1] == start and (marks := _LEADING_MARKS.match(text, start, end)):
-                ends[-1] = marks.end()
-            ends.append(end)
-        elif ends:
-            opener = _OPENS.search(text, pos=start, endpos=end)
-            if opener is None or opener.start() > start:
-                ends[-1] = end if opener is None else opener.start()
-    ends[-1:] = [len(text)] if text else []
-    return [text[start:end] for start, end in zip([0, *ends], ends, strict=False)]
-
-
 def joined(words: Sequence[Word]) -> str:
+    """The text of words that have their spaces."""
     return "".join(word.word for word in words).strip()
 
 
 def in_order(words: Sequence[Word]) -> list[Word]:
-    """To the millisecond, with none starting before the last has ended."""
+    """The words with their times rounded to the millisecond, and none starting before the last has ended."""
     ordered, reached = [], 0.0
     for word in words:
         start = max(round(word.start, 3), reached)

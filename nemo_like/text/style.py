@@ -1,11 +1,13 @@
-"""A text's style, which is its case and punctuation, apart from its words."""
+"""A text's style, which is its case and punctuation. A text that has neither is called *bare*."""
 
 from collections.abc import Iterable
 
 import regex
 
+from nemo_like.text.languages import DOTTED_I_LANGUAGES
+
 # A corpus may have a few rows such as "mr. smith" and still have no style.
-_MIN_BARE_SHARE = 0.9
+_MIN_BARE_FRACTION = 0.9
 # Fewer rows than this show no convention.
 _MIN_ROWS = 5
 _TAG = regex.compile(r"<[^<>]{0,40}>|\[[^\[\]]{0,40}\]")
@@ -14,7 +16,6 @@ _LETTER = regex.compile(r"\p{L}")
 _CASED = regex.compile(r"(?!\p{Georgian})[\p{Lu}\p{Ll}]")
 # Inside a word, as in "3.5" or "o'clock", a mark is spelling.
 _CLOSING_MARKS = regex.compile(r"[\p{Terminal_Punctuation}…]+(?=[\p{Pe}\p{Pf}\"']*(\s|$))")
-_DOTTED_I = ("tr", "az")
 
 
 def has_case(text: str) -> bool:
@@ -32,8 +33,8 @@ def is_bare(text: str) -> bool:
 
 
 def lacks_style(num_bare: int, num_with_case: int) -> bool:
-    """Of a corpus in one language, from the counts of its rows."""
-    return num_bare >= max(_MIN_ROWS, _MIN_BARE_SHARE * num_with_case)
+    """Whether a corpus in one language is written bare, from the counts of its bare and its cased rows."""
+    return num_bare >= max(_MIN_ROWS, _MIN_BARE_FRACTION * num_with_case)
 
 
 def is_bare_corpus(texts: Iterable[str]) -> bool:
@@ -42,16 +43,16 @@ def is_bare_corpus(texts: Iterable[str]) -> bool:
 
 
 def bare_words(text: str) -> list[str]:
-    """Without the marks that end its sentences and clauses."""
+    """The words of `text`, without the marks that end its sentences and clauses."""
     return _CLOSING_MARKS.sub("", text).split()
 
 
 def _lower(word: str, language: str | None) -> str:
-    return (word.replace("I", "ı") if language in _DOTTED_I else word).replace("İ", "i").lower()
+    return (word.replace("I", "ı") if language in DOTTED_I_LANGUAGES else word).replace("İ", "i").lower()
 
 
 def _upper(word: str, language: str | None) -> str:
-    return (word.replace("i", "İ") if language in _DOTTED_I else word).upper()
+    return (word.replace("i", "İ") if language in DOTTED_I_LANGUAGES else word).upper()
 
 
 def casings(word: str, language: str | None) -> list[str]:

@@ -1,4 +1,4 @@
-"""Writes timed words as SRT or WebVTT cues that are comfortable to read."""
+"""Reads and writes SubRip and WebVTT subtitles, and reads the labels that Audacity and ELAN export."""
 
 import csv
 import html
@@ -44,14 +44,41 @@ _LABEL_HEADER = re.compile(
 
 @dataclass(frozen=True)
 class Cue:
+    """One subtitle or label: its start and end in seconds, its text, and its speaker if it names one."""
+
     start: float
     end: float
     text: str
     speaker: str | None = None
 
 
-def _seconds(hours: str | None, minutes: str, seconds: str, fraction: str | None) -> float:
-    return round(int(hours or 0) * 3600 + int(minutes) * 60 + float(f"{seconds}.{fraction or 0}"), 6)
+# Reading subtitles
+
+
+def parse_cues(text: str, name: str) -> list[Cue]:
+    """The cues that have text, in time order and without markup. `name` is for messages."""
+    blocks = _blocks(text, name)
+    if not blocks:
+        raise InputError(
+            f"{name} has no cues. Give subtitles with lines such as 00:00:01,000 --> 00:00:02,500."
+        )
+    # Automatic captions scroll: each cue first shows the line before again.
+    scrolls = "><c>" in text or any(
+        end - start < _HOLD_SECONDS and lines and lines == before[-1:]
+        for (_, _, before), (start, end, lines) in itertools.pairwise(blocks)
+    )
+    cues, last_line = [], None
+    for start, end, lines in blocks:
+        said = [plain for plain in map(_plain, lines) if plain]
+        if scrolls and said[:1] == [last_line] and not _WORD_TIME.search(lines[0]):
+            said.pop(0)
+        if said:
+            last_line = said[-1]
+            voices = {voice.strip() for line in lines for voice in _VOICE.findall(line)}
+            joined = "".join(map(with_leading_space, said)).strip()
+            cues.append(Cue(start, end, joined, voices.pop() if len(voices) == 1 else None))
+    cues = _with_speakers(cues, name.lower().endswith(".transcript.vtt"))
+    return _without_lingering(sorted(cues, key=lambda cue: cue.start))
 
 
 def _blocks(text: str, name: str) -> list[tuple[float, float, list[str]]]:
@@ -87,21 +114,13 @@ def _blocks(text: str, name: str) -> list[tuple[float, float, list[str]]]:
     return blocks
 
 
+def _seconds(hours: str | None, minutes: str, seconds: str, fraction: str | None) -> float:
+    return round(int(hours or 0) * 3600 + int(minutes) * 60 + float(f"{seconds}.{fraction or 0}"), 6)
+
+
 def _plain(line: str) -> str:
     bare = _WORD_TIME.sub("", _MARKUP.sub("", line)).replace("\\N", " ")
     return " ".join(_ENTITY.sub(lambda match: html.unescape(match[0]), bare).split())
-
-
-def _without_lingering(cues: list[Cue]) -> list[Cue]:
-    """Automatic captions can leave each line up while the next is spoken, so that nearly all overlap."""
-    pairs = list(itertools.pairwise(cues))
-    lingers = [cue.start < after.start < cue.end and cue.speaker == after.speaker for cue, after in pairs]
-    if sum(lingers) < max(_MIN_LINGERING_CUES, len(pairs) / 2):
-        return cues
-    return [
-        replace(cue, end=after.start) if is_late else cue
-        for (cue, after), is_late in zip(pairs, lingers, strict=True)
-    ] + cues[-1:]
 
 
 def _with_speakers(cues: list[Cue], is_zoom: bool) -> list[Cue]:
@@ -118,60 +137,19 @@ def _with_speakers(cues: list[Cue], is_zoom: bool) -> list[Cue]:
     ]
 
 
-def parse_cues(text: str, name: str) -> list[Cue]:
-    """In time order, without markup and without the cues that have no text. `name` is for messages."""
-    blocks = _blocks(text, name)
-    if not blocks:
-        raise InputError(
-            f"{name} has no cues. Give subtitles with lines such as 00:00:01,000 --> 00:00:02,500."
-        )
-    # Automatic captions scroll: each cue first shows the line before again.
-    scrolls = "><c>" in text or any(
-        end - start < _HOLD_SECONDS and lines and lines == before[-1:]
-        for (_, _, before), (start, end, lines) in itertools.pairwise(blocks)
-    )
-    cues, last_line = [], None
-    for start, end, lines in blocks:
-        said = [plain for plain in map(_plain, lines) if plain]
-        if scrolls and said[:1] == [last_line] and not _WORD_TIME.search(lines[0]):
-            said.pop(0)
-        if said:
-            last_line = said[-1]
-            voices = {voice.strip() for line in lines for voice in _VOICE.findall(line)}
-            joined = "".join(map(with_leading_space, said)).strip()
-            cues.append(Cue(start, end, joined, voices.pop() if len(voices) == 1 else None))
-    cues = _with_speakers(cues, name.lower().endswith(".transcript.vtt"))
-    return _without_lingering(sorted(cues, key=lambda cue: cue.start))
-
-
-def _cells(line: str, separator: str) -> list[str]:
-    cells = line.split(separator)
-    # A spreadsheet quotes cells, and Audacity leaves quotation marks as they are.
-    if separator != "\t" or line.startswith('"') or '""' in line:
-        with suppress(csv.Error):
-            cells = next(csv.reader([line], delimiter=separator, strict=True))
+def _without_lingering(cues: list[Cue]) -> list[Cue]:
+    """Automatic captions can leave each line up while the next is spoken, so that nearly all overlap."""
+    pairs = list(itertools.pairwise(cues))
+    lingers = [cue.start < after.start < cue.end and cue.speaker == after.speaker for cue, after in pairs]
+    if sum(lingers) < max(_MIN_LINGERING_CUES, len(pairs) / 2):
+        return cues
     return [
-        f"{float(cell):.6f}" if re.fullmatch(r"\d(\.\d+)?[eE][-+]0\d", cell) else cell.strip()
-        for cell in cells
-    ]
+        replace(cue, end=after.start) if is_late else cue
+        for (cue, after), is_late in zip(pairs, lingers, strict=True)
+    ] + cues[-1:]
 
 
-def _label(cells: list[str], in_milliseconds: bool) -> tuple[float, float, list[str], list[str]] | None:
-    """A line's start and end, and the cells before and after its times."""
-    times = [_LABEL_TIME.fullmatch(cell) for cell in cells]
-    first = next((index for index in range(len(cells) - 1) if times[index] and times[index + 1]), None)
-    if first is None:
-        return None
-    run = [time for time in itertools.takewhile(bool, times[first:]) if time]
-    # The last cell is the text even if it is a number.
-    run = run[: max(2, len(cells) - first - 1)]
-    # ELAN can give each time as a clock, in seconds and in milliseconds.
-    forms = [[time for time in run if time[2]], [time for time in run if time[4]], run]
-    start, end, *_ = next(form for form in forms if len(form) > 1) if len(run) > 2 else run
-    is_whole = start[0].isdigit() and end[0].isdigit()
-    scale = 1000 if is_whole and (first or in_milliseconds) else 1
-    start_at, end_at = (_seconds(time[1], time[2] or "0", time[3], time[4]) / scale for time in (start, end))
-    return start_at, end_at, cells[:first], [cell for cell in cells[first + len(run) :] if cell]
+# Reading labels
 
 
 def parse_labels(text: str, name: str) -> list[Cue] | None:
@@ -217,6 +195,39 @@ def parse_labels(text: str, name: str) -> list[Cue] | None:
     return sorted(cues.values(), key=lambda cue: cue.start)
 
 
+def _cells(line: str, separator: str) -> list[str]:
+    cells = line.split(separator)
+    # A spreadsheet quotes cells, and Audacity leaves quotation marks as they are.
+    if separator != "\t" or line.startswith('"') or '""' in line:
+        with suppress(csv.Error):
+            cells = next(csv.reader([line], delimiter=separator, strict=True))
+    return [
+        f"{float(cell):.6f}" if re.fullmatch(r"\d(\.\d+)?[eE][-+]0\d", cell) else cell.strip()
+        for cell in cells
+    ]
+
+
+def _label(cells: list[str], in_milliseconds: bool) -> tuple[float, float, list[str], list[str]] | None:
+    """A line's start and end, and the cells before and after its times."""
+    times = [_LABEL_TIME.fullmatch(cell) for cell in cells]
+    first = next((index for index in range(len(cells) - 1) if times[index] and times[index + 1]), None)
+    if first is None:
+        return None
+    run = [time for time in itertools.takewhile(bool, times[first:]) if time]
+    # The last cell is the text even if it is a number.
+    run = run[: max(2, len(cells) - first - 1)]
+    # ELAN can give each time as a clock, in seconds and in milliseconds.
+    forms = [[time for time in run if time[2]], [time for time in run if time[4]], run]
+    start, end, *_ = next(form for form in forms if len(form) > 1) if len(run) > 2 else run
+    is_whole = start[0].isdigit() and end[0].isdigit()
+    scale = 1000 if is_whole and (first or in_milliseconds) else 1
+    start_at, end_at = (_seconds(time[1], time[2] or "0", time[3], time[4]) / scale for time in (start, end))
+    return start_at, end_at, cells[:first], [cell for cell in cells[first + len(run) :] if cell]
+
+
+# Writing subtitles
+
+
 # Broadcasters' usual limits: two lines of 42 columns, shown for 1 to 7 seconds.
 LINE_WIDTH = 42
 _MIN_SECONDS, _MAX_SECONDS = 1.0, 7.0
@@ -225,50 +236,35 @@ _COLUMNS_A_SECOND = 17
 _BRIEFEST_SECONDS = 0.3
 
 
-def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text if unicodedata.category(c) != "Mn")
+def subtitle_lines(segments: Sequence[Segment], format: str) -> list[str]:
+    """The lines of an `srt` or `vtt` file."""
+    lines = ["WEBVTT", ""] if format == "vtt" else []
+    for number, (start, end, text) in enumerate(cues_of(segments), start=1):
+        if format == "vtt":
+            lines += [
+                f"{timecode(start)} --> {timecode(end)}",
+                *(html.escape(t, quote=False) for t in text),
+                "",
+            ]
+        else:
+            lines += [str(number), f"{timecode(start, ',')} --> {timecode(end, ',')}", *map(_inert, text), ""]
+    return lines
 
 
-def _showable(segment: Segment) -> Iterator[Word]:
-    for word in spaced_words(segment):
-        text = printable(re.sub(r"\s+", " ", word.word))
-        # A word that no line can hold, such as an address, is broken anywhere.
-        size = len(text) if _width(text.strip()) <= LINE_WIDTH else LINE_WIDTH // 2
-        pace = (word.end - word.start) / len(text)
-        for place in range(0, len(text), size):
-            part = text[place : place + size]
-            start = word.start + place * pace
-            yield replace(word, start=start, end=start + len(part) * pace, word=part)
+def timecode(seconds: float, separator: str = ".") -> str:
+    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
+    return (
+        f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds // 1000:02}{separator}{milliseconds % 1000:03}"
+    )
 
 
-def _lines(words: Sequence[Word]) -> list[str]:
-    """One or two, or none if no good break lets both fit."""
-    if len(words) == 1 or _width(joined(words)) <= LINE_WIDTH:
-        return [joined(words)]
-    choices = []
-    for place, kind in enumerate(breaks_between([word.word for word in words]), start=1):
-        pair = [joined(words[:place]), joined(words[place:])]
-        first, second = map(_width, pair)
-        if kind is not Break.BOUND and first and second:
-            choices.append((kind.value * math.sin(math.pi * first / (first + second)) ** 2, kind, pair))
-    choices.sort(key=lambda choice: -choice[0])
-    for _, kind, pair in choices:
-        if max(map(_width, pair)) <= LINE_WIDTH:
-            # Two cues that part at a comma are better than a guess at where a word ends.
-            return [] if kind is Break.PHRASE and choices[0][1].value > Break.WORD.value else pair
-    return []
-
-
-def _fits(words: Sequence[Word]) -> bool:
-    if words[-1].end - words[0].start > _MAX_SECONDS or _width(joined(words)) > 2 * LINE_WIDTH + 1:
-        return False
-    lines = _lines(words)
-    return bool(lines) and max(map(_width, lines)) <= LINE_WIDTH
+def _inert(line: str) -> str:
+    """SRT has no escapes, so what a player would obey gets a look-alike."""
+    return re.sub(r"<(?=\s*[/\w])(?!\s*\d)", "‹", line).replace("-->", "--›").replace("{", "｛")
 
 
 def cues_of(segments: Sequence[Segment]) -> Iterator[tuple[float, float, list[str]]]:
+    """Each cue's start, end and lines, cut and timed so that it is comfortable to read."""
     groups: list[list[Word]] = []
     for segment in segments:
         for words in divide(list(_showable(segment)), _fits):
@@ -288,27 +284,44 @@ def cues_of(segments: Sequence[Segment]) -> Iterator[tuple[float, float, list[st
         yield start, end, _lines(words)
 
 
-def timecode(seconds: float, separator: str = ".") -> str:
-    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
-    return (
-        f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds // 1000:02}{separator}{milliseconds % 1000:03}"
-    )
+def _showable(segment: Segment) -> Iterator[Word]:
+    for word in spaced_words(segment):
+        text = printable(re.sub(r"\s+", " ", word.word))
+        # A word that no line can hold, such as an address, is broken anywhere.
+        size = len(text) if _width(text.strip()) <= LINE_WIDTH else LINE_WIDTH // 2
+        pace = (word.end - word.start) / len(text)
+        for place in range(0, len(text), size):
+            part = text[place : place + size]
+            start = word.start + place * pace
+            yield replace(word, start=start, end=start + len(part) * pace, word=part)
 
 
-def _inert(line: str) -> str:
-    """SRT has no escapes, so what a player would obey gets a look-alike."""
-    return re.sub(r"<(?=\s*[/\w])(?!\s*\d)", "‹", line).replace("-->", "--›").replace("{", "｛")
+def _fits(words: Sequence[Word]) -> bool:
+    if words[-1].end - words[0].start > _MAX_SECONDS or _width(joined(words)) > 2 * LINE_WIDTH + 1:
+        return False
+    lines = _lines(words)
+    return bool(lines) and max(map(_width, lines)) <= LINE_WIDTH
 
 
-def subtitle_lines(segments: Sequence[Segment], format: str) -> list[str]:
-    lines = ["WEBVTT", ""] if format == "vtt" else []
-    for number, (start, end, text) in enumerate(cues_of(segments), start=1):
-        if format == "vtt":
-            lines += [
-                f"{timecode(start)} --> {timecode(end)}",
-                *(html.escape(t, quote=False) for t in text),
-                "",
-            ]
-        else:
-            lines += [str(number), f"{timecode(start, ',')} --> {timecode(end, ',')}", *map(_inert, text), ""]
-    return lines
+def _lines(words: Sequence[Word]) -> list[str]:
+    """The words as one line or two, or as none if no good break lets both fit."""
+    if len(words) == 1 or _width(joined(words)) <= LINE_WIDTH:
+        return [joined(words)]
+    choices = []
+    for place, kind in enumerate(breaks_between([word.word for word in words]), start=1):
+        pair = [joined(words[:place]), joined(words[place:])]
+        first, second = map(_width, pair)
+        if kind is not Break.BOUND and first and second:
+            choices.append((kind.value * math.sin(math.pi * first / (first + second)) ** 2, kind, pair))
+    choices.sort(key=lambda choice: -choice[0])
+    for _, kind, pair in choices:
+        if max(map(_width, pair)) <= LINE_WIDTH:
+            # Two cues that part at a comma are better than a guess at where a word ends.
+            return [] if kind is Break.PHRASE and choices[0][1].value > Break.WORD.value else pair
+    return []
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text if unicodedata.category(c) != "Mn")

@@ -1,4 +1,4 @@
-"""What counts as a word in scripts that put no spaces between words."""
+"""Cuts text into words, in any script, and judges where a segment or a line may break between them."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,21 +8,21 @@ from functools import cache
 import budoux
 import regex
 
-from nemo_like.text.letters import guess_language
+from nemo_like.text.languages import guess_language
 
+# The scripts that put no spaces between words.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
 _WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[^\s{_UNSPACED}]+")
 _STARTS_UNSPACED = regex.compile(rf"[{_UNSPACED}「『（《]")
 _SPACE_BESIDE_UNSPACED = regex.compile(rf"(?<=[{_UNSPACED}]) | (?=[{_UNSPACED}])")
+_SPOKEN = regex.compile(r"[\p{L}\p{M}\p{N}]")
+_OPENS = regex.compile(r"[\p{Ps}\p{Pi}¿¡]+$")
+_LEADING_MARKS = regex.compile(r"[\p{Terminal_Punctuation}\p{Pe}\p{Pf}]++(?<![.:])|[.:](?!\d)")
 
 
 def split_words(text: str) -> list[str]:
     """Words between spaces. In an unspaced script, each character with its marks is a word."""
     return _WORD.findall(text)
-
-
-def word_spans(text: str) -> list[tuple[int, int]]:
-    return [match.span() for match in _WORD.finditer(text)]
 
 
 def join_words(words: list[str]) -> str:
@@ -34,16 +34,29 @@ def with_leading_space(text: str) -> str:
     return text if not text or _STARTS_UNSPACED.match(text) else f" {text}"
 
 
-class Break(Enum):
-    """The value is its worth as a place to break."""
+def is_spoken(text: str) -> bool:
+    """Whether `text` has a letter or a digit, and is not only punctuation."""
+    return _SPOKEN.search(text) is not None
 
-    # Inside a word, or between an abbreviation or ordinal and what it belongs to.
-    BOUND = 0.0
-    # Found by a model, in a script without spaces, and so less sure than a space.
-    PHRASE = 0.1
-    WORD = 0.2
-    CLAUSE = 0.5
-    SENTENCE = 0.8
+
+def cut_into_words(text: str) -> list[str]:
+    """Pieces that join to `text`. Punctuation that stands alone goes with a neighbour."""
+    ends: list[int] = []
+    for start, end in (match.span() for match in _WORD.finditer(text)):
+        if is_spoken(text[start:end]):
+            # With no spaces, the comma of "好，OK" is found with the word after it.
+            if ends and ends[-1] == start and (marks := _LEADING_MARKS.match(text, start, end)):
+                ends[-1] = marks.end()
+            ends.append(end)
+        elif ends:
+            opener = _OPENS.search(text, pos=start, endpos=end)
+            if opener is None or opener.start() > start:
+                ends[-1] = end if opener is None else opener.start()
+    ends[-1:] = [len(text)] if text else []
+    return [text[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+
+# Breaks
 
 
 def _set(words: str) -> frozenset[str]:
@@ -76,7 +89,6 @@ _MONTHS = _set("Januar Jänner Februar März Mai Juni Juli Oktober Dezember")
 _NO_ORDINAL_DOT = _set("en fr es it pt nl ro ru uk el ja zh ko th he hi ar fa ur")
 _CONTEXT_WORDS = 8
 _MAX_ABBREVIATION = 6
-
 _CLOSERS = r"[\p{Pe}\p{Pf}\"']*$"
 _ENDS_SENTENCE = regex.compile(rf"\p{{Sentence_Terminal}}{_CLOSERS}")
 _ENDS_CLAUSE = regex.compile(rf"\p{{Terminal_Punctuation}}{_CLOSERS}")
@@ -85,54 +97,24 @@ _INITIALS = regex.compile(r"(?!I$)\p{LC}(\.\p{LC})*")
 _ORDINAL = regex.compile(r"\d{1,3}|\d\d?\.\d\d?|[IVX]{2,5}")
 _FIRST_WORD = regex.compile(r"[\p{L}\d]+\.?")
 _KANA = regex.compile(r"[\p{Hiragana}\p{Katakana}]")
+# The scripts that BudouX can find phrases in.
 _MODELLED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}ー]")
 
 
-@cache
-def _parser(script: str) -> budoux.Parser:
-    return getattr(budoux, f"load_default_{script}_parser")()
+class Break(Enum):
+    """What lies between two words. The value says how good a place it is to break the text."""
 
-
-def _phrase_starts(text: str) -> set[int]:
-    if _KANA.search(text):
-        script = "japanese"
-    elif regex.search(r"\p{Thai}", text):
-        script = "thai"
-    else:
-        is_traditional = len(text.encode("big5", "ignore")) > len(text.encode("gb2312", "ignore"))
-        script = "traditional_chinese" if is_traditional else "simplified_chinese"
-    return set(itertools.accumulate(map(len, _parser(script).parse(text))))
-
-
-def _is_ordinal(words: Sequence[str], place: int, following: str) -> bool:
-    """Of the number and dot before `place`, when a capital comes next."""
-    if following in _MONTHS or (place > 1 and words[place - 2].strip().lower() in _BEFORE_ORDINAL):
-        return True
-    context = "".join(words[max(place - _CONTEXT_WORDS, 0) : place + _CONTEXT_WORDS])
-    return guess_language(context) not in _NO_ORDINAL_DOT
-
-
-def _after_dot(stem: str, words: Sequence[str], place: int) -> Break:
-    following = match[0] if (match := _FIRST_WORD.search(words[place])) else ""
-    is_opener = following in _OPENERS
-    if stem in _TITLES or (stem.lower() in _BEFORE_NUMBER and following[:1].isdigit()):
-        return Break.BOUND
-    if _INITIALS.fullmatch(stem) or stem.lower() in _ABBREVIATIONS:
-        # The second half of "z. B." or "d. h.".
-        is_pair = len(stem) == 1 and place > 1 and regex.fullmatch(r"\s*\p{Ll}\.", words[place - 2])
-        if is_opener and not is_pair:
-            return Break.SENTENCE
-        return Break.WORD if following.islower() and len(stem) > 1 else Break.BOUND
-    if _ORDINAL.fullmatch(stem) and not is_opener:
-        return Break.BOUND if following.islower() or _is_ordinal(words, place, following) else Break.SENTENCE
-    # An abbreviation that no list has, unless the text has no capitals to show where sentences start.
-    if following.islower() and len(stem) <= _MAX_ABBREVIATION and not words[0].islower():
-        return Break.BOUND if stem[0].isupper() else Break.CLAUSE
-    return Break.SENTENCE
+    # Inside a word, or between an abbreviation or ordinal and what it belongs to.
+    BOUND = 0.0
+    # Found by a model, in a script without spaces, and so less sure than a space.
+    PHRASE = 0.1
+    WORD = 0.2
+    CLAUSE = 0.5
+    SENTENCE = 0.8
 
 
 def breaks_between(words: Sequence[str]) -> list[Break]:
-    """One for each word but the first. A word has its punctuation, and any space before it."""
+    """The break before each word but the first. A word has its punctuation, and any space before it."""
     text = "".join(words)
     phrase_starts = _phrase_starts(text) if _MODELLED.search(text) else set()
     breaks, offset = [], 0
@@ -151,3 +133,47 @@ def breaks_between(words: Sequence[str]) -> list[Break]:
             kind = Break.BOUND if before.strip() in ("Mr", "Mrs", "Ms", "Dr", "Mme") else Break.WORD
         breaks.append(kind)
     return breaks
+
+
+def _after_dot(stem: str, words: Sequence[str], place: int) -> Break:
+    """The break before `words[place]`, which follows `stem` and a dot."""
+    following = match[0] if (match := _FIRST_WORD.search(words[place])) else ""
+    is_opener = following in _OPENERS
+    if stem in _TITLES or (stem.lower() in _BEFORE_NUMBER and following[:1].isdigit()):
+        return Break.BOUND
+    if _INITIALS.fullmatch(stem) or stem.lower() in _ABBREVIATIONS:
+        # The second half of "z. B." or "d. h.".
+        is_pair = len(stem) == 1 and place > 1 and regex.fullmatch(r"\s*\p{Ll}\.", words[place - 2])
+        if is_opener and not is_pair:
+            return Break.SENTENCE
+        return Break.WORD if following.islower() and len(stem) > 1 else Break.BOUND
+    if _ORDINAL.fullmatch(stem) and not is_opener:
+        return Break.BOUND if following.islower() or _is_ordinal(words, place, following) else Break.SENTENCE
+    # An abbreviation that no list has, unless the text has no capitals to show where sentences start.
+    if following.islower() and len(stem) <= _MAX_ABBREVIATION and not words[0].islower():
+        return Break.BOUND if stem[0].isupper() else Break.CLAUSE
+    return Break.SENTENCE
+
+
+def _is_ordinal(words: Sequence[str], place: int, following: str) -> bool:
+    """Whether the number and dot before `place` are an ordinal, though a capital follows."""
+    if following in _MONTHS or (place > 1 and words[place - 2].strip().lower() in _BEFORE_ORDINAL):
+        return True
+    context = "".join(words[max(place - _CONTEXT_WORDS, 0) : place + _CONTEXT_WORDS])
+    return guess_language(context) not in _NO_ORDINAL_DOT
+
+
+def _phrase_starts(text: str) -> set[int]:
+    if _KANA.search(text):
+        script = "japanese"
+    elif regex.search(r"\p{Thai}", text):
+        script = "thai"
+    else:
+        is_traditional = len(text.encode("big5", "ignore")) > len(text.encode("gb2312", "ignore"))
+        script = "traditional_chinese" if is_traditional else "simplified_chinese"
+    return set(itertools.accumulate(map(len, _parser(script).parse(text))))
+
+
+@cache
+def _parser(script: str) -> budoux.Parser:
+    return getattr(budoux, f"load_default_{script}_parser")()

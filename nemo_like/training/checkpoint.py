@@ -16,6 +16,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from nemo_like.errors import InputError, first_line
 from nemo_like.files import require_version, staged_file, staged_folder
 from nemo_like.formats import native, peft
+from nemo_like.formats.hf import ADAPTER_FILE
 from nemo_like.formats.load import load_model
 from nemo_like.logging import is_first_process, notice, warn
 from nemo_like.model import Adapter, Model
@@ -166,7 +167,7 @@ class BestModelCheckpoint(Callback):
         return self._folder.runners_up / f"step-{step}"
 
     def load(self, step: int, starting_model: Model) -> Model:
-        if (self.path(step) / peft.CONFIG_FILE).exists():  # The base may have moved since this was written.
+        if (self.path(step) / ADAPTER_FILE).exists():  # The base may have moved since this was written.
             return load_model(str(starting_model.origin), adapter=self.path(step))
         return dataclasses.replace(
             native.load_folder(self.path(step)), attachments=starting_model.attachments

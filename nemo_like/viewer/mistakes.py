@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from nemo_like.errors import InputError
 from nemo_like.inference.evaluate import reference_language
-from nemo_like.text.alignment import Stretch, align
+from nemo_like.text.alignment import AlignedSpan, align_words
 from nemo_like.text.metrics import Utterance, percent, words_of
 from nemo_like.text.words import join_words
 from nemo_like.viewer.corpus import Corpus
@@ -25,7 +25,7 @@ _MAX_CONFUSIONS = 100_000
 class Verdict:
     prediction: Prediction
     # Right and wrong runs in turn. None if there is no reference, or no prediction.
-    runs: tuple[Stretch, ...] | None = None
+    runs: tuple[AlignedSpan, ...] | None = None
     num_errors: int = 0
     num_words: int = 0
 
@@ -48,14 +48,14 @@ class Verdict:
 @lru_cache(maxsize=2_048)
 def _verdict(reference: str, prediction: Prediction, language: str | None, normalizer: str) -> Verdict:
     words, written = words_of(Utterance("", reference, prediction.text, language), normalizer)
-    stretches = align(words, written)
+    stretches = align_words(words, written)
     num_errors = sum(len(part.reference or part.prediction) for part in stretches if not part.is_correct)
     runs = []
     # One misheard word often comes out as several, and that is one confusion.
     for _, group in itertools.groupby(stretches, key=lambda stretch: stretch.is_correct):
         parts = list(group)
         runs.append(
-            Stretch([w for p in parts for w in p.reference], [w for p in parts for w in p.prediction])
+            AlignedSpan([w for p in parts for w in p.reference], [w for p in parts for w in p.prediction])
         )
     return Verdict(prediction, tuple(runs), num_errors, len(words))
 

@@ -11,7 +11,8 @@ from nemo_like.align import cut_excerpts
 from nemo_like.audio.io import read_audio
 from nemo_like.audio.samples import from_array
 from nemo_like.text.alignment import match_words
-from nemo_like.text.segments import Word, cut_into_words
+from nemo_like.text.segments import Word
+from nemo_like.text.words import cut_into_words
 from tests.helpers import DEMO, RATE, read_jsonl, sound, write_rows, write_wav
 
 SENTENCES = [

@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from nemo_like.inference.results import Passage, transcript_of
 from nemo_like.text.merging import SEAM_WORDS
-from nemo_like.text.segments import Word, cut_into_words, joined
+from nemo_like.text.segments import Word, joined
+from nemo_like.text.words import cut_into_words
 
 
 def merged(*chunks):

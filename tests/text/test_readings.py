@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rapidfuzz.distance import Levenshtein
 
-from nemo_like.text.letters import guess_language
+from nemo_like.text.languages import guess_language
 from nemo_like.text.metrics import Utterance, count_errors, words_of
-from nemo_like.text.readings import Text
+from nemo_like.text.readings import WordLattice
 
 SAME = """
 en | at 10:30 | at ten thirty
@@ -230,7 +230,7 @@ def test_numbers_are_read_all_through_a_long_text():
 def test_a_prediction_changes_no_reference_and_no_reading_adds_errors(reference, prediction, language):
     words, closest = words_of(Utterance("", reference, prediction, language), "auto")
     assert words_of(Utterance("", reference, reference, language), "auto") == (words, words)
-    written = Text(prediction, language or guess_language(reference)).words
+    written = WordLattice(prediction, language or guess_language(reference)).words
     assert Levenshtein.distance(words, closest) <= Levenshtein.distance(words, written)
     assert all(word.strip() for word in words + closest)
 

@@ -66,7 +66,7 @@ def test_a_long_text_is_scored_in_pieces_as_it_would_be_whole(damage):
         damage
     ]
     prediction[1_200 : 1_200 + end] = some(inserted)
-    assert len(list(alignment.pieces(reference, prediction))) > 1
+    assert len(list(alignment.independent_slices(reference, prediction))) > 1
     texts = " ".join(reference), " ".join(prediction)
     result = scores(texts, normalizer="none")
     errors = result["substitutions"] + result["deletions"] + result["insertions"]
@@ -80,7 +80,7 @@ def test_the_pieces_of_an_alignment_hold_every_word(reference, prediction):
     with pytest.MonkeyPatch.context() as patch:
         for name, size in {"_FIRST_WINDOW": 6, "_WIDE_WINDOW": 12, "_LEAD_WORDS": 4}.items():
             patch.setattr(alignment, name, size)
-        stretches = alignment.align(reference, prediction)
+        stretches = alignment.align_words(reference, prediction)
     assert [word for stretch in stretches for word in stretch.reference] == reference
     assert [word for stretch in stretches for word in stretch.prediction] == prediction
 

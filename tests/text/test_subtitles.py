@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_like.text.segments import Word, cut_into_words, in_order, segments_of
+from nemo_like.text.segments import Word, in_order, segments_of
 from nemo_like.text.subtitles import LINE_WIDTH, cues_of, subtitle_lines
+from nemo_like.text.words import cut_into_words
 
 PIECES = [" the", " remarkable", " end.", " Mr.", " so,", "語", "。", "「", " " + "x" * 100, " -"]
 
