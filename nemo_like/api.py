@@ -32,7 +32,8 @@ from nemo_like.inference.outputs import (
     write_results,
 )
 from nemo_like.inference.prepare import ready_model
-from nemo_like.inference.results import Statistics, Transcript
+from nemo_like.inference.results import Transcript
+from nemo_like.inference.statistics import Statistics
 from nemo_like.inference.stream import TextStream
 from nemo_like.inference.transcribe import transcribe_clips
 from nemo_like.logging import quietly, warn

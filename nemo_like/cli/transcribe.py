@@ -61,7 +61,7 @@ def _stream(arguments: argparse.Namespace, inputs: list[Any], settings: dict[str
 
 def _transcribe(arguments: argparse.Namespace, inputs: list[Any], settings: dict[str, Any]) -> int:
     from nemo_like.inference.outputs import format_lines
-    from nemo_like.inference.results import describe
+    from nemo_like.inference.statistics import describe
 
     # Only JSON Lines can name the sheets.
     format = arguments.format or ("jsonl" if arguments.frames and not arguments.output else None)

@@ -25,7 +25,7 @@ from nemo_like.inference.encode import decoding, encode
 from nemo_like.inference.hypothesis import Draft
 from nemo_like.inference.inputs import as_clip, clip_of
 from nemo_like.inference.options import DecodeOptions
-from nemo_like.inference.results import Statistics
+from nemo_like.inference.statistics import Statistics
 from nemo_like.inference.transcribe import Clip, transcribe_clips
 from nemo_like.logging import Progress, clock, counted, warn
 from nemo_like.model import Model

@@ -19,7 +19,8 @@ from nemo_like.errors import InputError, Problem
 from nemo_like.files import read_json, require_version, write_json, writing
 from nemo_like.inference.inputs import clip_of
 from nemo_like.inference.options import DecodeOptions
-from nemo_like.inference.results import Passage, Statistics, Transcript
+from nemo_like.inference.results import Passage, Transcript
+from nemo_like.inference.statistics import Statistics
 from nemo_like.inference.transcribe import Clip, Step, transcribe_clips
 from nemo_like.logging import counted, notice, warn
 from nemo_like.model import Model

@@ -25,7 +25,7 @@ from nemo_like.inference.hypothesis import (
 )
 from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.prepare import PreparedModel
-from nemo_like.inference.results import Statistics
+from nemo_like.inference.statistics import Statistics
 from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.parallel import chunked

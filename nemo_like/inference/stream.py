@@ -23,14 +23,8 @@ from nemo_like.inference.options import (
 )
 from nemo_like.inference.outputs import name_in
 from nemo_like.inference.prepare import prepare, ready_model
-from nemo_like.inference.results import (
-    Passage,
-    Statistics,
-    continued,
-    has_whole_opening,
-    opening_words,
-    passage_of,
-)
+from nemo_like.inference.results import Passage, continued, has_whole_opening, opening_words, passage_of
+from nemo_like.inference.statistics import Statistics
 from nemo_like.inference.transcribe import Clip, Reading
 from nemo_like.logging import clock, warn
 from nemo_like.model import Model

@@ -27,7 +27,8 @@ from nemo_like.inference.language import by_language
 from nemo_like.inference.nonspeech import is_speechless
 from nemo_like.inference.options import DecodeOptions, context_slots, require_window
 from nemo_like.inference.prepare import PreparedModel, prepare, source_of
-from nemo_like.inference.results import Passage, Statistics, Transcript, passage_of, transcript_of
+from nemo_like.inference.results import Passage, Transcript, passage_of, transcript_of
+from nemo_like.inference.statistics import Statistics
 from nemo_like.logging import Progress, clock
 from nemo_like.model import Model
 from nemo_like.parallel import chunked, prefetch

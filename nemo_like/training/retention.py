@@ -17,7 +17,8 @@ from nemo_like.errors import Problem
 from nemo_like.inference.evaluate import as_utterance
 from nemo_like.inference.inputs import clip_of
 from nemo_like.inference.options import DecodeOptions
-from nemo_like.inference.results import Statistics, Transcript
+from nemo_like.inference.results import Transcript
+from nemo_like.inference.statistics import Statistics
 from nemo_like.inference.transcribe import Clip, transcribe_clips
 from nemo_like.model import Model
 from nemo_like.nn.sparse_window import cheapest_like
