@@ -26,6 +26,8 @@ FORMAT_VERSION = 1
 CHECKPOINT_VERSION = 3
 DESCRIPTION_FILE = "nemo_like.json"
 WEIGHTS_FILE = "model.safetensors"
+# Patterns for every file that a model folder may have.
+FILES = (DESCRIPTION_FILE, WEIGHTS_FILE, "tokenizer.json", "tokenizer.[0-9]*.model", "attachment.*.bin")
 RUN_MODEL_FOLDER = "model"
 CHECKPOINT_KEY = "nemo_like"
 _CHECKPOINT_PREFIX = "network."

@@ -286,10 +286,17 @@ class SpeechModule(LightningModule):
         may_defer = type(self) is SpeechModule and not clips_values  # A subclass may read the gradient.
         self.last_step = step = self._ledger.close(self.trainer, optimizer, max_norm, may_defer=may_defer)
         if step.loss is not None and step.grad_norm is not None:
-            self.log("train_loss", step.loss, prog_bar=True, batch_size=1)
+            self.log("train_loss", step.loss, prog_bar=True, batch_size=1, logger=self._feeds_loggers)
+            figures = {"lr": step.lr, "grad_norm": step.grad_norm}
+            self.log_dict(figures, batch_size=1, logger=self._feeds_loggers)
             # Lightning's own step count starts at 0, and would differ from that of checkpoints and reports.
-            logged = {"lr": step.lr, "grad_norm": step.grad_norm, "step": self.global_step + 1.0}
-            self.log_dict(logged, batch_size=1)
+            self.log("step", self.global_step + 1.0, batch_size=1)
+
+    @property
+    def _feeds_loggers(self) -> bool | None:
+        """False in a run, whose ThroughputMonitor gives the loggers these figures. Otherwise the default."""
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        return False if any(hasattr(callback, "logs_module_figures") for callback in callbacks) else None
 
     def _rate_factor(self, step: float) -> float:
         step, total = self.progress() if self.progress else (step, self._total_steps)
@@ -381,7 +388,7 @@ class SpeechModule(LightningModule):
         self.last_validation = self._conclude(None if self._data is None else self._data.val_corpus)
         scores = self.last_validation.scores
         self.model.window = scores["window"]
-        self.log_dict(validation.logged_figures(scores), prog_bar=True)
+        self.log_dict(validation.logged_figures(scores), prog_bar=True, logger=self._feeds_loggers)
         self.log("step", float(self.global_step))
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
             for config in self.trainer.lr_scheduler_configs:

@@ -16,7 +16,7 @@ from nemo_like.logging import counted
 from nemo_like.model import Model
 from nemo_like.text.metrics import Utterance, count_errors, words_of
 from nemo_like.training.blend import Candidate, Choice, Examiner, without_warnings
-from nemo_like.training.checkpoint import BestModelCheckpoint, save
+from nemo_like.training.checkpoint import BestModelCheckpoint, save_model
 from nemo_like.training.preparation import Prepared
 from nemo_like.training.retention import Kept, is_clearly_worse, listed_losses
 from nemo_like.training.run_folder import RunFolder
@@ -216,11 +216,11 @@ def _save(
     """Returns the model as it now lies in the folder."""
     assert keeper.best is not None
     if (chosen.step, chosen.share) != (keeper.best.scores["step"], 1):
-        save(model, folder.model)
+        save_model(model, folder.model)
         model = load_model(folder.model)
     if run.module.lora is not None and chosen.step:
         adapter = peft.read_adapter(keeper.path(chosen.step), model)[0].blended(chosen.share, model)
-        save(model, folder.adapter, dataclasses.replace(adapter, base=str(run.module.model.origin)))
+        save_model(model, folder.adapter, dataclasses.replace(adapter, base=str(run.module.model.origin)))
     return model
 
 
@@ -247,7 +247,7 @@ def finish(
     settings, examiner = run.settings, Examiner(run, device)
     found: dict[str, Any] = {}
     if settings.checkpoint.average:
-        average, steps = keeper.average(run.module.model)
+        average, steps = keeper.save_average(run.module.model)
         found["average"] = examiner.validate(average, "Validating the average").scores | {"steps": steps}
     with without_warnings():
         choice = Choice(run, examiner, keeper, folder)

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import tempfile
 import time
-from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +19,7 @@ from nemo_like.logging import clock, counted, is_first_process, notice, printabl
 from nemo_like.training import defaults, ranks
 from nemo_like.training import report as reporting
 from nemo_like.training.callbacks import Schedule, Steering, epoch_limit, length_of, seconds_of
-from nemo_like.training.checkpoint import BestModelCheckpoint
+from nemo_like.training.checkpoint import AtomicCheckpointIO, BestModelCheckpoint
 from nemo_like.training.compose import (
     Command,
     Overrides,
@@ -32,11 +31,11 @@ from nemo_like.training.compose import (
 )
 from nemo_like.training.config import Settings
 from nemo_like.training.identity import LENGTH_SETTINGS, differences, inherited_settings, is_same_run
-from nemo_like.training.loggers import ThroughputMonitor, Tracker, require_logger
+from nemo_like.training.loggers import RunLoggers, ThroughputMonitor, require_logger
 from nemo_like.training.memory import MemoryProbe
 from nemo_like.training.preparation import Prepared, prepare
 from nemo_like.training.report import conclude
-from nemo_like.training.run_folder import RunFolder, RunLock
+from nemo_like.training.run_folder import RunFolder
 from nemo_like.training.trainer import build_trainer, fill_defaults, lightning_session
 
 
@@ -130,19 +129,13 @@ class _Run:
         if record is not None and (changes := differences(record, prepared.identity)):
             raise self._another_run(changes)
         self.pace = self._first_pace()
-        self.lock = RunLock(folder.path)
-        checkpoint = self.settings.checkpoint
-        self.keeper = BestModelCheckpoint(
-            folder,
-            self.module.metric,
-            checkpoint.keep_best,
-            self.lock.require_held,
-            is_taught=self.settings.teacher.labels_train,
-            normalizer=self.settings.validation.normalizer,
-        )
+        self.lock, self.checkpoint_io = folder.lock, AtomicCheckpointIO(folder)
+        self.keeper = BestModelCheckpoint(folder, self.settings)
         shows = self.options.get("enable_progress_bar", True)
-        self.meters = ThroughputMonitor(self.module, self.data, self._log, shows=shows)
-        self.tracker = Tracker(self.settings.logger, self.module, self.data, folder.path)
+        self.meters = ThroughputMonitor(self.module, self.data, shows_progress=shows)
+        self.run_loggers = RunLoggers(
+            self.settings.logger, folder, self.module, self.data, is_resumed=is_resumed
+        )
         self.steering = Steering(self.settings, self.data, self.keeper, self._save)
         self.feed = self._plan()
 
@@ -264,8 +257,8 @@ class _Run:
                 self.folder.clear()
             self.folder.start(self.prepared.identity | kept, resolved)
             self.prepared.course.store.keep(self.folder.labels)
-            self.tracker.start(resolved, is_resumed=self.resumed_step >= 0)
-            self.folder.metrics.rewind(self.resumed_step, history[-1]["step"] if history else -1)
+            last_validated = history[-1]["step"] if history else -1
+            self.run_loggers.start(resolved, step=self.resumed_step, last_validated=last_validated)
             if data.held_out_by:
                 self.folder.save_split(data.train_corpus, data.train_rows, data.val_rows)
         self._announce(trainer)
@@ -275,23 +268,18 @@ class _Run:
     def _save(self, trainer: Trainer) -> None:
         if trainer.is_global_zero:
             self.lock.require_held()
-            self.folder.metrics.sync()
-        trainer.save_checkpoint(self.folder.checkpoints.last, weights_only=False)
+            self.run_loggers.sync()
+        trainer.save_checkpoint(self.folder.last_checkpoint, weights_only=False)
         if trainer.is_global_zero:
             self.folder.note_trained()
             self.keeper.prune()
         self.meters.resume_clock()
 
-    def _log(self, row: Mapping[str, Any]) -> None:
-        self.lock.require_held()
-        self.folder.metrics.append(row)
-        self.tracker.log(row)
-
     def _resume(self) -> int:
         """Readies the run for its newest checkpoint, and returns that one's step, or -1."""
         if self.record is None:
             return -1
-        if (checkpoint := self.folder.checkpoints.read_newest()) is None:
+        if (checkpoint := self.checkpoint_io.read_newest()) is None:
             raise InputError(
                 f"The run in {self.folder.path} has no checkpoint left, so it cannot continue. "
                 f"Start a new one from its model: set model.pretrained={self.folder.path}, and another out."
@@ -317,7 +305,7 @@ class _Run:
         with ExitStack() as stack:
             if self.trial.is_global_zero:
                 stack.enter_context(self.lock)
-                stack.enter_context(self.tracker)
+                stack.enter_context(self.run_loggers)
                 if folder.read_record() != self.found:
                     raise InputError(f"Another run wrote to {folder.path} while this one started. Try again.")
                 if self.callbacks or self.loggers:
@@ -333,16 +321,15 @@ class _Run:
                     *self.callbacks,
                     self.steering,
                 ],
-                logger=self.loggers or False,
-                plugins=[folder.checkpoints],
+                logger=[*self.loggers, *self.run_loggers.all],
+                plugins=[self.checkpoint_io],
                 default_root_dir=folder.path,
                 # The sanity check is the starting model's validation.
                 num_sanity_val_steps=-1 if is_fresh else 0,
             )
             try:
-                trainer.fit(self.module, self.data, ckpt_path=None if is_fresh else folder.checkpoints.last)
+                trainer.fit(self.module, self.data, ckpt_path=None if is_fresh else folder.last_checkpoint)
             finally:
-                self.meters.close()
                 self.steering.signals.close()
             scores_more = trainer.is_global_zero and not self.options.get("fast_dev_run")
             device = trainer.strategy.root_device if scores_more else None
@@ -353,5 +340,5 @@ class _Run:
             if trainer.is_global_zero:
                 self.lock.require_held()
                 write_json(folder.report, report)
-                self.tracker.summarize(report)
+                self.run_loggers.summarize(report)
         return report

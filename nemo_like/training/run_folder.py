@@ -1,12 +1,9 @@
-"""Keeps two runs out of one folder, on mounts that have neither locks nor links."""
+"""A run's folder: where each file lies, the record in run.json, and the lock that keeps a second run out."""
 
-import json
 import os
 import shutil
-import socket
-import threading
+import tempfile
 import time
-import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
@@ -15,6 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 import psutil
+from filelock import SoftFileLease, Timeout
 from omegaconf import OmegaConf
 
 from nemo_like.data.corpus import Corpus
@@ -29,185 +27,69 @@ from nemo_like.files import (
     write_lines,
     writing,
 )
-from nemo_like.formats.native import RUN_MODEL_FOLDER
+from nemo_like.formats import native, peft
 from nemo_like.formats.weights import reading
 from nemo_like.logging import notice
 from nemo_like.overwriting import Outputs
-from nemo_like.training.checkpoint import AtomicCheckpointIO
+from nemo_like.training.compose import KEPT_KEYS, flatten, read_config_file
 from nemo_like.training.config import Settings
-from nemo_like.training.identity import migrated
-from nemo_like.training.loggers import MetricsFile
-
-LOCK_FILE = ".lock"
-_BEAT_SECONDS = 3.0
-# A holder on another host cannot be looked up, so it is taken for dead if it misses these many beats.
-_NUM_MISSED_BEATS = 10
-_NUM_TRIES = 5
-# Far more than clocks differ by.
-_CLEARLY_OLD_SECONDS = 600
-
-
-def _place(folder: Path) -> list[str]:
-    """Where a process id means the same. Containers can share a host's name."""
-    namespace = Path("/proc/self/ns/pid")
-    return [
-        socket.gethostname(),
-        str(namespace.readlink()) if namespace.exists() else "",
-        str(folder.resolve()),
-    ]
-
-
-def _is_running(holder: dict[str, Any]) -> bool:
-    try:
-        process = psutil.Process(holder["pid"])
-        # Ids are used again, so the start must agree too.
-        return process.status() != psutil.STATUS_ZOMBIE and abs(process.create_time() - holder["started"]) < 2
-    except psutil.NoSuchProcess:
-        return False
-
-
-class RunLock:
-    """A file that names its holder, who keeps rewriting it. The holder checks it before each write."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._path = folder, folder / LOCK_FILE
-        self._holder = {
-            "token": uuid.uuid4().hex,
-            "place": _place(folder),
-            "pid": os.getpid(),
-            "started": psutil.Process().create_time(),
-        }
-        self._released = threading.Event()
-        self._beating = threading.Thread(target=self._beat, daemon=True)
-        self._writing = threading.Lock()
-
-    def _read(self) -> dict[str, Any]:
-        """Empty for a file that is missing, or was caught half written."""
-        try:
-            holder = json.loads(self._path.read_bytes())
-        except (FileNotFoundError, ValueError):
-            return {}
-        return holder if isinstance(holder, dict) and holder.keys() >= self._holder.keys() else {}
-
-    def _write(self, mode: str) -> None:
-        with self._writing, self._path.open(mode) as file:
-            file.write(json.dumps(self._holder | {"beat": f"{time.time():018.3f}"}))
-            file.truncate()
-
-    def _is_alive(self, holder: dict[str, Any]) -> bool:
-        if holder.get("place") == self._holder["place"]:
-            return _is_running(holder)
-        with suppress(FileNotFoundError):
-            if time.time() - self._path.stat().st_mtime > _CLEARLY_OLD_SECONDS:
-                return False
-        if holder:
-            notice(f"{self._folder} was in use on {holder['place'][0]}. Waiting to see whether it still is.")
-        for _ in range(_NUM_MISSED_BEATS if holder else 1):
-            time.sleep(_BEAT_SECONDS)
-            if (now := self._read()) and now != holder:
-                return True
-            if not self._path.exists():
-                break
-        return False
-
-    def _take(self) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        try:
-            self._write("x")
-        except FileExistsError:
-            if self._is_alive(holder := self._read()):
-                who = f" (process {holder['pid']} on {holder['place'][0]})" if holder else ""
-                raise InputError(
-                    f"Another run is writing to {self._folder}{who}. Stop it, or set out to a new folder."
-                ) from None
-            self._write("w")
-            time.sleep(0.2)  # Of two that found it dead together, the later writer wins.
-            self.require_held()
-
-    def __enter__(self) -> Self:
-        with writing(self._folder):
-            self._take()
-        self._beating.start()
-        return self
-
-    def _is_taken(self) -> bool:
-        """A file that has gone was another holder's, who has since finished."""
-        for _ in range(_NUM_TRIES):
-            with self._writing:
-                if holder := self._read():
-                    return holder["token"] != self._holder["token"]
-            time.sleep(_BEAT_SECONDS / _NUM_TRIES)  # A mount can be away for a moment.
-        return True
-
-    def _beat(self) -> None:
-        while not self._released.wait(_BEAT_SECONDS):
-            with suppress(OSError):
-                if not self._is_taken():
-                    self._write("r+")
-
-    def require_held(self) -> None:
-        if self._is_taken():
-            raise InputError(
-                f"Another run has taken over {self._folder}, so this one stops. Let that one finish."
-            )
-
-    def __exit__(self, *_: object) -> None:
-        self._released.set()
-        self._beating.join()
-        with suppress(OSError):
-            if not self._is_taken():
-                self._path.unlink()
-
+from nemo_like.training.distill.labels import LABEL_FILES
 
 FORMAT_VERSION = 4
-_MODEL_FILES = (
-    *("nemo_like.json", "model.safetensors", "tokenizer.json", "tokenizer.[0-9]*.model", "attachment.*.bin"),
-    *("nemo_like_adapter.json", "adapter_config.json", "adapter_model.safetensors", "vocabulary.safetensors"),
-)
-_LABEL_FILES = ("lessons.json", "styles.json", "targets.safetensors")
+_OLDEST_VERSION = 3
+
+_LOCK_FILE = ".lock"
+_HEARTBEAT_SECONDS = 3.0
+# A holder on another host cannot be looked up, so it counts as dead after this many missed heartbeats.
+# filelock refuses a lease of another length, so neither number may change between releases.
+_NUM_MISSED_BEATS = 10
+# A lock this old is dead without waiting. It is far more than two hosts' clocks differ by.
+_CLEARLY_OLD_SECONDS = 600
+_NUM_READS = 5
 
 
 class RunFolder:
+    """The folder that `out` names. It knows which files a run writes there, and touches no others."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.model, self.average = path / RUN_MODEL_FOLDER, path / "average"
-        self.adapter, self.labels = path / "adapter", path / "labels"
-        self.checkpoints = AtomicCheckpointIO(path / "checkpoints")
-        self.runners_up = path / "checkpoints" / "best"
+        self.lock = RunLock(path)
+        self.model = path / native.RUN_MODEL_FOLDER
+        self.adapter = path / "adapter"
+        self.average = path / "average"
+        self.labels = path / "labels"
+        self.last_checkpoint = path / "checkpoints" / "last.ckpt"
+        self.previous_checkpoint = path / "checkpoints" / "previous.ckpt"
+        self.best_models = path / "checkpoints" / "best"
         self.report = path / "report.json"
+        self.metrics = path / "metrics.csv"
+        self.wandb_run = path / "wandb.json"
         self.val_split = path / "split" / "val.jsonl"
-        self.metrics = MetricsFile(path / "metrics.csv")
-        self._record, self._config = path / "run.json", path / "config.yaml"
         self._train_split = path / "split" / "train.jsonl"
-        self._is_run = self._holds_run()
+        self._record = path / "run.json"
+        self._config = path / "config.yaml"
+        self._models = (self.model, self.adapter, self.average)
+        # A run deletes from these as it goes.
+        self._subfolders = (*self._models, self.labels, self.best_models.parent, self.val_split.parent)
+        self._was_run = self._holds_run()
 
-    def _holds_run(self) -> bool:
-        """Other programs write a run.json too."""
-        with suppress(InputError):
-            return self._record.is_file() and read_json(self._record).keys() >= {"format_version", "contents"}
-        return self.checkpoints.exist()  # Damage to the record is told when it is read.
-
-    def require_ours(self, *, overwrite: bool) -> None:
-        names = {
-            child.name for child in self.path.glob("*") if child.name != LOCK_FILE and not is_staging(child)
-        }
-        # The record is the first thing written, and is looked for last: another rank may be writing it now.
-        if (not names and not self.path.is_file()) or self._holds_run():
-            return
-        # A run deletes from these folders as it goes.
-        own = (*self._models, self.labels, self.runners_up.parent, self.val_split.parent)
-        taken = [folder.name for folder in own if folder.name in names]
-        if taken or self.path.is_file() or not overwrite:
-            other = f" It has a {taken[0]} of its own." if taken else " Or add --overwrite." * bool(names)
-            raise InputError(
-                f"{self.path} holds something other than a training run. Set out to a new folder.{other}"
-            )
+    def has_checkpoint(self) -> bool:
+        return self.last_checkpoint.exists() or self.previous_checkpoint.exists()
 
     def has_state(self) -> bool:
-        return self.checkpoints.exist() or self.report.exists()
+        """Whether there is a run to continue, or a finished one to report."""
+        return self.has_checkpoint() or self.report.exists()
+
+    def _holds_run(self) -> bool:
+        with suppress(InputError):  # Other programs write a run.json too, so its keys must be ours.
+            return self._record.is_file() and read_json(self._record).keys() >= {"format_version", "contents"}
+        return self.has_checkpoint()  # The record is damaged, which `read_record` reports.
 
     def read_record(self) -> dict[str, Any] | None:
-        """None if nothing has been trained here yet, so a failed start can be retried another way."""
+        """The content of run.json, in the newest format.
+
+        None if nothing has been trained here yet, so that a failed start can be retried with any settings.
+        """
         has_state = self.has_state()
         if not self._holds_run() or not (has_state or any(map(Path.exists, self._models))):
             return None
@@ -216,75 +98,209 @@ class RunFolder:
         if record.get("contents", {}) is None:  # As `mark_as_run` leaves it.
             return None
         with reading(self._record):
-            record = migrated(record, self._config)
-        # The starting model is saved before the first checkpoint.
+            record = _migrate(record, self._config)
+        # The starting model is saved before the first checkpoint, so a model alone proves nothing.
         return record if has_state or record["has_trained"] else None
 
-    @property
-    def _models(self) -> tuple[Path, ...]:
-        return self.model, self.adapter, self.average
-
-    def _own_files(self) -> list[Path]:
-        """All that a run writes and that is there now."""
-        files = [self.report, self.checkpoints.last, self.checkpoints.previous, self.metrics.path]
-        files += [self._train_split, self.val_split, self._config, self._record]
-        files += [self.path / "wandb.json"] * self._is_run
-        folders = (*self._models, *self.runners_up.glob("step-*"))
-        files += [path for folder in folders for name in _MODEL_FILES for path in folder.glob(name)]
-        files += [path for name in _LABEL_FILES for path in self.labels.glob(f"*/{name}")]
-        return [path for path in files if path.is_file()]
-
-    def require_no_input(self, inputs: Iterable[PathLike]) -> None:
-        """Before a run starts afresh. An earlier run's config.yaml may be read, and is then written again."""
-        outputs = Outputs("train", inputs, overwrite=True)
-        for path in self._own_files():
-            if not self._is_run:
-                outputs.claim_file(path)
-            elif path != self._config:
-                outputs.require_no_input(path)
-                outputs.require_no_input(path.parent)
-
-    def clear(self) -> None:
-        """Removes what an earlier run left, and no other file."""
-        for path in self._own_files():
-            if path != self._record:  # It is replaced, so that the folder stays a run's.
-                path.unlink()
-        for folder in (*self._models, *self.runners_up.glob("step-*"), *self.labels.glob("*")):
-            with suppress(OSError):
-                folder.rmdir()
-
-    def mark_as_run(self) -> None:
-        """Before a logger or a callback writes here, so that a start that fails leaves a run's folder."""
-        if not self._holds_run():
-            write_json(
-                self._record, {"format_version": FORMAT_VERSION, "contents": None, "has_trained": False}
+    def require_ours(self, *, overwrite: bool) -> None:
+        """Refuses a folder with other things in it. With `overwrite`, a run may go beside them."""
+        names = {
+            child.name
+            for child in self.path.glob("*")
+            if not child.name.startswith(_LOCK_FILE) and not is_staging(child)
+        }
+        # The record is the first thing written, and is looked for last: another rank may be writing it now.
+        if (not names and not self.path.is_file()) or self._holds_run():
+            return
+        taken = [folder.name for folder in self._subfolders if folder.name in names]
+        if taken or self.path.is_file() or not overwrite:
+            other = f" It has a {taken[0]} of its own." if taken else " Or add --overwrite." * bool(names)
+            raise InputError(
+                f"{self.path} holds something other than a training run. Set out to a new folder.{other}"
             )
-
-    def note_trained(self) -> None:
-        """From its first checkpoint on, a run holds a model that another must not take the place of."""
-        if not (record := read_json(self._record))["has_trained"]:
-            write_json(self._record, record | {"has_trained": True})
 
     def require_writable(self) -> None:
         require_writable(self.path)
 
+    def require_no_input(self, inputs: Iterable[PathLike]) -> None:
+        """Refuses a fresh start that would replace a file which the run reads."""
+        outputs = Outputs("train", inputs, overwrite=True)
+        for path in self._own_files():
+            if not self._was_run:
+                outputs.claim_file(path)
+            elif path != self._config:  # An earlier run's config.yaml may be read, and is then written again.
+                outputs.require_no_input(path)
+                outputs.require_no_input(path.parent)
+
+    def _own_files(self) -> list[Path]:
+        """The files now here that have the name of one that a run writes."""
+        files = [self.report, self.last_checkpoint, self.previous_checkpoint, self.metrics]
+        files += [self._train_split, self.val_split, self._config, self._record]
+        if self._was_run:
+            files.append(self.wandb_run)
+        for folder in (*self._models, *self.best_models.glob("step-*")):
+            files += [path for name in (*native.FILES, *peft.FILES) for path in folder.glob(name)]
+        files += [path for name in LABEL_FILES for path in self.labels.glob(f"*/{name}")]
+        return [path for path in files if path.is_file()]
+
+    def clear(self) -> None:
+        """Removes what an earlier run left, and no other file."""
+        for path in self._own_files():
+            if path != self._record:  # `start` replaces it, so that the folder stays a run's.
+                path.unlink()
+        for folder in (*self._models, *self.best_models.glob("step-*"), *self.labels.glob("*")):
+            with suppress(OSError):
+                folder.rmdir()
+
+    def mark_as_run(self) -> None:
+        """Call it before a logger or a callback writes here, so that a failed start leaves a run's folder."""
+        if not self._holds_run():
+            record = {"format_version": FORMAT_VERSION, "contents": None, "has_trained": False}
+            write_json(self._record, record)
+
     def start(self, record: dict[str, Any], settings: Settings) -> None:
-        for folder in (
-            self.path,
-            self.model,
-            self.adapter,
-            self.labels,
-            self.checkpoints.last.parent,
-            self.runners_up,
-            self.val_split.parent,
-        ):
-            for left in folder.glob(".*.partial"):  # By a kill in mid-write.
+        """Writes run.json and config.yaml, and removes any file that a killed run left half written."""
+        for folder in (self.path, self.best_models, *self._subfolders):
+            for left in folder.glob(".*.partial"):
                 shutil.rmtree(left) if left.is_dir() else left.unlink()
         # First, so that an extended run which is killed now does not pass for finished.
         self.report.unlink(missing_ok=True)
         write_json(self._record, {"format_version": FORMAT_VERSION, **record})
         write_lines(self._config, OmegaConf.to_yaml(asdict(settings)).splitlines())
 
+    def note_trained(self) -> None:
+        """From its first checkpoint on, a run holds a model that another run must not replace."""
+        if not (record := read_json(self._record))["has_trained"]:
+            write_json(self._record, record | {"has_trained": True})
+
     def save_split(self, corpus: Corpus, train: np.ndarray, val: np.ndarray) -> None:
+        """Writes the corpus's rows of these numbers as two manifests."""
         for path, rows in ((self._train_split, train), (self.val_split, val)):
             write_lines(path, corpus.manifest_lines(rows))
+
+
+def _migrate(record: dict[str, Any], config: Path) -> dict[str, Any]:
+    """Brings an earlier release's record up to the newest format. `config` is the run's config.yaml."""
+    if (version := record["format_version"]) < _OLDEST_VERSION:
+        raise InputError(
+            f"{config.parent} is a run of format {version}, which no release wrote, so it cannot continue. "
+            "Give it as model.pretrained, with another out."
+        )
+    return _from_format_3(record, config) if version == 3 else record
+
+
+def _from_format_3(record: dict[str, Any], config: Path) -> dict[str, Any]:
+    """Such a run has its text as written, screens and joins nothing, and replays only what it names."""
+    stored = dict(flatten(read_config_file(config))) if config.exists() else {}
+    kept = {key: stored[key] for key in KEPT_KEYS if key in stored}
+    if record["contents"]["data.replay"] is None:
+        kept["data.replay"] = "none"
+    ignored = (
+        *("num_sanity_val_steps", "min_steps", "min_epochs", "profiler", "enable_model_summary"),
+        *("limit_test_batches", "limit_predict_batches", "use_distributed_sampler"),
+    )
+    settings = dict(record["settings"])
+    for name in ignored:  # Its release accepted these, and they had no effect.
+        settings.pop(f"trainer.{name}", None)
+    settings |= {
+        "data.style": "as_written",
+        "data.join_share": 0.0,
+        "validation.guard": False,
+        "data.screen": False,
+        "model.label_smoothing": 0.0,
+        "model.dropout": None,
+        "optim._target_": "torch.optim.AdamW",
+        "scheduler.name": "linear",
+    }
+    added = {"kept": kept, "teacher_prompts": {}, "has_trained": True, "is_unsifted": True}
+    return record | added | {"format_version": 4, "settings": settings}
+
+
+class RunLock:
+    """Keeps two runs out of one folder, even on mounts that have neither locks nor links.
+
+    It is a filelock lease: a file that names its holder, who keeps touching it. filelock replaces a dead
+    holder's file only where the file system can swap two names, which NFS cannot, so this class does that.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._path = folder, folder / _LOCK_FILE
+        self._lease = SoftFileLease(
+            self._path,
+            lease_duration=_NUM_MISSED_BEATS * _HEARTBEAT_SECONDS,
+            heartbeat_interval=_HEARTBEAT_SECONDS,
+            blocking=False,
+        )
+
+    def __enter__(self) -> Self:
+        with writing(self._folder):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            if not self._try_acquire():
+                self._take_over()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError):
+            self._lease.release()
+
+    def require_held(self) -> None:
+        """Call it before each write: a holder that slept for long may have lost the folder to another run."""
+        for _ in range(_NUM_READS):
+            with suppress(OSError):
+                if (token := self._lease.token) and token.encode() in self._path.read_bytes():
+                    return
+            time.sleep(_HEARTBEAT_SECONDS / _NUM_READS)  # A mount can be away for a moment.
+        raise InputError(
+            f"Another run has taken over {self._folder}, so this one stops. Let that one finish."
+        )
+
+    def _try_acquire(self) -> bool:
+        with suppress(Timeout):
+            self._lease.acquire()
+        return self._lease.is_locked
+
+    def _take_over(self) -> None:
+        if not self._is_holder_alive():
+            self._lease.force_break()
+            if self._try_acquire():
+                time.sleep(0.2)  # Of two runs that found the holder dead together, the later one wins.
+                self.require_held()
+                return
+        owner = self._lease.owner
+        who = f" (process {owner.pid} on {owner.hostname.partition('?')[0]})" if owner else ""
+        raise InputError(
+            f"Another run is writing to {self._folder}{who}. Stop it, or set out to a new folder."
+        )
+
+    def _is_holder_alive(self) -> bool:
+        owner = self._lease.owner  # None for the lock of an earlier release, which has a heartbeat too.
+        if owner is not None and owner.hostname == _this_host():
+            with suppress(psutil.AccessDenied):
+                return _has_open(owner.pid, self._path)
+        with suppress(FileNotFoundError):
+            if time.time() - (last_beat := self._last_heartbeat()) < _CLEARLY_OLD_SECONDS:
+                notice(f"{self._folder} was in use a moment ago. Waiting to see whether it still is.")
+                for _ in range(_NUM_MISSED_BEATS):
+                    time.sleep(_HEARTBEAT_SECONDS)
+                    if self._last_heartbeat() != last_beat:
+                        return True
+        return False
+
+    def _last_heartbeat(self) -> float:
+        with self._path.open("rb") as file:  # NFS refreshes a file's times only when it is opened.
+            return os.fstat(file.fileno()).st_mtime
+
+
+def _this_host() -> str:
+    """This host's name as a lease has it, which tells apart containers that share a name."""
+    with tempfile.TemporaryDirectory() as folder, SoftFileLease(Path(folder, _LOCK_FILE)) as lease:
+        assert lease.owner is not None
+        return lease.owner.hostname
+
+
+def _has_open(pid: int, path: Path) -> bool:
+    """A holder keeps its lock open. A zombie does not, nor does a process that was given its id later."""
+    try:
+        return any(Path(file.path) == path.resolve() for file in psutil.Process(pid).open_files())
+    except psutil.NoSuchProcess:
+        return False

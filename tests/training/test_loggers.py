@@ -1,13 +1,15 @@
-"""The real client, offline. Its log is read back as `wandb sync` would read it."""
+"""A run's loggers. W&B's is the real client, offline, whose log is read as `wandb sync` would read it."""
 
+import csv
 import json
 import struct
 import sys
 
 import pytest
 import soundfile
+from lightning.pytorch.loggers import CSVLogger
 
-from nemo_like import InputError
+from nemo_like import InputError, SpeechModule
 from tests.helpers import read_jsonl, read_metrics
 from tests.training.runs import crash
 
@@ -55,6 +57,7 @@ def sessions(folder):
             {
                 "run": next(record.run for record in stored if record.HasField("run")),
                 "rows": {row["_step"]: row for row in rows},
+                "config": values(item for record in stored for item in record.config.update),
                 "summary": values(item for record in stored for item in record.summary.update),
                 "exit": next(record.exit.exit_code for record in stored if record.HasField("exit")),
                 "files": path.parent / "files",
@@ -72,7 +75,7 @@ def test_a_run_is_logged_and_continues_under_the_same_id(wandb, train, at_step, 
     first, second = sessions(tmp_path / "run")
     assert first["run"].run_id == second["run"].run_id and second["run"].project == "speech"
     assert (first["exit"], second["exit"]) == (1, 0)
-    assert values(first["run"].config.update)["optim"]["lr"] == 1e-3
+    assert first["config"]["optim"]["lr"] == 1e-3 and first["config"]["scheduler"]["name"] == "linear"
     assert (list(first["rows"]), list(second["rows"])) == ([0, 1, 2, 3, 4, 5], [5, 6, 7, 8])
     logged = first["rows"] | second["rows"]
     for row in read_metrics(tmp_path / "run"):
@@ -109,3 +112,28 @@ def test_a_client_that_does_not_start_says_how_to_log_in(wandb, train, monkeypat
     monkeypatch.setattr(wandb, "init", refuse)
     with pytest.raises(InputError, match=r"No API key.*wandb login"):
         train(*OFFLINE)
+
+
+class WithOwnFigure(SpeechModule):
+    def training_step(self, batch, batch_idx):
+        assert [isinstance(logger, CSVLogger) for logger in self.trainer.loggers] == [True, True]
+        self.log("num_clips", float(len(batch.audio)), batch_size=1)
+        return super().training_step(batch, batch_idx)
+
+
+def figures(path):
+    with path.open() as file:
+        cells = [(row["step"], *cell) for row in csv.DictReader(file) for cell in row.items()]
+    return sorted((int(step), name, value) for step, name, value in cells if value and name != "step")
+
+
+def test_every_logger_gets_the_same_figures_once(train, tmp_path):
+    own = [
+        f"module._target_={__name__}.WithOwnFigure",
+        "logger.own._target_=lightning.pytorch.loggers.CSVLogger",
+    ]
+    train(own, "trainer.max_steps=2")
+    logged = figures(tmp_path / "run/metrics.csv")
+    assert logged == figures(tmp_path / "run/lightning_logs/version_0/metrics.csv")
+    steps = {"train_loss": [1, 2], "tokens_per_second": [1, 2], "num_clips": [1, 2], "val_wer": [0, 2]}
+    assert {wanted: [step for step, name, _ in logged if name == wanted] for wanted in steps} == steps

@@ -27,6 +27,8 @@ from nemo_like.training.distill.speech import Span, UnlabelledSpeech
 
 FORMAT_VERSION = 1
 _LESSONS_FILE, _TARGETS_FILE = "lessons.json", "targets.safetensors"
+STYLES_FILE = "styles.json"
+LABEL_FILES = (_LESSONS_FILE, _TARGETS_FILE, STYLES_FILE)
 
 
 @dataclass(frozen=True)

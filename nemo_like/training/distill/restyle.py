@@ -31,20 +31,18 @@ from nemo_like.decoding.search import search
 from nemo_like.files import require_version, to_json, write_lines
 from nemo_like.formats.weights import reading
 from nemo_like.inference.encode import decoding
-from nemo_like.inference.prepare import prepare
+from nemo_like.inference.preparing import prepare
 from nemo_like.inference.transcribe import default_batch_size
 from nemo_like.logging import Progress
 from nemo_like.model import Model
-from nemo_like.nn.sparse_window import cheapest_like
+from nemo_like.nn.sampled_window import cheapest_like
 from nemo_like.parallel import chunked
-from nemo_like.text.prompt import TIMED_SLOT, Slots
+from nemo_like.text.prompt import TIMED_SLOT, Slots, Tokenizer
 from nemo_like.text.style import bare_words, casings, has_case, is_bare, is_bare_corpus
-from nemo_like.text.tokenizer import Tokenizer
-from nemo_like.training.distill.labels import LabelStore
+from nemo_like.training.distill.labels import STYLES_FILE, LabelStore
 
 STYLES = ("auto", "as_written", "model")
 FORMAT_VERSION = 1
-_FILE = "styles.json"
 _NUM_SAMPLED = 500
 # A larger corpus is restyled batch by batch, since its run may read only a part of it.
 _MAX_SECONDS_AHEAD = 10 * 3_600
@@ -235,11 +233,11 @@ class Restyler:
                     texts |= dict(zip(batch, restyled(model, [cuts[n] for n in batch]), strict=True))
                     progress.advance(len(batch))
             content = {"format_version": FORMAT_VERSION, "texts": [texts[number] for number in chosen]}
-            write_lines(folder / _FILE, [to_json(content)])
+            write_lines(folder / STYLES_FILE, [to_json(content)])
 
         digests, places = corpus.digests, np.searchsorted(corpus.usable, chosen).tolist()
         question = ["styles", digests["text"], digests["audio"], places]
-        path = store.folder(question, lambda: digest_audio(map(cuts.get, chosen)), label) / _FILE
+        path = store.folder(question, lambda: digest_audio(map(cuts.get, chosen)), label) / STYLES_FILE
         with reading(path):
             stored = json.loads(path.read_bytes())
             require_version(stored, FORMAT_VERSION, path)
