@@ -20,9 +20,9 @@ from nemo_like.nn.lora import DOWN, UP
 FORMAT_VERSION = 1
 _WEIGHTS_FILE, _OLD_WEIGHTS_FILE = "adapter_model.safetensors", "adapter_model.bin"
 _OWN_FILE, _TABLES_FILE = "nemo_like_adapter.json", "vocabulary.safetensors"
+# The files that an adapter is written in, beside its tokenizer's.
+FILES = (ADAPTER_FILE, _WEIGHTS_FILE, _OWN_FILE, _TABLES_FILE)
 _PREFIX, _MATRICES = "base_model.model.", {DOWN: "lora_A.weight", UP: "lora_B.weight"}
-# Those of an adapter folder, beside its tokenizer's.
-FILES = (hf.ADAPTER_FILE, WEIGHTS_FILE, _OWN_FILE, _TABLES_FILE)
 # The other ways to start an adapter change the base model's weights too.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 _NOT_IMPLEMENTED = ("use_dora", "lora_bias", "fan_in_fan_out", "layer_replication", "use_qalora")

@@ -13,8 +13,8 @@ from nemo_like.data.corpus import Corpus
 from nemo_like.files import to_json
 from nemo_like.logging import clock, counted
 from nemo_like.model import Model
-from nemo_like.training.compose import KEPT_KEYS, TARGET, Command, flatten
-from nemo_like.training.config import Settings
+from nemo_like.training.compose import TARGET, Command, flatten
+from nemo_like.training.config import KEPT_KEYS, Settings
 from nemo_like.training.datamodule import SpeechDataModule
 
 LENGTH_SETTINGS = ("trainer.max_epochs", "trainer.max_steps")

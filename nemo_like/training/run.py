@@ -34,7 +34,8 @@ from nemo_like.training.identity import LENGTH_SETTINGS, differences, inherited_
 from nemo_like.training.loggers import RunLoggers, ThroughputMonitor, require_logger
 from nemo_like.training.memory import MemoryProbe
 from nemo_like.training.preparation import Prepared, prepare
-from nemo_like.training.report import conclude
+from nemo_like.training.report import finish_run
+from nemo_like.training.retention import FinalEvaluator
 from nemo_like.training.run_folder import RunFolder
 from nemo_like.training.trainer import build_trainer, fill_defaults, lightning_session
 
@@ -332,8 +333,11 @@ class _Run:
             finally:
                 self.steering.signals.close()
             scores_more = trainer.is_global_zero and not self.options.get("fast_dev_run")
-            device = trainer.strategy.root_device if scores_more else None
-            report = conclude(self.prepared, self.keeper, folder, device)
+            course, starting_model = self.prepared.course, self.prepared.starting_model
+            evaluator = FinalEvaluator(
+                self.settings, self.module, self.data, course, starting_model, trainer.strategy.root_device
+            )
+            report = finish_run(evaluator, self.keeper, folder, evaluates=scores_more)
             report["stopped_by"] = self.steering.stopped_by
             report["loading"] = self.meters.profile() if self.data.profile else None
             report["seconds"] = round(time.monotonic() - started, 1)

@@ -31,8 +31,8 @@ from nemo_like.formats import native, peft
 from nemo_like.formats.weights import reading
 from nemo_like.logging import notice
 from nemo_like.overwriting import Outputs
-from nemo_like.training.compose import KEPT_KEYS, flatten, read_config_file
-from nemo_like.training.config import Settings
+from nemo_like.training.compose import flatten, read_config_file
+from nemo_like.training.config import KEPT_KEYS, Settings
 from nemo_like.training.distill.labels import LABEL_FILES
 
 FORMAT_VERSION = 4

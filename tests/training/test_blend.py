@@ -16,9 +16,9 @@ from nemo_like.data.sources import read_rows
 from nemo_like.inference import transcribe
 from nemo_like.text.normalizers import normalized_words
 from nemo_like.training import blend, retention
-from nemo_like.training.blend import SHARES, Candidate
+from nemo_like.training.blend import ALPHAS, Candidate
 from nemo_like.training.distill import replay, restyle, teacher
-from nemo_like.training.retention import Kept, clear_loss
+from nemo_like.training.retention import Retention, clear_rise
 from tests.helpers import DEMO, ROOT, SHIPPED, assert_close, make_rows, read_jsonl, write_rows
 from tests.training.runs import assert_same_run, compose_settings, crash, last
 
@@ -222,14 +222,16 @@ def test_some_runs_keep_nothing(recipe):
 def test_a_run_takes_the_first_blend_that_loses_nothing_and_warns_if_there_is_none(
     default_run, taught, monkeypatch, capsys, tmp_path
 ):
-    monkeypatch.setattr(blend, "preferred_share", lambda *_: 1.0)
+    monkeypatch.setattr(blend, "preferred_alpha", lambda *_: 1.0)
     monkeypatch.setattr(blend, "has_learnt", lambda *_: True)
-    measure = retention.Keeping.measure
+    measure = retention.RetentionSuite.measure
 
     def losing(*points):
         losses = ({"joined": own} if own else {} for own in points)
         monkeypatch.setattr(
-            retention.Keeping, "measure", lambda *given: Kept(measure(*given).entries, next(losses))
+            retention.RetentionSuite,
+            "measure",
+            lambda *given: Retention(measure(*given).entries, next(losses)),
         )
 
     losing(9, 5, 0)
@@ -259,7 +261,7 @@ def test_a_run_takes_the_first_blend_that_loses_nothing_and_warns_if_there_is_no
     ],
 )
 def test_the_share_is_the_smallest_that_costs_little_loss(losses, start, share):
-    assert blend.preferred_share(dict(zip(SHARES, losses, strict=True)).get, start) == share
+    assert blend.preferred_alpha(dict(zip(ALPHAS, losses, strict=True)).get, start) == share
 
 
 def test_a_later_step_with_a_lower_loss_wins_unless_its_rate_is_worse_beyond_chance():
@@ -278,13 +280,13 @@ def test_a_blend_that_writes_digits_for_words_has_not_learnt_though_the_normalis
     assert not blend.has_learnt({"wer": 1, "written_wer": 5.6}, before, best, "wer")
 
 
-@given(st.sampled_from(SHARES), st.sampled_from(SHARES))
+@given(st.sampled_from(ALPHAS), st.sampled_from(ALPHAS))
 def test_only_blends_that_learnt_are_offered(first, least):
     def validate(share):
-        return Candidate(1, share, {}, [])
+        return Candidate(1, share, None)
 
-    offered = [c.share for c in blend.learnt_blends(validate, SHARES, first, lambda c: c.share >= least)]
-    assert offered == [share for share in SHARES if least <= share <= max(first, least)]
+    offered = [c.alpha for c in blend.learnt_blends(validate, ALPHAS, first, lambda c: c.alpha >= least)]
+    assert offered == [share for share in ALPHAS if least <= share <= max(first, least)]
 
 
 @pytest.mark.parametrize(
@@ -293,7 +295,7 @@ def test_only_blends_that_learnt_are_offered(first, least):
 )
 def test_a_loss_is_clear_if_it_is_more_than_chance(after, is_clear):
     counts = [{str(n): (errors, 20) for n, errors in enumerate(own)} for own in ([1] * 24, after)]
-    assert (0 < clear_loss(*counts, 1.0) <= 5) == is_clear
+    assert (0 < clear_rise(*counts, 1.0) <= 5) == is_clear
 
 
 def test_a_processor_validates_in_fp32(default_run, monkeypatch):

@@ -31,14 +31,15 @@ from nemo_like.decoding.search import search
 from nemo_like.files import require_version, to_json, write_lines
 from nemo_like.formats.weights import reading
 from nemo_like.inference.encode import decoding
-from nemo_like.inference.preparing import prepare
+from nemo_like.inference.prepare import prepare
 from nemo_like.inference.transcribe import default_batch_size
 from nemo_like.logging import Progress
 from nemo_like.model import Model
-from nemo_like.nn.sampled_window import cheapest_like
+from nemo_like.nn.sparse_window import cheapest_like
 from nemo_like.parallel import chunked
-from nemo_like.text.prompt import TIMED_SLOT, Slots, Tokenizer
+from nemo_like.text.prompt import TIMED_SLOT, Slots
 from nemo_like.text.style import bare_words, casings, has_case, is_bare, is_bare_corpus
+from nemo_like.text.tokenizer import Tokenizer
 from nemo_like.training.distill.labels import STYLES_FILE, LabelStore
 
 STYLES = ("auto", "as_written", "model")
