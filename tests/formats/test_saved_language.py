@@ -9,7 +9,7 @@ import nemo_like
 from nemo_like import InputError
 from nemo_like.data.cuts import slots_of
 from nemo_like.training.distill.replay import shipped_test_rows
-from tests.formats.test_models import write_adapter
+from tests.formats.test_load import write_adapter
 from tests.helpers import PLAIN_TRAINING, RATE, make_rows, sound, write_rows
 
 EN, DE, TRANSLATE, TRANSCRIBE, NO_TIMES = 258, 259, 262, 263, 267

@@ -2,6 +2,7 @@ import random
 
 import kaldialign
 import pytest
+import sacrebleu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from rapidfuzz.distance import Levenshtein
@@ -159,3 +160,23 @@ def test_an_empty_list_of_terms_is_refused(tmp_path):
     (tmp_path / "terms.txt").write_text("\n \n")
     with pytest.raises(InputError, match=r"terms\.txt lists no terms"):
         read_terms(tmp_path / "terms.txt")
+
+
+def test_bleu_and_chrf_are_sacrebleus_and_cover_only_translations():
+    pairs = [
+        ("The cat sat on the mat, then left.", "The cat sat on a mat, then left"),
+        ("Go on now.", "Go on now."),
+    ]
+    utterances = [Utterance("", *pair, "en", is_translation=True) for pair in pairs]
+    result = score([*utterances, Utterance("", "not translated", "wrong", "en")])
+    predictions, references = [pair[1] for pair in pairs], [[pair[0] for pair in pairs]]
+    assert result["bleu"] == pytest.approx(sacrebleu.corpus_bleu(predictions, references).score, abs=1e-3)
+    assert result["chrf"] == pytest.approx(sacrebleu.corpus_chrf(predictions, references).score, abs=1e-3)
+    assert "bleu" not in score([Utterance("", "a", "a", "en")])
+
+
+@pytest.mark.parametrize(
+    ("language", "text"), [("zh", "我们今天去公园散步"), ("ja", "きょうはこうえんにいきます")]
+)
+def test_bleu_splits_unspaced_languages(language, text):
+    assert 70 < score([Utterance("", text, text[:-1], language, is_translation=True)])["bleu"] < 100

@@ -7,7 +7,7 @@ from huggingface_hub import constants
 
 import nemo_like
 from nemo_like.export.runtime import Runtime
-from tests.formats.hub_uploads import taking_uploads
+from tests.export.hub_uploads import taking_uploads
 
 
 @pytest.fixture

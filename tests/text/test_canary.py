@@ -1,10 +1,8 @@
 import pickle
 
 import pytest
-import sacrebleu
 
 from nemo_like import InputError
-from nemo_like.text.metrics import Utterance, score
 
 
 def spelled(model, **slots):
@@ -44,23 +42,3 @@ def test_text_that_looks_special_stays_text_in_a_worker_too(canary):
     for tokenizer in (canary.tokenizer, pickle.loads(pickle.dumps(canary.tokenizer))):
         ids = tokenizer.encode("Yes <|endoftext|> <pad> <|de|>", "en")
         assert not set(ids) & {tokenizer.eos_id, tokenizer.pad_id, tokenizer.token_id("<|de|>")}
-
-
-def test_bleu_and_chrf_are_sacrebleus_and_cover_only_translations():
-    pairs = [
-        ("The cat sat on the mat, then left.", "The cat sat on a mat, then left"),
-        ("Go on now.", "Go on now."),
-    ]
-    utterances = [Utterance("", *pair, "en", is_translation=True) for pair in pairs]
-    result = score([*utterances, Utterance("", "not translated", "wrong", "en")])
-    predictions, references = [pair[1] for pair in pairs], [[pair[0] for pair in pairs]]
-    assert result["bleu"] == pytest.approx(sacrebleu.corpus_bleu(predictions, references).score, abs=1e-3)
-    assert result["chrf"] == pytest.approx(sacrebleu.corpus_chrf(predictions, references).score, abs=1e-3)
-    assert "bleu" not in score([Utterance("", "a", "a", "en")])
-
-
-@pytest.mark.parametrize(
-    ("language", "text"), [("zh", "我们今天去公园散步"), ("ja", "きょうはこうえんにいきます")]
-)
-def test_bleu_splits_unspaced_languages(language, text):
-    assert 70 < score([Utterance("", text, text[:-1], language, is_translation=True)])["bleu"] < 100
