@@ -35,7 +35,7 @@ if hasattr(os, "register_at_fork"):
 
 @dataclass(frozen=True)
 class Codec:
-    """What a codec's config.json says. Its weights are not read until `decode`."""
+    """Describes a neural codec, from its config.json alone. Its weights are not read until `decode`."""
 
     # A Hub id, or an absolute folder.
     name: str
@@ -51,7 +51,7 @@ class Codec:
 
     @property
     def own_time_axis(self) -> int:
-        """In the matrices that its encoder returns."""
+        """Which axis is time in the matrices that the codec's own encoder returns."""
         return 0 if self.kind == _QWEN else 1
 
     @property
@@ -96,7 +96,7 @@ def _qwen(name: str, config: dict[str, Any]) -> Codec:
 
 
 _KINDS = {"mimi": _mimi, "encodec": _encodec, "dac": _dac, _QWEN: _qwen}
-# Those of each kind's config class, since a config.json may leave them out, as kyutai/mimi's does.
+# The defaults of each kind's config class, since a config.json may leave them out.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "mimi": {
         "sampling_rate": 24_000,

@@ -1,4 +1,4 @@
-"""Decodes or counts the samples of a stream that FFmpeg reads."""
+"""Decodes and measures an audio stream through PyAV, keeping times true across gaps and damage."""
 
 import itertools
 import re
@@ -20,7 +20,95 @@ _MIN_JUMP_SECONDS, MAX_JUMP_SECONDS, _MAX_OVERLAP_SECONDS = 0.05, 3 * 3600.0, 0.
 _MAX_BYTES_BETWEEN_PACKETS, _MAX_PACKET_SECONDS = 512, 0.15
 _ID3_HEADER = re.compile(rb"ID3[\x02-\x04]\0.([\0-\x7f]{4})", re.DOTALL)
 
-OnDamage = Callable[[], None]
+_OnDamage = Callable[[], None]
+
+
+def decode(
+    stream: av.AudioStream, offset: float = 0.0, on_damage: _OnDamage | None = None
+) -> Iterator[tuple[int, np.ndarray, int]]:
+    """Yields the first sample's index, samples (channels, time) and the rate, from before `offset` on.
+
+    A jump forward in the packets' times becomes silence, so that later times stay true. With `on_damage`, so
+    does a damaged packet, which is reported. Where times go back, the sound simply goes on.
+    """
+    frames, start = _frames_from(stream, offset, on_damage)
+    resampler, last_kind, position, rate, num_channels = None, None, 0, 0, 0
+    # How far the packets' clock is ahead of ours.
+    shift = None
+    for frame, following in itertools.pairwise(itertools.chain(frames, [0.0])):
+        missing = frame if isinstance(frame, float) else 0.0
+        if not isinstance(frame, float) and resampler is None:
+            rate, layout, num_channels = frame.sample_rate, frame.layout, frame.layout.nb_channels
+            position = round(start * rate)
+        time, next_time = _seconds(stream, frame), _seconds(stream, following)
+        # A time that the next packet goes back on is a slip.
+        if time is not None and (next_time is None or next_time >= time):
+            jump = time - position / rate - (shift or 0.0)
+            if shift is None or not -_MAX_OVERLAP_SECONDS < jump < MAX_JUMP_SECONDS:
+                shift = time - position / rate
+            elif jump > _MIN_JUMP_SECONDS:
+                missing = jump
+        for num_left in range(round(missing * rate), 0, -(rate or 1)):
+            yield position, np.zeros((num_channels, min(num_left, rate)), dtype=np.float32), rate
+            position += min(num_left, rate)
+        if isinstance(frame, float):
+            continue
+        # Joined files can change rate or channels midway, and a resampler takes one kind of frame.
+        kind = (frame.sample_rate, frame.layout.name, frame.format.name)
+        if resampler is None or kind != last_kind:
+            resampler, last_kind = av.AudioResampler(format="flt", layout=layout, rate=rate), kind
+        for converted in resampler.resample(frame):
+            # Interleaved, because PyAV mishandles planar frames of eight channels or more.
+            yield position, converted.to_ndarray().reshape(converted.samples, -1).T, rate
+            position += converted.samples
+
+
+def count_samples(stream: av.AudioStream) -> tuple[int, int, int] | None:
+    """The rate, channels and samples that `decode` would give, decoding only the ends. None if unsure."""
+    if (_format_of(stream), stream.codec_context and stream.codec_context.name) not in _COUNTABLE:
+        return None
+    packets = (packet for packet in _container(stream).demux(stream) if packet.size)
+    tail: deque[av.Packet] = deque()
+    try:
+        frames = [f for packet in itertools.islice(packets, _EDGE_PACKETS) for f in stream.decode(packet)]
+        if not frames or not stream.time_base:
+            return None
+        rate, size, num_between = frames[0].sample_rate, frames[-1].samples, 0
+        duration = size / (rate * stream.time_base)
+        for packet in packets:
+            tail.append(packet)
+            if len(tail) > _EDGE_PACKETS:
+                passed = tail.popleft()
+                if passed.duration != duration or passed.is_discard or passed.is_corrupt:
+                    return None
+                num_between += 1
+        frames += [frame for last in (*tail, None) for frame in stream.decode(last)]
+    except av.FFmpegError:
+        return None
+    if any(frame.sample_rate != rate or frame.samples > size for frame in frames):
+        return None
+    count = sum(frame.samples for frame in frames) + num_between * size
+    span = (_seconds(stream, frames[-1]) or 0.0) - (_seconds(stream, frames[0]) or 0.0)
+    has_jump = span - (count - frames[-1].samples) / rate > _MIN_JUMP_SECONDS
+    return None if has_jump else (rate, frames[0].layout.nb_channels, count)
+
+
+def stated_seconds(stream: av.AudioStream) -> float:
+    """The length in the header. 0 where FFmpeg only guesses, as from the bit rate of an MP3 that has none."""
+    kind, container, time_base = _format_of(stream), _container(stream), stream.time_base or 0
+    if kind in ("mov", "flac", "nistsphere") or (kind == "mp3" and stream.start_time):
+        return float((stream.duration or 0) * time_base)
+    start = float((stream.start_time or 0) * time_base)
+    if end := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
+        return 3600 * int(end[1]) + 60 * int(end[2]) + float(end[3]) - start
+    # A video's sound may end before its picture does.
+    if kind == "matroska" and container.duration and len(container.streams) == 1:
+        return container.duration / av.time_base - start
+    return 0.0
+
+
+def _format_of(stream: av.AudioStream) -> str:
+    return stream.container.format.name.split(",")[0]
 
 
 def _container(stream: av.AudioStream) -> InputContainer:
@@ -28,8 +116,8 @@ def _container(stream: av.AudioStream) -> InputContainer:
     return stream.container
 
 
-def _packets(stream: av.AudioStream, on_damage: OnDamage | None) -> Iterator[av.Packet]:
-    if not _container(stream).format.name.startswith("matroska"):
+def _packets(stream: av.AudioStream, on_damage: _OnDamage | None) -> Iterator[av.Packet]:
+    if _format_of(stream) != "matroska":
         yield from _container(stream).demux(stream)
         return
     # Matroska's reader passes over damage in silence. Unlike a pause in recording, that skips bytes too.
@@ -57,9 +145,9 @@ def _tag_bytes(packet: av.Packet) -> int:
 
 
 def _frames(
-    stream: av.AudioStream, on_damage: OnDamage | None, *, has_sought: bool = False
+    stream: av.AudioStream, on_damage: _OnDamage | None, *, has_sought: bool = False
 ) -> Iterator[av.AudioFrame | float]:
-    """A number stands for the seconds of a packet that did not decode."""
+    """The decoded frames. In place of a packet that did not decode comes its length in seconds."""
     has_sound, failure, num_tag_bytes = False, None, 0
     try:
         for packet in _packets(stream, on_damage):
@@ -95,9 +183,9 @@ def _seconds(stream: av.AudioStream, frame: av.AudioFrame | float | None) -> flo
 
 
 def _frames_from(
-    stream: av.AudioStream, offset: float, on_damage: OnDamage | None
+    stream: av.AudioStream, offset: float, on_damage: _OnDamage | None
 ) -> tuple[Iterator[av.AudioFrame | float], float]:
-    """From `offset` or before, and the second at which they start."""
+    """The frames from `offset` or before, and the second at which they start."""
     if offset > _PREROLL_SECONDS and stream.time_base:
         origin, container = stream.start_time or 0, _container(stream)
         # A seek can land late, beyond a jump in the times or in a container with no index.
@@ -111,76 +199,3 @@ def _frames_from(
                 return itertools.chain([first] if first else [], frames), start
             lead *= 4
     return _frames(stream, on_damage), 0.0
-
-
-def decode(
-    stream: av.AudioStream, offset: float = 0.0, on_damage: OnDamage | None = None
-) -> Iterator[tuple[int, np.ndarray, int]]:
-    """Yields the first sample's index, samples (channels, time) and the rate, from before `offset` on.
-
-    A jump forward in the packets' times becomes silence, so that later times stay true. With `on_damage`, so
-    does a damaged packet, which is told of. Where times go back, the sound simply goes on.
-    """
-    frames, start = _frames_from(stream, offset, on_damage)
-    resampler, last_kind, position, rate, num_channels = None, None, 0, 0, 0
-    # How far the packets' clock is ahead of ours.
-    shift = None
-    for frame, following in itertools.pairwise(itertools.chain(frames, [0.0])):
-        missing = frame if isinstance(frame, float) else 0.0
-        if not isinstance(frame, float) and resampler is None:
-            rate, layout, num_channels = frame.sample_rate, frame.layout, frame.layout.nb_channels
-            position = round(start * rate)
-        time, next_time = _seconds(stream, frame), _seconds(stream, following)
-        # A time that the next packet goes back on is a slip.
-        if time is not None and (next_time is None or next_time >= time):
-            jump = time - position / rate - (shift or 0.0)
-            if shift is None or not -_MAX_OVERLAP_SECONDS < jump < MAX_JUMP_SECONDS:
-                shift = time - position / rate
-            elif jump > _MIN_JUMP_SECONDS:
-                missing = jump
-        for num_left in range(round(missing * rate), 0, -(rate or 1)):
-            yield position, np.zeros((num_channels, min(num_left, rate)), dtype=np.float32), rate
-            position += min(num_left, rate)
-        if isinstance(frame, float):
-            continue
-        # Joined files can change rate or channels midway, and a resampler takes one kind of frame.
-        kind = (frame.sample_rate, frame.layout.name, frame.format.name)
-        if resampler is None or kind != last_kind:
-            resampler, last_kind = av.AudioResampler(format="flt", layout=layout, rate=rate), kind
-        for converted in resampler.resample(frame):
-            # Interleaved, because PyAV mishandles planar frames of eight channels or more.
-            yield position, converted.to_ndarray().reshape(converted.samples, -1).T, rate
-            position += converted.samples
-
-
-def is_countable(stream: av.AudioStream) -> bool:
-    codec = stream.codec_context and stream.codec_context.name
-    return (stream.container.format.name.split(",")[0], codec) in _COUNTABLE
-
-
-def count_samples(stream: av.AudioStream) -> tuple[int, int, int] | None:
-    """The rate, channels and samples that `decode` would give, decoding only the ends. None if unsure."""
-    packets = (packet for packet in _container(stream).demux(stream) if packet.size)
-    tail: deque[av.Packet] = deque()
-    try:
-        frames = [f for packet in itertools.islice(packets, _EDGE_PACKETS) for f in stream.decode(packet)]
-        if not frames or not stream.time_base:
-            return None
-        rate, size, num_between = frames[0].sample_rate, frames[-1].samples, 0
-        duration = size / (rate * stream.time_base)
-        for packet in packets:
-            tail.append(packet)
-            if len(tail) > _EDGE_PACKETS:
-                passed = tail.popleft()
-                if passed.duration != duration or passed.is_discard or passed.is_corrupt:
-                    return None
-                num_between += 1
-        frames += [frame for last in (*tail, None) for frame in stream.decode(last)]
-    except av.FFmpegError:
-        return None
-    if any(frame.sample_rate != rate or frame.samples > size for frame in frames):
-        return None
-    count = sum(frame.samples for frame in frames) + num_between * size
-    span = (_seconds(stream, frames[-1]) or 0.0) - (_seconds(stream, frames[0]) or 0.0)
-    has_jump = span - (count - frames[-1].samples) / rate > _MIN_JUMP_SECONDS
-    return None if has_jump else (rate, frames[0].layout.nb_channels, count)

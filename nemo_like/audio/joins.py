@@ -1,7 +1,9 @@
-"""Finds where files that were joined end to end begin, as `cat` and recorders of streams leave them.
+"""Finds sound that decoders would miss without a word: in files joined end to end, or behind a false header.
 
-Decoders stop at the end of the first such part without a word. An Ogg states no size, so it is searched. Any
-other file is searched only if its header does not account for its size.
+`cat` and recorders of streams leave such files. This is the one place that reads media headers by hand, since
+neither libsndfile nor FFmpeg reports where a second file begins, or that samples go on past a WAV's end. An
+Ogg states no size, so it is searched. Any other file is searched only if its header does not account for its
+size.
 """
 
 import io
@@ -37,8 +39,8 @@ _OPUS_FRAMES = [480, 960, 1920, 2880] * 3 + [480, 960] * 2 + [120, 240, 480, 960
 _Answer = TypeVar("_Answer")
 
 
-class Stretch(io.RawIOBase):
-    """Some of a file's bytes, read in place, so that one row of a long recording does not cost all of it."""
+class FileSlice(io.RawIOBase):
+    """Presents a range of a file's bytes as a file of its own, without copying them."""
 
     def __init__(self, file: BinaryIO, offset: int, size: int) -> None:
         self._file, self._offset, self._size, self._position = file, offset, size, 0
@@ -68,8 +70,8 @@ def _answer_for(question: Callable[[BinaryIO], object], path: str, *identity: in
         return question(file)
 
 
-def remembered(question: Callable[[BinaryIO], _Answer], file: BinaryIO) -> _Answer:
-    """Many rows can be segments of one long file, which is then read through only once."""
+def cached_by_file(question: Callable[[BinaryIO], _Answer], file: BinaryIO) -> _Answer:
+    """`question(file)`. Many rows can be segments of one long file, which is then read through only once."""
     if isinstance(path := getattr(file, "name", None), str) and isinstance(
         getattr(file, "raw", None), io.FileIO
     ):
@@ -85,8 +87,34 @@ def _read_at(file: BinaryIO, position: int, count: int) -> bytes:
     return file.read(count)
 
 
+# Joined files
+
+
+def parts_of(file: BinaryIO) -> list[BinaryIO]:
+    """The files that were joined to make this one. An ordinary file is its only part."""
+    if len(starts := _part_starts(file)) == 1:
+        return [file]
+    spans = itertools.pairwise([*starts, file.seek(0, io.SEEK_END)])
+    return [io.BufferedReader(FileSlice(file, start, end - start)) for start, end in spans]
+
+
+def _part_starts(file: BinaryIO) -> list[int]:
+    head, size = _read_at(file, 0, _HEAD_BYTES), file.seek(0, io.SEEK_END)
+    if head[4:8] == b"ftyp":
+        return cached_by_file(_mp4_starts, file)
+    if (stated := _stated_size(head)) is not None:
+        is_one = abs(size - stated) < _MIN_PART_BYTES
+    elif _FLAC.match(head):
+        is_one = _is_one_flac(file, head, size)
+    elif _MATROSKA.match(head):
+        is_one = _is_one_matroska(head, size)
+    else:
+        is_one = not _OGG.match(head)
+    return [0] if is_one else cached_by_file(_searched_starts, file)
+
+
 def _stated_size(head: bytes) -> int | None:
-    """Of a WAV or AIFF file that starts with these bytes."""
+    """The size of the WAV or AIFF file that starts with these bytes. None for any other kind."""
     if not (_WAV.match(head) or _AIFF.match(head)):
         return None
     field = head[20:28] if head.startswith(b"RF64") else head[4:8]
@@ -150,27 +178,7 @@ def _searched_starts(file: BinaryIO) -> list[int]:
     return sorted(starts | {0})
 
 
-def _part_starts(file: BinaryIO) -> list[int]:
-    head, size = _read_at(file, 0, _HEAD_BYTES), file.seek(0, io.SEEK_END)
-    if head[4:8] == b"ftyp":
-        return remembered(_mp4_starts, file)
-    if (stated := _stated_size(head)) is not None:
-        is_one = abs(size - stated) < _MIN_PART_BYTES
-    elif _FLAC.match(head):
-        is_one = _is_one_flac(file, head, size)
-    elif _MATROSKA.match(head):
-        is_one = _is_one_matroska(head, size)
-    else:
-        is_one = not _OGG.match(head)
-    return [0] if is_one else remembered(_searched_starts, file)
-
-
-def parts_of(file: BinaryIO) -> list[BinaryIO]:
-    """Each as a file of its own. An ordinary file is its only part."""
-    if len(starts := _part_starts(file)) == 1:
-        return [file]
-    spans = itertools.pairwise([*starts, file.seek(0, io.SEEK_END)])
-    return [io.BufferedReader(Stretch(file, start, end - start)) for start, end in spans]
+# Joined files in a pipe
 
 
 class _Piped(io.RawIOBase):
@@ -191,20 +199,20 @@ class _Piped(io.RawIOBase):
 
 
 def piped_parts(pipe: BinaryIO) -> Iterator[BinaryIO]:
-    """Each must be read before the next. Only WAV and AIFF need this: FFmpeg follows a chain of streams."""
+    """The WAV or AIFF files in a pipe, each to be read before the next. FFmpeg follows other chains."""
     head = pipe.read(_SIZE_BYTES)
     while True:
         size = _stated_size(head) or 0
-        yield (
-            part := cast(
-                BinaryIO, _Piped(pipe, head, size if _MIN_PART_BYTES < size < _UNKNOWN_SIZE else math.inf)
-            )
-        )
+        part = _Piped(pipe, head, size if _MIN_PART_BYTES < size < _UNKNOWN_SIZE else math.inf)
+        yield cast(BinaryIO, part)
         while part.read(_SEARCH_BYTES):
             pass
         # A part of odd size may be followed by a byte of padding.
         if _stated_size(head := pipe.read(_SIZE_BYTES + 1).removeprefix(b"\0")) is None:
             return
+
+
+# Single files that libsndfile would read wrongly
 
 
 def outlasts_header(file: BinaryIO) -> bool:
@@ -235,7 +243,10 @@ def _opus_samples(packet: bytes) -> int:
 
 
 def ogg_skips_time(file: BinaryIO) -> bool:
-    """Whether some page of Opus or Vorbis moves the clock on further than its packets can last."""
+    """Whether some page of Opus or Vorbis moves the clock on further than its packets can last.
+
+    FFmpeg's packet times tell this too, but to open it would add a tenth to the reading of every short clip.
+    """
     if (page := _ogg_page(file, 0)) is None:
         return False
     is_opus, setup = page[2].startswith(b"OpusHead"), page[2]

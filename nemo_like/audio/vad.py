@@ -1,4 +1,7 @@
-"""Tells speech from other sound, with Silero's voice activity detector."""
+"""Voice activity detection (VAD) with Silero's network, and the tests of loudness that back it up.
+
+Also boosts a speaker who is far quieter than the rest, whom the detector and the models would pass over.
+"""
 
 from functools import cache
 from importlib.util import find_spec
@@ -19,7 +22,7 @@ VAD_FRAME = 512
 _CONTEXT = 64
 # Speech starts above the first and lasts until the second. Both are low: lost speech is the worse error.
 _ONSET, _OFFSET = 0.4, 0.2
-# The detector misses very quiet speech, so it hears the recording raised towards this peak.
+# The detector misses very quiet speech, so it is given the recording raised towards this peak.
 _PEAK, _MAX_GAIN, _PEAK_HALF_LIFE_SECONDS = 0.3, 100.0, 10.0
 
 _INAUDIBLE, _FAINT = 10 ** (-90 / 20), 10 ** (-30 / 20)
@@ -42,7 +45,10 @@ def _weights() -> dict[str, Tensor]:
 
 
 class VoiceActivityDetector:
-    """Takes one recording in consecutive blocks. All but the last must be whole frames."""
+    """Finds the frames of a recording that hold speech.
+
+    It keeps state, so it takes one recording, in consecutive blocks. All but the last must be whole frames.
+    """
 
     def __init__(self) -> None:
         self._context = torch.zeros(_CONTEXT, device="cpu", dtype=torch.float32)
@@ -52,6 +58,7 @@ class VoiceActivityDetector:
     @torch.no_grad()
     @torch.autocast("cpu", enabled=False)
     def probabilities(self, samples: np.ndarray) -> np.ndarray:
+        """(samples,) -> the probability of speech in each frame."""
         weights = _weights()
         audio = torch.cat([self._context, F.pad(torch.tensor(samples), (0, -len(samples) % VAD_FRAME))])
         self._context = audio[-_CONTEXT:]
@@ -65,7 +72,7 @@ class VoiceActivityDetector:
         return logits.sigmoid().flatten().numpy()
 
     def levelled_probabilities(self, samples: np.ndarray) -> np.ndarray:
-        """Of each frame, once quiet audio has been raised."""
+        """The same, after quiet audio has been raised to a level at which the network works."""
         decay = 0.5 ** (len(samples) / SAMPLE_RATE / _PEAK_HALF_LIFE_SECONDS)
         self._peak = max(self._peak * decay, float(np.abs(samples).max()), _PEAK / _MAX_GAIN)
         # Samples beyond full scale are brought down, as floats that were saved on an integer scale need.
@@ -94,7 +101,7 @@ def runs_of(mask: np.ndarray) -> list[tuple[int, int]]:
 
 
 def is_silent(samples: np.ndarray) -> bool:
-    """Only on strong evidence. The detector alone is not that: it misses short words, and whispers."""
+    """True only on strong evidence. The detector alone is not that: it misses short words, and whispers."""
     loudest = frame_levels(samples).max()
     if loudest < _INAUDIBLE or loudest > _FAINT or len(samples) < 4 * VAD_FRAME:
         return bool(loudest < _INAUDIBLE)
@@ -119,11 +126,13 @@ def is_tonal(samples: np.ndarray) -> bool:
 
 
 def quietest_point(samples: np.ndarray) -> int:
-    """Where to halve a window: the sample amid the longest hush of its middle half."""
+    """Where to halve a window: the sample amid the longest quiet of its middle half."""
     power = np.convolve(frame_levels(samples) ** 2, np.hanning(9), "same")
     quarter = len(power) // 4
     return (quarter + int(power[quarter : len(power) - quarter].argmin())) * VAD_FRAME + VAD_FRAME // 2
 
+
+# Boosting a quiet speaker
 
 # All counts are of the detector's frames. A level must last this long to be more than a click.
 _HELD_FRAMES = 6
@@ -140,11 +149,12 @@ _SURE_SPEECH, _MIN_SPEECH_FRAMES = 0.8, 8
 
 
 def loud_level(samples: np.ndarray) -> float:
+    """The level of the loudest frames, leaving out a click."""
     return float(np.sort(frame_levels(samples))[-_HELD_FRAMES:][0])
 
 
 def _gains(stretch: np.ndarray, loud: float) -> np.ndarray | None:
-    """For each frame of a stretch of levels, if it could be speech. None of them is raised above `loud`."""
+    """The gain for each of these frame levels, up to the level `loud`. None if they cannot be speech."""
     floor, own = np.percentile(stretch[_EDGE_FRAMES:-_EDGE_FRAMES], [10, 90])
     if not max(_MIN_SWING * floor, _INAUDIBLE) <= own < _FAR_BELOW * loud:
         return None
@@ -153,7 +163,7 @@ def _gains(stretch: np.ndarray, loud: float) -> np.ndarray | None:
 
 
 def boost_quiet_speech(samples: np.ndarray, loud: float = 0.0) -> np.ndarray:
-    """`samples` itself unless it has such speech. `loud` is the level of any louder sound before it."""
+    """A copy with any very quiet speaker raised, or else `samples`. `loud` is the `loud_level` before it."""
     if len(samples) < _MIN_QUIET_FRAMES * VAD_FRAME:
         return samples
     loudness, loud, result = frame_levels(samples), max(loud, loud_level(samples)), samples

@@ -1,4 +1,4 @@
-"""A video as steps, each with its picture and its sound."""
+"""Reads a video as steps that each have a picture and its sound, and tiles pictures into contact sheets."""
 
 import base64
 import io
@@ -16,12 +16,14 @@ from av.container import InputContainer
 from PIL import Image, ImageOps
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.audio.chunking import Tape
-from nemo_like.audio.containers import open_container, origin_of, pictures_of, sound_delay
+from nemo_like.audio.chunking import SampleBuffer
+from nemo_like.audio.containers import open_container, sound_delay, start_time_of, video_stream
 from nemo_like.audio.io import read_blocks
 from nemo_like.errors import InputError, first_line, require_at_least
 from nemo_like.files import PathLike
 from nemo_like.logging import warn
+
+_MIN_SAMPLES = SAMPLE_RATE // 10
 
 # Containers round times to the millisecond.
 _ROUNDING_SECONDS = 0.001
@@ -29,13 +31,90 @@ _FIRST_JUMP_SECONDS = 10.0
 # A file's sound often runs a little past its pictures, from the codec's padding alone.
 _OVERHANG_SECONDS = 0.5
 
+_MAX_TILES = 256
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+_BACKGROUND, _DIVIDER = "black", "white"
+# How much further from square a grid may be, in its ratio's logarithm, to spare a sheet of empty cells.
+_EMPTY_COST = 1.0
 
-class Frames:
-    """Goes by presentation times, never by a frame rate. The times asked for must not go backwards."""
+
+@dataclass(frozen=True, eq=False)
+class VideoStep:
+    """About a second of a video, with its picture and its sound, as a model of both would take them."""
+
+    start: float
+    end: float
+    # What is on screen at `start`.
+    frame: Image.Image
+    # From `start` to `end`: mono float32 at 16 kHz, and at least 0.1 s of it.
+    audio: np.ndarray
+    # Further frames, evenly spaced between `start` and `end`, if any were asked for.
+    sheet: Image.Image | None
+
+
+def video_steps(
+    video: PathLike,
+    *,
+    audio: PathLike | None = None,
+    sheet_frames: int = 0,
+    max_frames: int | None = 120,
+    until: float | None = None,
+    audio_track: int = 0,
+    channel: int | None = None,
+) -> list[VideoStep]:
+    """A step for each second up to `until`, or `max_frames` equal and longer ones if those would be more.
+
+    `audio` is a file to take the sound from, which starts when the video does.
+    """
+    for name, value, least in (
+        ("sheet_frames", sheet_frames, 0),
+        ("max_frames", max_frames, 1),
+        ("until", until, 0.001),
+        ("audio_track", audio_track, 0),
+        ("channel", channel, 0),
+    ):
+        require_at_least(name, value, least)
+    if sheet_frames > _MAX_TILES:
+        raise InputError(f"sheet_frames cannot be {sheet_frames}. Give at most {_MAX_TILES}.")
+    path, sound = Path(video).expanduser(), Path(audio or video).expanduser()
+    steps = []
+    with open_frames(path) as frames:
+        delay = round(sound_delay(sound, audio_track) * SAMPLE_RATE)
+        channels = None if channel is None else [channel]
+        buffer = SampleBuffer(
+            read_blocks(sound, lambda why: warn(f"{sound}: {why}"), track=audio_track, channels=channels)
+        )
+        for start, end in itertools.pairwise(_edges(min(frames.seconds, until or math.inf), max_frames)):
+            first, last = (round(time * SAMPLE_RATE) - delay for time in (start, end))
+            found = buffer.read(max(first, 0), max(last, 0))
+            buffer.forget(max(last, 0))
+            samples = np.zeros(max(last - first, _MIN_SAMPLES), dtype=np.float32)
+            samples[max(-first, 0) :][: len(found)] = found
+            frame, times = frames.at(start), np.linspace(start, end, sheet_frames + 2)[1:-1].tolist()
+            sheet = tile_images(map(frames.at, times)) if times else None
+            steps.append(VideoStep(start, end, frame, samples, sheet))
+    return steps
+
+
+def _edges(seconds: float, max_frames: int | None) -> list[float]:
+    count = max(1, math.ceil(round(seconds, 3)))
+    if max_frames is None or count <= max_frames:
+        return [*map(float, range(count)), seconds]
+    return np.linspace(0, seconds, max_frames + 1).tolist()
+
+
+# Frames
+
+
+class FrameReader:
+    """Gives the picture that a video shows at each time that is asked for. Times must not go backwards.
+
+    It goes by presentation times, never by a frame rate. `seconds` is the video's length.
+    """
 
     def __init__(self, path: Path, container: InputContainer, stream: av.VideoStream) -> None:
         self._path, self._container, self._stream = path, container, stream
-        self._origin, self._time_base = origin_of(container, stream), float(stream.time_base or 1)
+        self._origin, self._time_base = start_time_of(container, stream), float(stream.time_base or 1)
         self._jump = _FIRST_JUMP_SECONDS
         stream.thread_type = "AUTO"
         self.seconds = self._measure()
@@ -96,41 +175,15 @@ class Frames:
 
 
 @contextmanager
-def open_frames(path: Path) -> Iterator[Frames]:
+def open_frames(path: Path) -> Iterator[FrameReader]:
+    """Refuses a file that has no pictures."""
     with open_container(path) as container:
-        if (stream := pictures_of(container)) is None:
+        if (stream := video_stream(container)) is None:
             raise InputError(f"{path} has no pictures. Give a video.")
-        yield Frames(path, container, stream)
+        yield FrameReader(path, container, stream)
 
 
-MAX_TILES = 256
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
-_BACKGROUND, _DIVIDER = "black", "white"
-# How much further from square a grid may be, in its ratio's logarithm, to spare a sheet of empty cells.
-_EMPTY_COST = 1.0
-
-
-def _as_image(item: Any) -> Image.Image:
-    if isinstance(item, str):
-        item = base64.b64decode("".join(item.rpartition("base64,")[2].split()), validate=True)
-    if isinstance(item, bytes | bytearray | memoryview | Path):
-        with Image.open(item if isinstance(item, Path) else io.BytesIO(item), formats=_FORMATS) as opened:
-            item = ImageOps.exif_transpose(opened)
-    image = item if isinstance(item, Image.Image) else Image.fromarray(np.asarray(item))
-    if not image.width or not image.height:
-        raise ValueError("it is empty")
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, _BACKGROUND), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def _num_columns(count: int, width: int, height: int) -> int:
-    def cost(columns: int) -> float:
-        rows = math.ceil(count / columns)
-        return abs(math.log(columns * width / (rows * height))) + _EMPTY_COST * (1 - count / (columns * rows))
-
-    # Only grids with no empty column. A tie goes to the wider one.
-    return min(dict.fromkeys(math.ceil(count / rows) for rows in range(1, count + 1)), key=cost)
+# Contact sheets
 
 
 def tile_images(images: Iterable[Any], *, divider: int = 4, max_side: int = 2048) -> Image.Image:
@@ -144,8 +197,8 @@ def tile_images(images: Iterable[Any], *, divider: int = 4, max_side: int = 2048
         raise InputError("Give the images as a list.")
     tiles = []
     for index, item in enumerate(images):
-        if index == MAX_TILES:
-            raise InputError(f"A sheet takes at most {MAX_TILES} images. Make several sheets.")
+        if index == _MAX_TILES:
+            raise InputError(f"A sheet takes at most {_MAX_TILES} images. Make several sheets.")
         try:
             tiles.append(_as_image(item))
         except (OSError, ValueError, TypeError, IndexError, Image.DecompressionBombError) as error:
@@ -176,67 +229,24 @@ def tile_images(images: Iterable[Any], *, divider: int = 4, max_side: int = 2048
     return sheet
 
 
-_MIN_SAMPLES = SAMPLE_RATE // 10
+def _as_image(item: Any) -> Image.Image:
+    if isinstance(item, str):
+        item = base64.b64decode("".join(item.rpartition("base64,")[2].split()), validate=True)
+    if isinstance(item, bytes | bytearray | memoryview | Path):
+        with Image.open(item if isinstance(item, Path) else io.BytesIO(item), formats=_FORMATS) as opened:
+            item = ImageOps.exif_transpose(opened)
+    image = item if isinstance(item, Image.Image) else Image.fromarray(np.asarray(item))
+    if not image.width or not image.height:
+        raise ValueError("it is empty")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, _BACKGROUND), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
-@dataclass(frozen=True, eq=False)
-class VideoStep:
-    start: float
-    end: float
-    # What is on screen at `start`.
-    frame: Image.Image
-    # From `start` to `end`: mono float32 at 16 kHz, and at least 0.1 s of it.
-    audio: np.ndarray
-    # Further frames, evenly spaced between `start` and `end`, if any were asked for.
-    sheet: Image.Image | None
+def _num_columns(count: int, width: int, height: int) -> int:
+    def cost(columns: int) -> float:
+        rows = math.ceil(count / columns)
+        return abs(math.log(columns * width / (rows * height))) + _EMPTY_COST * (1 - count / (columns * rows))
 
-
-def _edges(seconds: float, max_frames: int | None) -> list[float]:
-    count = max(1, math.ceil(round(seconds, 3)))
-    if max_frames is None or count <= max_frames:
-        return [*map(float, range(count)), seconds]
-    return np.linspace(0, seconds, max_frames + 1).tolist()
-
-
-def video_steps(
-    video: PathLike,
-    *,
-    audio: PathLike | None = None,
-    sheet_frames: int = 0,
-    max_frames: int | None = 120,
-    until: float | None = None,
-    audio_track: int = 0,
-    channel: int | None = None,
-) -> list[VideoStep]:
-    """A step for each second up to `until`, or `max_frames` equal and longer ones if those would be more.
-
-    `audio` is a file to take the sound from, which starts when the video does.
-    """
-    for name, value, least in (
-        ("sheet_frames", sheet_frames, 0),
-        ("max_frames", max_frames, 1),
-        ("until", until, 0.001),
-        ("audio_track", audio_track, 0),
-        ("channel", channel, 0),
-    ):
-        require_at_least(name, value, least)
-    if sheet_frames > MAX_TILES:
-        raise InputError(f"sheet_frames cannot be {sheet_frames}. Give at most {MAX_TILES}.")
-    path, sound = Path(video).expanduser(), Path(audio or video).expanduser()
-    steps = []
-    with open_frames(path) as frames:
-        delay = round(sound_delay(sound, audio_track) * SAMPLE_RATE)
-        channels = None if channel is None else [channel]
-        tape = Tape(
-            read_blocks(sound, lambda why: warn(f"{sound}: {why}"), track=audio_track, channels=channels)
-        )
-        for start, end in itertools.pairwise(_edges(min(frames.seconds, until or math.inf), max_frames)):
-            first, last = (round(time * SAMPLE_RATE) - delay for time in (start, end))
-            heard = tape.read(max(first, 0), max(last, 0))
-            tape.forget(max(last, 0))
-            samples = np.zeros(max(last - first, _MIN_SAMPLES), dtype=np.float32)
-            samples[max(-first, 0) :][: len(heard)] = heard
-            frame, times = frames.at(start), np.linspace(start, end, sheet_frames + 2)[1:-1].tolist()
-            sheet = tile_images(map(frames.at, times)) if times else None
-            steps.append(VideoStep(start, end, frame, samples, sheet))
-    return steps
+    # Only grids with no empty column. A tie goes to the wider one.
+    return min(dict.fromkeys(math.ceil(count / rows) for rows in range(1, count + 1)), key=cost)

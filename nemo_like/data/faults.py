@@ -19,8 +19,8 @@ from lhotse.cut import Cut
 from lhotse.cut.data import DataCut
 
 from nemo_like.audio import SAMPLE_RATE
+from nemo_like.audio.io import why_cut_off
 from nemo_like.audio.samples import to_model_audio, to_mono
-from nemo_like.audio.truncation import why_cut_off
 from nemo_like.audio.vad import VAD_FRAME, VoiceActivityDetector
 from nemo_like.data.cuts import (
     Row,

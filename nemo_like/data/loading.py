@@ -13,7 +13,7 @@ from lhotse.cut import Cut, MonoCut
 from lhotse.cut.data import DataCut
 
 from nemo_like.audio.io import probe_audio, read_audio
-from nemo_like.audio.joins import Stretch
+from nemo_like.audio.joins import FileSlice
 from nemo_like.audio.samples import to_model_audio
 from nemo_like.cores import on_cores
 from nemo_like.data.codec_rows import is_token_audio, read_token_audio
@@ -47,7 +47,7 @@ def open_audio(source: str) -> Iterator[Path | BinaryIO]:
         raise InputError(
             f"{path} cannot be read ({error.strerror}). Check its rights.", kind="unreadable_audio"
         ) from None
-    with file, io.BufferedReader(Stretch(file, *span)) as member:
+    with file, io.BufferedReader(FileSlice(file, *span)) as member:
         if file.seek(0, io.SEEK_END) < sum(span):
             raise InputError(
                 f"the shard {path} is cut off before this audio ends. Copy it again.", kind="cut_off_audio"

@@ -6,7 +6,7 @@ from pathlib import Path
 from lhotse.cut.data import DataCut
 from markupsafe import Markup
 
-from nemo_like.audio.containers import open_container, pictures_of, sound_delay
+from nemo_like.audio.containers import open_container, sound_delay, video_stream
 from nemo_like.audio.video import open_frames
 from nemo_like.data.cuts import Row
 from nemo_like.logging import clock
@@ -36,7 +36,7 @@ def frames_view(row: Row, media: Media) -> Markup | None:
     if not isinstance(cut, DataCut) or path.suffix.lower() not in _VIDEO_SUFFIXES:
         return None
     with open_container(path) as container:
-        if pictures_of(container) is None:
+        if video_stream(container) is None:
             return None
     # A row's offset counts from the first sound, which need not come with the first picture.
     start, step = cut.start + max(sound_delay(path, 0), 0), math.ceil(cut.duration / _MAX_FRAMES)

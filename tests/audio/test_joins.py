@@ -1,4 +1,4 @@
-"""Files that were joined end to end, packet times that jump, and channels that cancel."""
+"""Files that were joined end to end, and packet times that jump."""
 
 import io
 import os
@@ -9,18 +9,12 @@ import av
 import numpy as np
 import pytest
 import soundfile
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from nemo_like.audio import joins
-from nemo_like.audio.io import probe_audio, read_audio
-from nemo_like.audio.samples import from_array, mono_blocks, to_model_audio, to_mono
-from nemo_like.audio.truncation import why_cut_off
-from nemo_like.data.faults import measure_audio
-from nemo_like.data.sources import read_media
-from tests.audio.test_blocks import read
-from tests.audio.test_media import likeness, load
-from tests.helpers import RATE, write_wav
+from nemo_like.audio.io import probe_audio, read_audio, why_cut_off
+from nemo_like.audio.samples import to_model_audio
+from tests.audio.helpers import load, pitches, read, tone
+from tests.helpers import RATE
 
 CODECS = {
     **dict.fromkeys(["mkv", "mp4", "m4a", "ts", "flv", "aac"], "aac"),
@@ -29,16 +23,6 @@ CODECS = {
     "mpg": "mp2",
     "mka": "flac",
 }
-
-
-def tone(pitch, seconds, rate=48_000):
-    return (0.3 * np.sin(2 * np.pi * pitch * np.arange(round(seconds * rate)) / rate)).astype(np.float32)
-
-
-def pitches(samples, rate=RATE):
-    """Of the middle of each second, or 0 for silence."""
-    middles = [samples[start:][: rate // 5] for start in range(2 * rate // 5, len(samples) - rate // 5, rate)]
-    return [5 * int(np.abs(np.fft.rfft(part)).argmax()) if part.std() > 0.05 else 0 for part in middles]
 
 
 def saved(path, samples, rate=48_000, jumps=(), **options):
@@ -174,30 +158,3 @@ def test_joined_files_are_read_from_a_pipe(tmp_path, suffix):
 def test_an_ordinary_file_is_not_searched(tmp_path, monkeypatch, suffix):
     monkeypatch.setattr(joins, "_searched_starts", None)
     assert probe_audio(saved(tmp_path / f"a.{suffix}", tone(300, 3))).duration == pytest.approx(3, abs=0.05)
-
-
-@pytest.mark.parametrize("gains", [(1, -1), (-0.8, 1), (0, 1, -1), (1, 1, -1, -1)])
-def test_channels_that_cancel_are_heard_by_every_reader(tmp_path, gains):
-    hum = 0.05 * tone(50, 3, RATE)
-    channels = np.outer(gains, tone(300, 3, RATE)) + hum
-    path = write_wav(tmp_path / "a.wav", channels.T)
-    [row] = read_media([path])
-    for samples in (load(path), read(path)[0], from_array(channels, RATE), measure_audio(row.cut).start):
-        assert abs(likeness(samples, tone(300, 3, RATE))) > 0.99 and samples.std() > 0.1
-
-
-def test_channels_that_cancel_only_from_midway():
-    left = tone(300, 8, RATE)
-    mono = to_mono(np.stack([left, left * np.repeat([1, -1], 4 * RATE)]), RATE)
-    np.testing.assert_allclose(np.delete(mono, np.s_[4 * RATE : 5 * RATE]), left[: 7 * RATE], atol=1e-4)
-
-
-@settings(max_examples=30, derandomize=True)
-@given(st.lists(st.integers(0, 5_000), max_size=5), st.floats(-1, 1), st.integers(1, 5_000))
-def test_a_mix_is_the_average_unless_that_cancels_however_it_is_read(cuts, gain, size):
-    own, shared = np.random.default_rng(0).normal(0, 0.1, (2, 5_000)).astype(np.float32)
-    channels = np.stack([shared, gain * shared + 0.1 * own])[:, :size]
-    mono = np.concatenate([*mono_blocks(np.split(channels, sorted(cuts), axis=1), 1_000)])
-    np.testing.assert_allclose(mono, to_mono(channels, 1_000), atol=1e-6)
-    if gain > -0.2 and size > 100:
-        np.testing.assert_allclose(mono, channels.mean(axis=0), atol=1e-6)

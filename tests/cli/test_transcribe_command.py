@@ -11,7 +11,7 @@ import soundfile
 from PIL import Image
 
 from nemo_like.data.sources import read_media
-from tests.audio.test_media import encode
+from tests.audio.helpers import encode
 from tests.helpers import RATE, sound, write_rows, write_wav
 from tests.video_files import write_video
 

@@ -10,7 +10,7 @@ from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.results import Transcript
 from nemo_like.inference.transcribe import Clip, transcribe_clips
 from nemo_like.text.metrics import Utterance, score
-from tests.audio.test_media import load
+from tests.audio.helpers import load
 from tests.helpers import RATE, read_jsonl
 
 
