@@ -5,7 +5,13 @@ setup(
     packages=[*find_packages(include=["nemo_like", "nemo_like.*"]), "nemo_like.conf"],
     package_dir={"nemo_like.conf": "conf"},
     package_data={
-        "nemo_like": ["py.typed", "export/*.opus", "replay/*.jsonl", "replay/audio/*.opus"],
+        "nemo_like": [
+            "py.typed",
+            "export/*.opus",
+            "replay/*.jsonl",
+            "replay/audio/*.opus",
+            "viewer/static/*",
+        ],
         "nemo_like.conf": ["**/*.yaml"],
     },
     include_package_data=False,

@@ -65,7 +65,7 @@ def decode(
 
 def count_samples(stream: av.AudioStream) -> tuple[int, int, int] | None:
     """The rate, channels and samples that `decode` would give, decoding only the ends. None if unsure."""
-    if (_format_of(stream), stream.codec_context and stream.codec_context.name) not in _COUNTABLE:
+    if not stream.codec_context or (_format_of(stream), stream.codec_context.name) not in _COUNTABLE:
         return None
     packets = (packet for packet in _container(stream).demux(stream) if packet.size)
     tail: deque[av.Packet] = deque()

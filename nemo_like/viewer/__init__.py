@@ -1,21 +1,31 @@
-"""The page for browsing, hearing and mending a data set, and for seeing a model's mistakes."""
+"""A web page for browsing, playing and mending a data set, and for seeing a model's mistakes on it.
 
+This file loads nothing heavy. `app` puts the page together from its tabs (`browse`, `metrics`, `mend`) and
+the `row` panel, and `server` serves it. The tabs get their `events` in order, keep their `state` on the
+server, and `render` HTML and `media` from a `dataset` with its `edits`, `predictions` and each `scan` of it.
+"""
+
+import errno
+import ipaddress
 import os
+import socket
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from nemo_like.errors import InputError, require_choice
+from nemo_like.errors import InputError
 from nemo_like.files import PathLike
 from nemo_like.logging import notice, warn
-from nemo_like.viewer import address
 
 if TYPE_CHECKING:
     from nemo_like.api import SpeechModel
     from nemo_like.data.sources import Data
+
+_PASSWORD_VARIABLE = "NEMO_LIKE_VIEWER__PASSWORD"
+# 0 asks the system for any free port.
+_USUAL_PORTS = (*range(7860, 7880), 0)
 
 
 class Viewer:
@@ -32,10 +42,6 @@ class Viewer:
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-
-def _several(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
 def view(
@@ -56,37 +62,34 @@ def view(
     block: bool = True,
 ) -> Viewer:
     """Serves the page until it is interrupted. With `block=False` it returns, and serves until closed."""
-    if find_spec("gradio") is None:
-        raise InputError("The viewer needs Gradio. Run: pip install 'nemo_like[viewer]'")
-    password = password or os.environ.get(address.PASSWORD_VARIABLE) or None
+    if not (find_spec("gradio") and find_spec("cachetools")):
+        raise InputError("The viewer needs Gradio and cachetools. Run: pip install 'nemo_like[viewer]'")
+    password = password or os.environ.get(_PASSWORD_VARIABLE) or None
     with ExitStack() as resources:
-        # Before the slow imports and the model, so that a port in use is told at once.
-        listener = resources.enter_context(address.listen(host, port, password))
+        # Before the slow imports and the model, so that a port in use is reported at once.
+        listener = resources.enter_context(_listen(host, port, password))
 
-        from nemo_like.inference.options import DecodeOptions
-        from nemo_like.text.normalizers import NORMALIZERS
-        from nemo_like.viewer import launch
-        from nemo_like.viewer.mistakes import Judge
+        from nemo_like.viewer.app import make_app, open_workspace
         from nemo_like.viewer.server import serving
-        from nemo_like.viewer.session import Workspace
-        from nemo_like.viewer.training_view import choose_augmentation
 
-        require_choice("normalizer", normalizer, NORMALIZERS)
-        folder = Path(output).expanduser().absolute()
-        if folder.is_file():
-            raise InputError(f"The output {folder} is a file. Give the folder for mended manifests.")
-        runs = [Path(item).expanduser() for item in _several(model) if isinstance(item, str | os.PathLike)]
-        augmentation = choose_augmentation(augment, runs)
-        corpora = launch.open_corpora(_several(data), language, edits)
-        compared = [*_several(results), *_several(model)] or launch.own_results(corpora)
-        judge = Judge(launch.open_predictors(compared, DecodeOptions(beam), device), normalizer)
-        resources.enter_context(serving(Workspace(corpora, judge, augmentation, folder), listener, password))
+        workspace = open_workspace(
+            _several(data),
+            [*_several(results), *_several(model)],
+            edits=edits,
+            output=output,
+            augment=augment,
+            language=language,
+            normalizer=normalizer,
+            beam=beam,
+            device=device,
+        )
+        resources.enter_context(serving(lambda: make_app(workspace), listener, password, workspace.close))
 
-        viewer = Viewer(address.url_of(listener), resources.pop_all())
-    if not address.is_loopback(host):
+        viewer = Viewer(_url_of(listener), resources.pop_all())
+    if not _is_loopback(host):
         warn("the password and the audio travel unencrypted. Outside a network you trust, use an SSH tunnel.")
-    for corpus in corpora:
-        notice(f"Edits to {corpus.label} are kept in {corpus.edits.path}")
+    for dataset in workspace.datasets:
+        notice(f"Edits to {dataset.label} are kept in {dataset.edits.path}")
     notice(f"The viewer is at {viewer.url}" + " Press Ctrl-C to stop it." * block)
     if block:
         with viewer:
@@ -94,3 +97,43 @@ def view(
             while not threading.Event().wait(1):
                 pass
     return viewer
+
+
+def _several(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _listen(host: str, port: int | None, password: str | None) -> socket.socket:
+    """Takes the port, or without one the first usual port that is free."""
+    if not _is_loopback(host) and not password:
+        raise InputError(
+            f"Other machines could reach the viewer at {host or 'every address'}, so it needs a password. "
+            f"Set {_PASSWORD_VARIABLE}, or give --password."
+        )
+    if port is not None and not 0 <= port <= 65_535:
+        raise InputError(f"The port cannot be {port}. Give a number up to 65535, or 0 for any free port.")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for number in _USUAL_PORTS if port is None else [port]:
+        try:
+            return socket.create_server((host, number), family=family)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise InputError(
+                    f"The viewer cannot listen on {host} port {number} ({error.strerror}). "
+                    "Give another --host or --port."
+                ) from None
+    raise InputError(f"Port {port} is in use. Give another with --port, or leave that out to get a free one.")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    if ipaddress.ip_address(host).is_unspecified:
+        host = socket.gethostname()
+    return f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"

@@ -17,7 +17,7 @@ from nemo_like.data.index import RowIndex
 from nemo_like.data.loading import load_audio
 from nemo_like.data.overlap import AudioIndex
 from nemo_like.data.sources import read_rows
-from nemo_like.viewer.launch import open_corpora
+from nemo_like.viewer.dataset import make_datasets, open_sources
 from tests.helpers import DEMO, RATE, make_rows, plain_data, read_jsonl, sound, write_rows, write_wav
 
 
@@ -184,6 +184,6 @@ def test_an_endless_cut_set_is_refused_at_once(manifest, model):
 def test_the_viewer_shows_a_whole_folder_and_align_takes_only_its_training_part(tiny, tmp_path):
     for name in ("train/a", "test/b", "test/c"):
         write_wav(tmp_path / f"corpus/{name}.wav", sound(1)).with_suffix(".txt").write_text("yes")
-    [corpus] = open_corpora([tmp_path / "corpus"], None, tmp_path / "edits.jsonl")
+    [corpus] = make_datasets(open_sources([tmp_path / "corpus"], None), tmp_path / "edits.jsonl")
     assert len(list(corpus.records())) == 3
     assert nemo_like.align(tiny, tmp_path / "corpus", tmp_path / "out.jsonl")["num_recordings"] == 1

@@ -3,7 +3,9 @@ import os
 import pytest
 from playwright.sync_api import expect
 
+from tests.helpers import write_rows
 from tests.viewer.browser import LAPTOP, MISSING, chromium
+from tests.viewer.corpora import dataset_of, write_corpus
 from tests.viewer.driver import TIMEOUT_MS, Driver
 
 
@@ -40,3 +42,12 @@ def visit(browser):
     for driver in drivers:
         driver.page.close()
     assert [url for driver in drivers for url in driver.foreign_requests] == []
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpus")
+    rows = write_corpus(folder)[1]
+    for index in range(3):
+        write_rows(folder / f"part_{index}.jsonl", rows[15 * index :][:15])
+    return dataset_of(folder / "part_{0..2}.jsonl")

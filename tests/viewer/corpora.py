@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nemo_like.viewer.launch import open_corpora
+from nemo_like.viewer.dataset import make_datasets, open_sources
 from tests.helpers import RATE, sound, write_rows, write_wav
 
 NUM_ROWS = 45
@@ -42,12 +42,12 @@ def write_results(path, rows, predictions):
     return write_rows(path, results[::-1])
 
 
-def corpus_of(data, edits=None):
-    return open_corpora([data], None, edits)[0]
+def dataset_of(data, edits=None, model=None):
+    return make_datasets(open_sources([data], None), edits, model)[0]
 
 
-def entries_of(corpus):
-    return [corpus.entry(number, record) for number, record in corpus.records()]
+def entries_of(dataset):
+    return [dataset.entry(number, record) for number, record in dataset.records()]
 
 
 def finished(scan):

@@ -10,82 +10,82 @@ from nemo_like.data.loading import load_audio
 from nemo_like.data.sources import read_rows
 from nemo_like.errors import InputError
 from nemo_like.viewer.edits import Edit
-from nemo_like.viewer.mended import new_path, write_mended
+from nemo_like.viewer.mend import mended_path, write_mended
 from tests.helpers import ROOT, make_rows, read_jsonl, sound, write_rows, write_wav
-from tests.viewer.corpora import corpus_of, entries_of
+from tests.viewer.corpora import dataset_of, entries_of
 
 
-def exclude(corpus, entry):
-    corpus.edits.change(corpus.edit_of(entry), excluded=True)
-
-
-def write_out(corpus, folder):
-    *_, written = write_mended(corpus, new_path(corpus, folder))
+def write_out(dataset, folder):
+    *_, written = write_mended(dataset, mended_path(dataset, folder))
     return written
 
 
-def texts(corpus):
-    return [None if corpus.edit_of(entry).excluded else corpus.text_of(entry) for entry in entries_of(corpus)]
+def texts(dataset):
+    return [
+        None if dataset.edit_of(entry).excluded else dataset.text_of(entry) for entry in entries_of(dataset)
+    ]
 
 
 def test_edits_follow_their_rows_when_the_manifest_changes_and_spare_a_copy(tmp_path):
     a, b, c, d = make_rows(tmp_path, 4, "abcd")
-    corpus = corpus_of(manifest := write_rows(tmp_path / "data.jsonl", [a, b, a, c]))
-    _, second, copy, last = entries_of(corpus)
-    corpus.correct(second, "B")
-    exclude(corpus, copy)
-    corpus.correct(last, "C")
-    assert texts(corpus_of(manifest)) == ["a", "B", None, "C"]
+    dataset = dataset_of(manifest := write_rows(tmp_path / "data.jsonl", [a, b, a, c]))
+    _, second, copy, last = entries_of(dataset)
+    dataset.correct(second, "B")
+    dataset.exclude(copy)
+    dataset.correct(last, "C")
+    assert texts(dataset_of(manifest)) == ["a", "B", None, "C"]
 
-    corpus = corpus_of(write_rows(manifest, [d, a, b, a]))
-    assert sorted(texts(corpus), key=str) == ["B", None, "a", "d"]
-    written = write_out(corpus, tmp_path)
+    dataset = dataset_of(write_rows(manifest, [d, a, b, a]))
+    assert sorted(texts(dataset), key=str) == ["B", None, "a", "d"]
+    written = write_out(dataset, tmp_path)
     assert (written.num_rows, written.num_corrected, written.num_unused_edits) == (3, 1, 1)
-    assert [edit.text for edit in corpus.edits.lapsed] == ["C"]
-    corpus.correct(entries_of(corpus)[2], "b")
-    assert texts(corpus_of(write_rows(manifest, [b, c]))) == ["b", "C"]
+    assert [edit.text for edit in dataset.edits.lapsed] == ["C"]
+    dataset.correct(entries_of(dataset)[2], "b")
+    assert texts(dataset_of(write_rows(manifest, [b, c]))) == ["b", "C"]
 
 
 def test_a_folders_edits_do_not_depend_on_how_it_is_named(tmp_path, monkeypatch):
     write_wav(tmp_path / "clips" / "a.wav", sound(0.2))
-    corpus = corpus_of(tmp_path / "clips")
-    corpus.correct(entries_of(corpus)[0], "first\nwords")
+    dataset = dataset_of(tmp_path / "clips")
+    dataset.correct(entries_of(dataset)[0], "first\nwords")
     monkeypatch.chdir(tmp_path / "clips")
-    assert texts(corpus_of(".")) == texts(corpus_of("../clips")) == ["first words"]
+    assert texts(dataset_of(".")) == texts(dataset_of("../clips")) == ["first words"]
 
 
 def test_two_viewers_keep_each_others_edits(manifest):
-    one, other = corpus_of(manifest), corpus_of(manifest)
+    one, other = dataset_of(manifest), dataset_of(manifest)
     one.correct(entries_of(one)[0], "one")
     other.correct(entries_of(other)[1], "")
-    assert texts(corpus_of(manifest))[:3] == ["one", "", "go on"]
+    assert texts(dataset_of(manifest))[:3] == ["one", "", "go on"]
 
 
 def test_an_edit_that_cannot_be_saved_says_so_and_is_not_shown(manifest, tmp_path):
-    corpus = corpus_of(manifest, tmp_path / "blocked" / "edits.jsonl")
+    dataset = dataset_of(manifest, tmp_path / "blocked" / "edits.jsonl")
     (tmp_path / "blocked").touch()
     with pytest.raises(InputError, match="The edit was not saved"):
-        corpus.correct(entries_of(corpus)[0], "lost")
-    assert texts(corpus)[0] == "yes"
+        dataset.correct(entries_of(dataset)[0], "lost")
+    assert texts(dataset)[0] == "yes"
 
 
 def test_a_stored_edits_file_opens_and_a_newer_or_damaged_one_is_refused(tmp_path):
     manifest = write_rows(tmp_path / "data.jsonl", make_rows(tmp_path, 2))
     path = shutil.copy(ROOT / "tests" / "viewer" / "edits_1.jsonl", tmp_path / "edits.jsonl")
-    assert texts(corpus_of(manifest, path)) == ["ja", None]
+    assert texts(dataset_of(manifest, path)) == ["ja", None]
     line = vars(Edit(1, "0", None)) | {"format_version": 1}
     for change, message in (({"format_version": 2}, "Upgrade"), ({"row": "one"}, "row 1 is not an edit")):
         with pytest.raises(InputError, match=message):
-            corpus_of(manifest, write_rows(path, [line | change]))
+            dataset_of(manifest, write_rows(path, [line | change]))
 
 
 def test_the_new_manifest_keeps_broken_rows_and_replaces_no_file(tmp_path):
     rows = make_rows(tmp_path, 2)
     rows[0] |= {"input_ids": [1], "speaker": "ann"}
-    corpus = corpus_of(write_rows(tmp_path / "data.jsonl", [*rows, {"audio_filepath": "gone.wav"}, "{oops"]))
-    for entry in entries_of(corpus)[:3:2]:
-        corpus.correct(entry, "new")
-    first, second = write_out(corpus, tmp_path / "out"), write_out(corpus, tmp_path / "out")
+    dataset = dataset_of(
+        write_rows(tmp_path / "data.jsonl", [*rows, {"audio_filepath": "gone.wav"}, "{oops"])
+    )
+    for entry in entries_of(dataset)[:3:2]:
+        dataset.correct(entry, "new")
+    first, second = write_out(dataset, tmp_path / "out"), write_out(dataset, tmp_path / "out")
     assert (first.path.name, second.path.name) == ("data.mended.jsonl", "data.mended-2.jsonl")
     assert read_jsonl(first.path) == [
         {"audio_filepath": str(tmp_path / "0.wav"), "text": "new", "lang": "en", "speaker": "ann"},
@@ -109,14 +109,14 @@ def test_cues_are_mended_line_by_line_and_keep_their_times(tmp_path):
     timed.custom = {"input_ids": [1], "topic": "x"}
     mixed = cut_with_cues(tmp_path, "b", [(0, "one")]).append(cut_with_cues(tmp_path, "c", [(0, "two")]))
     cuts = [timed, mixed, cut_with_cues(tmp_path, "d", [])]
-    corpus = corpus_of(write_rows(tmp_path / "cuts.jsonl", [json.dumps(cut.to_dict()) for cut in cuts]))
-    entries = entries_of(corpus)
+    dataset = dataset_of(write_rows(tmp_path / "cuts.jsonl", [json.dumps(cut.to_dict()) for cut in cuts]))
+    entries = entries_of(dataset)
     assert [entry.text for entry in entries] == ["early\nlate", "one\ntwo", None]
     with pytest.raises(InputError, match="one line for each cue"):
-        corpus.correct(entries[0], "all in one")
+        dataset.correct(entries[0], "all in one")
     for entry, text in zip(entries, ["early\nlater\n", "one\nthree", "now said"], strict=True):
-        corpus.correct(entry, text)
-    cuts = [row.cut for row in read_rows(write_out(corpus, tmp_path / "out").path, with_text=True)]
+        dataset.correct(entry, text)
+    cuts = [row.cut for row in read_rows(write_out(dataset, tmp_path / "out").path, with_text=True)]
     assert [[(cue.start, cue.text) for cue in in_time_order(cut)] for cut in cuts] == [
         [(0, "early"), (2, "later")],
         [(0, "one"), (3, "three")],
@@ -129,18 +129,18 @@ def test_cues_are_mended_line_by_line_and_keep_their_times(tmp_path):
 def test_a_cut_whose_audio_is_missing_can_still_be_mended(tmp_path):
     cut = cut_with_cues(tmp_path, "a", [(0, "one"), (2, "two")])
     (tmp_path / "a.wav").unlink()
-    corpus = corpus_of(write_rows(tmp_path / "cuts.jsonl", [cut.to_dict()]))
-    assert texts(corpus) == ["one\ntwo"]
-    corpus.correct(entries_of(corpus)[0], "one\nthree")
-    [row] = read_jsonl(write_out(corpus, tmp_path).path)
+    dataset = dataset_of(write_rows(tmp_path / "cuts.jsonl", [cut.to_dict()]))
+    assert texts(dataset) == ["one\ntwo"]
+    dataset.correct(entries_of(dataset)[0], "one\nthree")
+    [row] = read_jsonl(write_out(dataset, tmp_path).path)
     assert [cue["text"] for cue in row["supervisions"]] == ["one", "three"]
 
 
 def test_audio_that_has_no_file_is_saved_beside_the_new_manifest(tmp_path):
     cut = cut_with_cues(tmp_path, "a", [(0, "old")]).move_to_memory(audio_format="wav")
     cut.supervisions[0].language = "de"
-    corpus = corpus_of(CutSet([cut]))
-    corpus.correct(entries_of(corpus)[0], "neu")
-    [row] = read_rows(write_out(corpus, tmp_path / "out").path, with_text=True)
+    dataset = dataset_of(CutSet([cut]))
+    dataset.correct(entries_of(dataset)[0], "neu")
+    [row] = read_rows(write_out(dataset, tmp_path / "out").path, with_text=True)
     assert (text_of(row.cut), row.cut.supervisions[0].language) == ("neu", "de")
     np.testing.assert_allclose(load_audio(row.cut), sound(3), atol=1e-4)

@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 import nemo_like
 from nemo_like.data.sources import read_rows
 from nemo_like.data.sources.manifest import Manifest
-from nemo_like.viewer.surveys import Summary
+from nemo_like.viewer.metrics import SummaryScan
 from tests.helpers import RATE, read_jsonl, write_rows
 from tests.viewer.corpora import MARKUP, segment, write_corpus, write_results
 
@@ -38,7 +38,7 @@ def viewer(browser, tmp_path_factory):
 
 
 def test_pages_run_to_the_end_and_each_tab_keeps_its_own_place(viewer, visit, monkeypatch):
-    monkeypatch.setattr(Summary, "limit", 10)
+    monkeypatch.setattr(SummaryScan, "default_limit", 10)
     first, second = visit(viewer), visit(viewer)
     first.expect_rows(range(1, 21))
     expect(first.position).to_have_text("Rows 1–20. More to read.")
@@ -148,7 +148,7 @@ def test_after_sorting_and_filtering_a_click_shows_the_row_that_was_clicked(view
 def test_a_late_request_or_answer_does_not_undo_a_newer_one(viewer, visit, is_handled_first):
     tab, held = visit(viewer), []
     tab.wait_until_idle()
-    tab.page.route("**/exchange", lambda route: held.append(route), times=1)
+    tab.page.route("**/events", lambda route: held.append(route), times=1)
     tab.enter("Search the text", "n11x")
     while not held:
         tab.page.evaluate("new Promise(requestAnimationFrame)")
@@ -171,7 +171,7 @@ def test_clicks_whose_answers_are_lost_count_once_each(viewer, visit):
         answer = route.fetch()
         route.abort() if is_down else route.fulfill(response=answer)
 
-    tab.page.route("**/exchange", lose)
+    tab.page.route("**/events", lose)
     tab.press("Next")
     expect(tab.page.locator("body")).to_have_attribute("data-notice", re.compile("does not answer"))
     tab.rows().nth(1).click()
@@ -190,7 +190,7 @@ def test_clicks_whose_answers_are_lost_count_once_each(viewer, visit):
 def test_a_page_from_an_earlier_run_is_told_to_reload(viewer, visit):
     tab = visit(viewer)
     tab.page.route(
-        "**/exchange",
+        "**/events",
         lambda route: route.continue_(post_data=route.request.post_data_json | {"server": "old"}),
     )
     tab.press("Next")

@@ -14,9 +14,9 @@ import nemo_like
 from nemo_like.data.dataset import tokenize
 from nemo_like.data.sources import read_rows
 from nemo_like.inference.stream import TextStream
-from nemo_like.viewer import browse_tab, row_panel, row_view
-from nemo_like.viewer.markup import join
-from nemo_like.viewer.mistakes import Judge
+from nemo_like.viewer import browse, row
+from nemo_like.viewer.predictions import RowScorer
+from nemo_like.viewer.render import join
 from tests.codec_models import make_codec, own_decoding, random_codes
 from tests.helpers import RATE, make_rows, sound, write_rows
 from tests.viewer.driver import TIMEOUT_MS
@@ -99,17 +99,16 @@ def test_a_prediction_that_another_job_makes_while_a_part_is_drawn_reaches_it(
     served, visit, monkeypatch, part
 ):
     _, folder, model, _ = served
-    module, name = (browse_tab, "row_table") if part == "rows" else (row_view, "predictions_view")
-    draw, prepare = getattr(module, name), Judge.prepare
+    module, name = (browse, "row_table") if part == "rows" else (row, "_predictions_view")
+    draw, prepare = getattr(module, name), RowScorer.prepare
 
-    def overtaken(workspace, *arguments):
-        drawn = draw(workspace, *arguments)
-        corpus = workspace.corpora[0]
-        prepare(workspace.judge, corpus, [corpus.entry(1, corpus.record_at(1))])
+    def overtaken(scorer, dataset, entries):
+        drawn = draw(scorer, dataset, entries)
+        prepare(scorer, dataset, [dataset.entry(1, dataset.record_at(1))])
         return drawn
 
     monkeypatch.setattr(module, name, overtaken)
-    monkeypatch.setattr(Judge, "prepare", lambda *_: None)
+    monkeypatch.setattr(RowScorer, "prepare", lambda *_: None)
     manifest = write_rows(folder / f"{part}.jsonl", [{"audio_filepath": "0.wav", "text": "ok", "lang": "en"}])
     with nemo_like.view(manifest, model=model, port=0, block=False) as viewer:
         tab = visit(viewer)
@@ -136,15 +135,15 @@ def test_codec_rows_are_decoded_and_bad_ones_say_why(served, tab):
 
 
 def test_a_slow_reply_about_one_row_never_covers_the_next(tab, monkeypatch):
-    is_held, is_released, frames_view = threading.Event(), threading.Event(), row_panel.frames_view
+    is_held, is_released, draw_frames = threading.Event(), threading.Event(), row.draw_frames
 
-    def slow_at_first(row, media):
+    def slow_at_first(*arguments):
         if not is_held.is_set():
             is_held.set()
             is_released.wait(TIMEOUT_MS / 1000)
-        return frames_view(row, media)
+        return draw_frames(*arguments)
 
-    monkeypatch.setattr(row_panel, "frames_view", slow_at_first)
+    monkeypatch.setattr(row, "draw_frames", slow_at_first)
     tab.select(1, 2)
     assert is_held.wait(TIMEOUT_MS / 1000)
     tab.select(2, 3)

@@ -11,14 +11,10 @@ import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import numpy as np
 import pytest
-from starlette.requests import Request
 
 import nemo_like
-from nemo_like.viewer import address, uploads
-from nemo_like.viewer.media import Media
-from nemo_like.viewer.store import Store
+from nemo_like.viewer import server
 from tests.helpers import ROOT, write_rows
 from tests.viewer.corpora import write_corpus
 
@@ -71,39 +67,20 @@ def test_the_browser_cannot_make_it_open_a_path(url, manifest):
     for path in (manifest, own.parent / os.path.relpath(manifest, own.parent), f"{url}config"):
         assert ask(url, f"/gradio_api/file={path}")[0] == 404
         event = {"values": [{"path": str(path), "meta": {"_type": "gradio.FileData"}}], "listener": 0}
-        assert ask(url, "/exchange", json.dumps({"events": [event]}))[0] == 403
-    assert ask(url, "/exchange", "{}")[0] == 400
+        assert ask(url, "/events", json.dumps({"events": [event]}))[0] == 403
+    assert ask(url, "/events", "{}")[0] == 400
     for path in (f"/media/{manifest}", "/media/all.wav", f"/gradio_api/proxy={url}config"):
         assert ask(url, path)[0] == 404
 
 
 def test_uploads_are_bounded(url, monkeypatch):
-    monkeypatch.setattr(uploads, "MAX_FOLDER_BYTES", 25_000)
+    monkeypatch.setattr(server, "_MAX_FOLDER_BYTES", 25_000)
     paths = []
     for index in range(4):
         paths.append(upload(url, bytes([index]) * 10_000))
         os.utime(paths[-1], (index, index))
     assert [path.exists() for path in paths] == [False, False, True, True]
-    assert ask(url, "/gradio_api/upload", b"", content_length=str(uploads.MAX_UPLOAD_BYTES + 1))[0] == 413
-
-
-def test_media_is_bounded_and_can_be_fetched_in_parts():
-    store = Store(10)
-    for key in "abc":
-        store.put(key, b"1234")
-        store.get("a")
-    assert [store.get(key) for key in "abc"] == [b"1234", None, b"1234"]
-
-    media = Media()
-    name = media.sound(np.zeros((1, 100), np.float32), 16_000).removeprefix("media/")
-
-    def fetch(*headers):
-        return media.serve(Request({"type": "http", "path_params": {"name": name}, "headers": headers}))
-
-    part = fetch((b"range", b"bytes=8-11"))
-    assert (part.status_code, bytes(part.body)) == (206, b"WAVE")
-    assert bytes(fetch((b"range", b"bytes=8-")).body) == fetch().body[8:]
-    assert fetch((b"range", b"bytes=9999-")).status_code == 416
+    assert ask(url, "/gradio_api/upload", b"", content_length=str(server.MAX_UPLOAD_BYTES + 1))[0] == 413
 
 
 def test_a_password_guards_every_route(manifest):
@@ -111,7 +88,7 @@ def test_a_password_guards_every_route(manifest):
         return "Basic " + base64.b64encode(f"anyone:{password}".encode()).decode()
 
     with nemo_like.view(manifest, port=0, password="sésame", block=False) as viewer:
-        for path in ("/", "/config", "/media/a.wav", "/exchange"):
+        for path in ("/", "/config", "/media/a.wav", "/events"):
             assert ask(viewer.url, path)[0] == 401
         for wrong in (credentials("sesame"), credentials(""), "Basic é"):
             assert ask(viewer.url, "/config", authorization=wrong)[0] == 401
@@ -120,12 +97,17 @@ def test_a_password_guards_every_route(manifest):
 
 def test_another_address_is_refused_without_a_password(cli, manifest, monkeypatch):
     asked = []
-    monkeypatch.setattr(socket, "create_server", lambda place, family: asked.append(place))
+
+    def note_and_refuse(place, family):
+        asked.append(place)
+        raise PermissionError
+
+    monkeypatch.setattr(socket, "create_server", note_and_refuse)
     for host in ("0.0.0.0", "", "::"):
         code, _, message = cli("view", manifest, "--host", host)
         assert (code, asked) == (2, [])
         assert "needs a password" in message
-    address.listen("0.0.0.0", 7860, "secret")
+    cli("view", manifest, "--host", "0.0.0.0", "--port", 7860, "--password", "secret")
     assert asked == [("0.0.0.0", 7860)]
 
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nemo_like.errors import InputError
-from nemo_like.viewer import screen as screens
-from nemo_like.viewer.screen import Screen
+from nemo_like.viewer import state
+from nemo_like.viewer.state import Screen
 
 
 def settled(screen):
@@ -66,7 +66,7 @@ def test_a_job_stops_while_no_page_watches_and_starts_again_when_one_does(monkey
 
     screen = Screen()
     with monkeypatch.context() as patch:
-        patch.setattr(screens, "_UNWATCHED_SECONDS", -1)
+        patch.setattr(state, "_UNWATCHED_SECONDS", -1)
         screen.show(["a"], steps)
         join(screen)
     assert drawn == [0]

@@ -1,0 +1,19 @@
+import html
+import re
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nemo_like.logging import printable
+from nemo_like.viewer.render import section, tag
+
+
+@given(st.text("<>&\"' =/ab\u202e\x00"))
+def test_any_text_stays_text(text):
+    match = re.fullmatch(r'<p title="([^"<>]*)">([^<>]*)</p>', tag("p", [text], title=text))
+    assert [html.unescape(part) for part in match.groups()] == [printable(text)] * 2
+
+
+def test_a_fault_in_one_section_is_a_plain_message_there(caplog):
+    assert "That failed (division by zero)" in section("Sum", lambda: 1 / 0)
+    assert "Traceback" in caplog.text
