@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from nemo_like.api import SpeechModel
     from nemo_like.data.sources import Data
 
-_PASSWORD_VARIABLE = "NEMO_LIKE_VIEWER__PASSWORD"
+_PASSWORD_VARIABLE = "NEMO_LIKE_VIEWER_PASSWORD"
 # 0 asks the system for any free port.
 _USUAL_PORTS = (*range(7860, 7880), 0)
 

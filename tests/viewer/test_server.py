@@ -83,11 +83,12 @@ def test_uploads_are_bounded(url, monkeypatch):
     assert ask(url, "/gradio_api/upload", b"", content_length=str(server.MAX_UPLOAD_BYTES + 1))[0] == 413
 
 
-def test_a_password_guards_every_route(manifest):
+def test_a_password_guards_every_route(manifest, monkeypatch):
     def credentials(password):
         return "Basic " + base64.b64encode(f"anyone:{password}".encode()).decode()
 
-    with nemo_like.view(manifest, port=0, password="sésame", block=False) as viewer:
+    monkeypatch.setenv("NEMO_LIKE_VIEWER_PASSWORD", "sésame")
+    with nemo_like.view(manifest, port=0, block=False) as viewer:
         for path in ("/", "/config", "/media/a.wav", "/events"):
             assert ask(viewer.url, path)[0] == 401
         for wrong in (credentials("sesame"), credentials(""), "Basic é"):
