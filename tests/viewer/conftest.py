@@ -51,3 +51,18 @@ def shards(tmp_path_factory):
     for index in range(3):
         write_rows(folder / f"part_{index}.jsonl", rows[15 * index :][:15])
     return dataset_of(folder / "part_{0..2}.jsonl")
+
+
+@pytest.fixture(scope="module")
+def shared_tab(browser, viewer):
+    driver = Driver(browser.new_page(), viewer.url)
+    yield driver
+    driver.page.close()
+
+
+@pytest.fixture
+def tab(shared_tab):
+    """One browser tab on the module's `viewer`, for the tests that leave its source and page size alone."""
+    shared_tab.start_again()
+    yield shared_tab
+    assert shared_tab.foreign_requests == []

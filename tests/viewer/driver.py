@@ -26,6 +26,14 @@ class Driver:
         self.page.wait_for_function("!viewer.isBusy")
         self.page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
 
+    def start_again(self):
+        """Back to the first page of Browse, which is much quicker than loading the page again."""
+        self.page.unroute_all(behavior="wait")
+        self.open_tab("Browse")
+        self.press("Reset")
+        self.wait_until_idle()
+        expect(self.position).to_contain_text("Rows 1–")
+
     def press(self, name):
         self.page.get_by_role("button", name=name, exact=True).click()
 

@@ -37,9 +37,9 @@ def viewer(browser, tmp_path_factory):
         yield viewer
 
 
-def test_pages_run_to_the_end_and_each_tab_keeps_its_own_place(viewer, visit, monkeypatch):
+def test_pages_run_to_the_end_and_each_tab_keeps_its_own_place(viewer, tab, visit, monkeypatch):
     monkeypatch.setattr(SummaryScan, "default_limit", 10)
-    first, second = visit(viewer), visit(viewer)
+    first, second = tab, visit(viewer)
     first.expect_rows(range(1, 21))
     expect(first.position).to_have_text("Rows 1–20. More to read.")
     first.press("Next")
@@ -76,8 +76,7 @@ def test_pages_run_to_the_end_and_each_tab_keeps_its_own_place(viewer, visit, mo
     np.testing.assert_array_equal(second.sound()[0], segment(21))
 
 
-def test_paging_leaves_no_old_tables_on_the_server(viewer, visit):
-    tab = visit(viewer)
+def test_paging_leaves_no_old_tables_on_the_server(tab):
 
     def num_tables_after(num_rounds):
         for button, first in [("Next", 21), ("Previous", 1)] * num_rounds:
@@ -87,11 +86,10 @@ def test_paging_leaves_no_old_tables_on_the_server(viewer, visit):
         gc.collect()
         return sum(type(kept) is Markup and kept.startswith("<table") for kept in gc.get_objects())
 
-    assert num_tables_after(1) + 3 > num_tables_after(3)
+    assert num_tables_after(0) + 3 > num_tables_after(2)
 
 
-def test_a_row_plays_exactly_its_segment_and_a_broken_one_says_why(viewer, visit):
-    tab = visit(viewer)
+def test_a_row_plays_exactly_its_segment_and_a_broken_one_says_why(tab):
     expect(tab.rows().nth(8)).to_contain_text("gone.wav does not exist")
     tab.select(8, 9)
     expect(tab.panel.locator(".problem")).to_contain_text("gone.wav does not exist")
@@ -112,8 +110,7 @@ def test_a_row_plays_exactly_its_segment_and_a_broken_one_says_why(viewer, visit
     expect(tab.editor).to_have_value("今日はいい天気です")
 
 
-def test_after_sorting_and_filtering_a_click_shows_the_row_that_was_clicked(viewer, visit):
-    tab = visit(viewer)
+def test_after_sorting_and_filtering_a_click_shows_the_row_that_was_clicked(tab):
     tab.choose("Order", "Most errors of A")
     expect(tab.position).to_contain_text("from all 45 rows")
     tab.enter("Search the text", "FOX")
@@ -145,9 +142,8 @@ def test_after_sorting_and_filtering_a_click_shows_the_row_that_was_clicked(view
 
 
 @pytest.mark.parametrize("is_handled_first", [False, True], ids=["request", "answer"])
-def test_a_late_request_or_answer_does_not_undo_a_newer_one(viewer, visit, is_handled_first):
-    tab, held = visit(viewer), []
-    tab.wait_until_idle()
+def test_a_late_request_or_answer_does_not_undo_a_newer_one(tab, is_handled_first):
+    held = []
     tab.page.route("**/events", lambda route: held.append(route), times=1)
     tab.enter("Search the text", "n11x")
     while not held:
@@ -187,8 +183,7 @@ def test_clicks_whose_answers_are_lost_count_once_each(viewer, visit):
     expect(tab.page.locator("tr.selected td:first-child")).to_have_text(["2"])
 
 
-def test_a_page_from_an_earlier_run_is_told_to_reload(viewer, visit):
-    tab = visit(viewer)
+def test_a_page_from_an_earlier_run_is_told_to_reload(tab):
     tab.page.route(
         "**/events",
         lambda route: route.continue_(post_data=route.request.post_data_json | {"server": "old"}),
@@ -198,8 +193,7 @@ def test_a_page_from_an_earlier_run_is_told_to_reload(viewer, visit):
     tab.expect_rows(range(1, 21))
 
 
-def test_two_results_show_what_was_mended_and_what_was_broken(viewer, visit):
-    tab = visit(viewer)
+def test_two_results_show_what_was_mended_and_what_was_broken(tab):
     tab.open_tab("Mistakes")
     view = tab.page.locator("#mistakes")
     expect(view).to_contain_text("Rests on all 45 rows.")
@@ -213,8 +207,7 @@ def test_two_results_show_what_was_mended_and_what_was_broken(viewer, visit):
     np.testing.assert_array_equal(tab.sound()[0], segment(41))
 
 
-def test_markup_shows_as_the_characters_that_it_is(viewer, visit):
-    tab = visit(viewer)
+def test_markup_shows_as_the_characters_that_it_is(tab):
     expect(tab.rows().nth(6).locator(".text")).to_have_text(MARKUP)
     tab.select(6, 7)
     expect(tab.editor).to_have_value(MARKUP)

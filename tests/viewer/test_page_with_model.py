@@ -62,9 +62,9 @@ def served(browser, tiny, tmp_path_factory):
         yield viewer, folder, model, codec
 
 
-@pytest.fixture
-def tab(served, visit):
-    return visit(served[0])
+@pytest.fixture(scope="module")
+def viewer(served):
+    return served[0]
 
 
 def test_a_row_shows_its_prediction_its_tokens_and_its_augmented_sound(served, tab):
