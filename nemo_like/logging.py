@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, BinaryIO, Self, cast
 
 if TYPE_CHECKING:
@@ -52,6 +53,16 @@ def notice(message: str) -> None:
 def warn(message: str) -> None:
     """Logs a warning to the `nemo_like` logger, on any rank."""
     logging.getLogger("nemo_like").warning("warning: %s", printable(message))
+
+
+@lru_cache(maxsize=64)
+def notice_once(message: str) -> None:
+    notice(message)
+
+
+@lru_cache(maxsize=64)
+def warn_once(message: str) -> None:
+    warn(message)
 
 
 def clock(seconds: float) -> str:

@@ -27,6 +27,7 @@ from nemo_like.data.cuts import (
     text_of,
     where_is,
     with_fields,
+    with_slots,
 )
 from nemo_like.data.dataset import Tokens
 from nemo_like.data.faults import require_usable
@@ -34,7 +35,6 @@ from nemo_like.data.index import RowIndex, portable_line
 from nemo_like.data.loading import load_audio
 from nemo_like.data.overlap import AudioIndex, find_shared, hold_out, sample_file
 from nemo_like.data.screening import Filters, screen
-from nemo_like.data.sources import with_slots
 from nemo_like.errors import InputError, Problem
 from nemo_like.files import read_json, to_json, write_json
 from nemo_like.logging import Progress, counted, is_first_process, notice, warn

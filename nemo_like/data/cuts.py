@@ -1,10 +1,14 @@
-"""What a cut says: its custom fields, prompt slots and text. Mixed cuts keep these in other places."""
+"""Rows, and how to read and change the Lhotse cuts that they hold.
+
+A mixed cut keeps its fields, text and audio in other places than a plain one, and these functions take both.
+A cut's *slots* are the fields that go into its prompt, such as its language and its task.
+"""
 
 import copy
 import dataclasses
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,12 +16,27 @@ from typing import Any
 from lhotse import AudioSource, SupervisionSegment
 from lhotse.cut import Cut, MixedCut
 
+from nemo_like.errors import InputError
 from nemo_like.text.prompt import Slots, asks_translation
 from nemo_like.text.words import with_leading_space
+
+# Custom fields of our own. This one is the place of the cut's row.
+WHERE_FIELD = "nemo_like_where"
+# Marks a cut whose language a model detected, which has no say in how its text is scored.
+DETECTED_FIELD = "nemo_like_detected"
+_STYLED_FIELD = "nemo_like_styled"
+TOKEN_FIELDS = ("input_ids", "context_ids", "answer_ids")
+_MIXED_CUT_FIELDS = {field.name for field in dataclasses.fields(MixedCut)}
+_MEMBER = re.compile(r"(.+)#bytes=(\d+)\+(\d+)", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Row:
+    """One entry of a source: its cut, or the reason why it has none.
+
+    A source first lists its rows as *records*, which have no cut yet, and then resolves each one.
+    """
+
     # The file and row, as messages name them.
     where: str
     # The row as the user wrote it, which a result repeats.
@@ -28,31 +47,25 @@ class Row:
     portable: dict[str, Any] = field(default_factory=dict)
     # The file that holds its audio, or should.
     audio_path: str | None = None
-    # What a source passes from `records` to `resolve` beside the fields, such as the audio's bytes.
+    # What a record holds beside its fields, for its source to resolve it with, such as the audio's bytes.
     payload: Any = field(default=None, repr=False)
     # The `kind` of the error that `problem` tells of, if it has one.
     problem_kind: str | None = None
 
-
-WHERE_FIELD = "nemo_like_where"
-# Marks a cut whose language a model detected, which has no say in how its text is scored.
-DETECTED_FIELD = "nemo_like_detected"
-_STYLED_FIELD = "nemo_like_styled"
-TOKEN_FIELDS = ("input_ids", "context_ids", "answer_ids")
-_MIXED_CUT_FIELDS = {field.name for field in dataclasses.fields(MixedCut)}
+    def with_problem(self, error: InputError) -> "Row":
+        """The same row with no cut, for the reason that `error` gives."""
+        return Row(
+            self.where, self.fields, problem=str(error), audio_path=self.audio_path, problem_kind=error.kind
+        )
 
 
 def leaves(cut: Cut) -> Iterator[Cut]:
+    """The cuts that a mixed cut is made of, at any depth. Any other cut is its own only leaf."""
     if isinstance(cut, MixedCut):
         for track in cut.tracks:
             yield from leaves(track.cut)
     else:
         yield cut
-
-
-def audio_sources(cut: Cut) -> list[AudioSource]:
-    recordings = (getattr(leaf, "recording", None) for leaf in leaves(cut))
-    return [source for recording in recordings if recording is not None for source in recording.sources]
 
 
 def custom_fields(cut: Cut) -> dict[str, Any]:
@@ -68,6 +81,7 @@ def custom_fields(cut: Cut) -> dict[str, Any]:
 
 
 def with_fields(cut: Cut, **fields: Any) -> Cut:
+    """A copy of the cut, with these custom fields added."""
     # Not Lhotse's fastcopy, which fails on a mixed cut that has attributes of its own.
     changed = copy.copy(cut)
     if isinstance(cut, MixedCut):
@@ -77,30 +91,20 @@ def with_fields(cut: Cut, **fields: Any) -> Cut:
     return changed
 
 
-def without_text(cut: Cut) -> Cut:
-    """A mixed cut also loses its own fields, on which Lhotse's methods would fail."""
-    if isinstance(cut, MixedCut):
-        cut = MixedCut(**{name: getattr(cut, name) for name in _MIXED_CUT_FIELDS})
-    return cut.drop_supervisions()
-
-
-def without_audio_in_memory(cut: Cut) -> Cut:
-    if not isinstance(cut, MixedCut):
-        return cut.drop_in_memory_data()
-    light = copy.copy(cut)
-    light.tracks = [
-        dataclasses.replace(track, cut=without_audio_in_memory(track.cut)) for track in cut.tracks
-    ]
-    return light
-
-
 def where_is(cut: Cut) -> str:
+    """The file and row that the cut came from, as messages name them."""
     return custom_fields(cut).get(WHERE_FIELD) or f"cut {cut.id}"
 
 
 def is_tokenized(cut: Cut) -> bool:
+    """Whether the cut brings its own token ids, which then stand for its prompt and its text."""
     fields = custom_fields(cut)
     return all(fields.get(name) is not None for name in TOKEN_FIELDS)
+
+
+def is_cut(fields: dict[str, Any]) -> bool:
+    """Whether a manifest's row is a Lhotse cut."""
+    return fields.get("type") in ("MonoCut", "MultiCut", "MixedCut", "PaddingCut", "Cut")
 
 
 def in_time_order(cut: Cut) -> list[SupervisionSegment]:
@@ -108,23 +112,30 @@ def in_time_order(cut: Cut) -> list[SupervisionSegment]:
 
 
 def composed(text: str) -> str:
-    """macOS and some tools store é as two characters, which would train as other tokens."""
+    """The text in NFC. macOS and some tools store é as two characters, and others as one."""
     return unicodedata.normalize("NFC", text)
 
 
 def text_of(cut: Cut) -> str | None:
-    """None when there is no transcript, which is not the same as an empty one."""
+    """The cut's transcript. None when it has none, which is not the same as an empty one."""
     texts = [supervision.text for supervision in in_time_order(cut) if supervision.text is not None]
     return "".join(with_leading_space(composed(text).strip()) for text in texts).strip() if texts else None
 
 
+def without_text(cut: Cut) -> Cut:
+    """A copy with no supervisions. A mixed cut also loses its own fields, on which Lhotse would fail."""
+    if isinstance(cut, MixedCut):
+        cut = MixedCut(**{name: getattr(cut, name) for name in _MIXED_CUT_FIELDS})
+    return cut.drop_supervisions()
+
+
 def with_styled_texts(cut: Cut, texts: list[str] | None) -> Cut:
-    """To be trained on in place of its supervisions' own, against which it is still scored."""
+    """Gives the cut texts to train on. It is still scored against its supervisions' own."""
     return cut if texts is None else with_fields(cut, **{_STYLED_FIELD: texts})
 
 
 def training_texts(cut: Cut) -> list[str]:
-    """One for each supervision, in time order."""
+    """The text to train on for each supervision, in time order."""
     return custom_fields(cut).get(_STYLED_FIELD) or [composed(s.text or "") for s in in_time_order(cut)]
 
 
@@ -155,10 +166,61 @@ def _is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-_MEMBER = re.compile(r"(.+)#bytes=(\d+)\+(\d+)", re.DOTALL)
+def with_slots(row: Row, fields: Mapping[str, Any]) -> Row:
+    """Sets slots over the row's own. The language may be `source_lang`, `lang` or `language`.
+
+    A value of None sets nothing.
+    """
+    spellings = {"lang": "source_lang", "language": "source_lang", "taskname": "task"}
+    given = {spellings.get(name, name): value for name, value in fields.items() if value is not None}
+    if row.cut is None or not given:
+        return row
+    if given.keys() & {"source_lang", "target_lang", "task"}:
+        # What the new values displace is left blank.
+        before, after = slots_of(row.cut), slots_of(row.cut, given)
+        given["target_lang"] = after["target_lang"] or ""
+        if before["task"] is not None and after["task"] is None:
+            given |= {"task": "", "taskname": ""}
+    # A saved split must name the language too, or `evaluate` would detect one.
+    portable = _in_portable(row.portable, given)
+    return dataclasses.replace(row, cut=with_fields(row.cut, **given), portable=portable)
+
+
+def _in_portable(portable: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+    if not is_cut(portable):
+        return portable | fields if portable else portable
+    if "tracks" in portable:
+        # A mixed cut has no fields of its own, and its first track's win.
+        first, *others = portable["tracks"]
+        inner = {"type": first.get("type", "MonoCut")} | first["cut"]
+        return portable | {"tracks": [first | {"cut": _in_portable(inner, fields)}, *others]}
+    return portable | {"custom": (portable.get("custom") or {}) | fields}
+
+
+def audio_sources(cut: Cut) -> list[AudioSource]:
+    recordings = (getattr(leaf, "recording", None) for leaf in leaves(cut))
+    return [source for recording in recordings if recording is not None for source in recording.sources]
+
+
+def without_audio_in_memory(cut: Cut) -> Cut:
+    if not isinstance(cut, MixedCut):
+        return cut.drop_in_memory_data()
+    light = copy.copy(cut)
+    light.tracks = [
+        dataclasses.replace(track, cut=without_audio_in_memory(track.cut)) for track in cut.tracks
+    ]
+    return light
+
+
+def audio_files(row: Row) -> list[str]:
+    """The files that hold the row's audio, or should."""
+    if row.cut is None:
+        return [row.audio_path] if row.audio_path else []
+    return [file_of(str(source.source)) for source in audio_sources(row.cut) if source.type == "file"]
 
 
 def member_source(path: Path, offset: int, size: int) -> str:
+    """Names a stretch of bytes in a file, such as a tar's member, as a Lhotse audio source can."""
     return f"{path}#bytes={offset}+{size}"
 
 
@@ -169,11 +231,5 @@ def split_source(source: str) -> tuple[Path, tuple[int, int] | None]:
 
 
 def file_of(source: str) -> str:
+    """The file that an audio source lies in."""
     return str(split_source(source)[0]) if "#bytes=" in source else source
-
-
-def audio_files(row: Row) -> list[str]:
-    """Those that hold its audio, or should."""
-    if row.cut is None:
-        return [row.audio_path] if row.audio_path else []
-    return [file_of(str(source.source)) for source in audio_sources(row.cut) if source.type == "file"]

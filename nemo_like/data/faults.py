@@ -26,19 +26,18 @@ from nemo_like.data.cuts import (
     Row,
     audio_sources,
     custom_fields,
+    is_cut,
     is_tokenized,
     leaves,
     slots_of,
     text_of,
     without_text,
 )
-from nemo_like.data.loading import audio_blocks, load_audio, open_audio
+from nemo_like.data.loading import audio_blocks, load_audio, open_audio, recording_of
 from nemo_like.data.screening import require_reference
 from nemo_like.data.sources.columns import fold_names
-from nemo_like.data.sources.lhotse_cuts import is_cut
 from nemo_like.data.sources.paths import exists
-from nemo_like.data.sources.probing import recording_of
-from nemo_like.data.sources.utterances import CLEARLY_SHORTER_SECONDS, seconds_in
+from nemo_like.data.sources.segments import CLEARLY_SHORTER_SECONDS, seconds_in
 from nemo_like.errors import InputError
 from nemo_like.text.languages import language_code
 

@@ -26,7 +26,7 @@ from nemo_like.data.codec_rows import is_token_audio
 from nemo_like.data.cuts import Row, audio_sources, file_of, member_source, slots_of, split_source
 from nemo_like.data.loading import load_audio, open_audio
 from nemo_like.data.sources import Data, iter_rows, parse_source, read_media
-from nemo_like.data.sources.utterances import SHORTFALL_FIELD
+from nemo_like.data.sources.segments import SHORTFALL_FIELD
 from nemo_like.errors import InputError
 from nemo_like.files import PathLike
 from nemo_like.inference.options import DecodeOptions

@@ -69,7 +69,7 @@ class RowFilter:
         text = None if dataset.source.spec.columns else record.fields.get("text")
         if text is None and record.problem is None:
             with suppress(InputError):
-                text = dataset.source.locate(record).fields.get("text")
+                text = dataset.source.fields_of(record).get("text")
         if not isinstance(text, str) or self.search in _folded(text):
             return False
         return not (dataset.edits and dataset.edits.get(number, dataset.digest(record)))

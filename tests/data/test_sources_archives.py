@@ -11,7 +11,7 @@ from lhotse import CutSet, Recording, SupervisionSegment
 from nemo_like import InputError
 from nemo_like.data.cuts import slots_of
 from nemo_like.data.loading import load_audio
-from nemo_like.data.sources import open_source, parquet
+from nemo_like.data.sources import hf, open_source
 from tests.data.corpora import CLIPS, EXPECTED, assert_reads_the_clips, read, rows_of, write_clips
 from tests.helpers import RATE, sound, write_rows
 
@@ -212,7 +212,7 @@ def test_a_folder_of_parquet_splits(tmp_path, monkeypatch):
         last = write_parquet(folder / "data" / f"{name}.parquet", part)
     assert (read(folder, for_training=True), read(folder)) == (EXPECTED, EXPECTED[:1])
     assert not open_source(folder, with_text=True).is_sequential
-    monkeypatch.setattr(parquet, "MAX_INDEXED_BYTES", 1_000)
+    monkeypatch.setattr(hf, "MAX_INDEXED_BYTES", 1_000)
     assert open_source(folder, with_text=True).is_sequential
     last.write_bytes(last.read_bytes()[:-100])
     with pytest.raises(InputError, match=f"{last.name} is damaged"):

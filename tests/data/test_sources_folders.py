@@ -8,7 +8,7 @@ from lhotse import Recording, RecordingSet, SupervisionSegment, SupervisionSet
 from nemo_like import InputError
 from nemo_like.data.loading import load_audio
 from nemo_like.data.sources import open_source
-from nemo_like.data.sources.commands import Decoded, decoded_file
+from nemo_like.data.sources.kaldi import DecodedFile, decoded_file
 from tests.data.corpora import (
     CLIPS,
     EXPECTED,
@@ -147,7 +147,7 @@ def test_kaldi_segments_of_the_two_sides_of_a_call(tmp_path):
     ],
 )
 def test_only_a_command_that_just_decodes_is_read_in_place(tmp_path, command, is_read):
-    assert decoded_file(command, [tmp_path]) == (Decoded(str(tmp_path / "a.flac")) if is_read else None)
+    assert decoded_file(command, [tmp_path]) == (DecodedFile(str(tmp_path / "a.flac")) if is_read else None)
 
 
 def test_any_other_pipe_runs_only_when_allowed_and_only_once(tmp_path):

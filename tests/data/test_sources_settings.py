@@ -9,8 +9,11 @@ import pytest
 
 from nemo_like import InputError
 from nemo_like.audio.io import probe_audio
+from nemo_like.data import loading
 from nemo_like.data.cuts import slots_of
-from nemo_like.data.sources import iter_rows, json_rows, open_source, parse_source, probing, registry
+from nemo_like.data.sources import iter_rows, open_source, parse_source, reading
+from nemo_like.data.sources import manifest as manifests
+from nemo_like.data.sources.manifest import json_rows
 from tests.data.corpora import (
     EXPECTED,
     assert_keeps_the_contract,
@@ -122,24 +125,24 @@ def test_a_manifest_is_read_lazily(tmp_path, is_array):
 
 @pytest.mark.parametrize("block", [7, 64, 1_000])
 def test_an_array_reads_the_same_wherever_its_blocks_end(tmp_path, monkeypatch, block):
-    monkeypatch.setattr(json_rows, "_BLOCK_CHARS", block)
+    monkeypatch.setattr(manifests, "_BLOCK_CHARS", block)
     rows = [{"text": '], "' * number, "list": [[number]]} for number in range(20)]
     path = tmp_path / "m.json"
     path.write_text(json.dumps(rows, indent=1))
-    assert [row.fields for row in json_rows.json_rows(path)] == rows
+    assert [row.fields for row in json_rows(path)] == rows
     path.write_text(json.dumps(rows)[:-9])
     with pytest.raises(InputError, match="row 20: it is not valid JSON"):
-        list(json_rows.json_rows(path))
+        list(json_rows(path))
 
 
 def test_durations_are_cached_outside_the_corpus_until_a_file_changes(tmp_path, monkeypatch):
     path = write_manifest(tmp_path)
     before = sorted(tmp_path.iterdir())
     assert read(path) == EXPECTED and sorted(tmp_path.iterdir()) == before
-    probing._measure_once.cache_clear()
+    loading._measure_once.cache_clear()
     probed, probe = [], probe_audio
     monkeypatch.setattr(
-        "nemo_like.data.sources.probing.probe_audio",
+        "nemo_like.data.loading.probe_audio",
         lambda source: probed.append(source.name) or probe(source),
     )
     write_clip(tmp_path / "b.wav", 2)
@@ -158,11 +161,11 @@ def test_a_cache_that_cannot_be_used_costs_only_a_notice(tmp_path, monkeypatch, 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_processes_share_the_cache(tmp_path, monkeypatch):
     paths = [str(write_clip(tmp_path / f"{number}.wav", 0.01 * number)) for number in range(1, 41)]
-    probing.probe(paths[0])
+    loading.probe_source(paths[0])
     with multiprocessing.get_context("fork").Pool(3) as pool:
-        infos = pool.map(probing.probe, paths, chunksize=1)
-    monkeypatch.setattr("nemo_like.data.sources.probing.probe_audio", None)
-    assert [probing.probe(path) for path in paths] == infos
+        infos = pool.map(loading.probe_source, paths, chunksize=1)
+    monkeypatch.setattr("nemo_like.data.loading.probe_audio", None)
+    assert [loading.probe_source(path) for path in paths] == infos
     assert [info.num_samples for info in infos] == [160 * number for number in range(1, 41)]
 
 
@@ -170,7 +173,7 @@ def test_a_source_of_ones_own_in_a_plugin(tmp_path, monkeypatch):
     write_clips(tmp_path)
     (tmp_path / "plugin.py").write_text(PLUGIN)
     monkeypatch.setenv("NEMO_LIKE_PLUGINS", str(tmp_path / "plugin.py"))
-    monkeypatch.setattr(registry, "SOURCES", dict(registry.SOURCES))
+    monkeypatch.setattr(reading, "SOURCES", dict(reading.SOURCES))
     for name in ("my.lst", "my.other"):
         (tmp_path / name).write_text("a.wav b.wav")
     expected = [(1, "by name"), (1.5, "as bytes")]

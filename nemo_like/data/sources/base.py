@@ -1,39 +1,63 @@
-"""What every kind of source is: a cheap listing of rows, and the costly step that gives each a cut."""
+"""What every kind of source is, and how the split to read is chosen.
+
+A source is read in two steps. `records` lists its rows, which is cheap and goes in order. `resolve` opens one
+record's audio and makes its cut, which is slow and can be done in parallel, or only for some rows.
+"""
 
 import dataclasses
 import hashlib
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
-from lhotse import CutSet
+from lhotse import CutSet, Recording, SupervisionSegment
+from lhotse.cut import Cut
 
 from nemo_like.data.codec_rows import has_tokens, token_recording
-from nemo_like.data.cuts import WHERE_FIELD, Row, file_of, with_fields
+from nemo_like.data.cuts import WHERE_FIELD, Row, file_of, with_fields, with_slots
+from nemo_like.data.loading import recording_of
 from nemo_like.data.sources.columns import fold_names, standard_fields
-from nemo_like.data.sources.paths import contents, exists, find_file, stamps, walk
-from nemo_like.data.sources.probing import recording_of
-from nemo_like.data.sources.slots import with_slots
+from nemo_like.data.sources.paths import audio_names, exists, find_file, stamps, walk
+from nemo_like.data.sources.segments import SHORTFALL_FIELD, span_of, why_past_end
 from nemo_like.data.sources.spec import SourceSpec
-from nemo_like.data.sources.splits import ALL, choose_parts, choose_split
-from nemo_like.data.sources.utterances import utterance
-from nemo_like.errors import InputError
+from nemo_like.errors import InputError, suggest
+from nemo_like.logging import notice_once, warn_once
+
+BAD_BYTES = "it has bytes that are not text. Save the file as UTF-8, or name its encoding with --encoding."
+# Enough to tell a file's kind by its column names, with no need to search it for its true encoding.
+SNIFFED = "utf-8"
+_NOT_CUSTOM = ("text", "duration", "offset", "ends_at", "audio_tokens")
+# As a source's `split`, the whole set.
+ALL = "all"
+_USUAL = {"training": ("train",), "validation": ("validation", "dev", "val", "valid"), "testing": ("test",)}
+_SPLIT_NAME = re.compile(
+    r"(?:(?P<training>train|training)|(?P<validation>validation|valid|val|dev)"
+    r"|(?P<testing>test|testing|eval))(?:[-_ ]?set)?(?:[-_.].*|\d+)?",
+    re.IGNORECASE,
+)
+_COLUMNS = ("split", "partition", "set", "subset")
+_SETTING = "with --split (split in a source's settings)"
 
 
 class Source:
-    """Subclass it with `detects` and `rows`, and name it with `register_source`."""
+    """One data set, in one of the layouts that data comes in.
 
+    For a layout of your own, subclass it with `detects` and `rows`, and name it with `register_source`.
+    Without `with_text`, only the audio is wanted. The other keywords choose among its splits.
+    """
+
+    num_shards = 1
     # Whether its audio can be reached only by reading a shard from its start.
     is_sequential = False
-    num_shards = 1
     # Whether each split has files of its own. If not, folders or a column may divide one listing.
     has_splits_apart = False
-    # Of a listing that is divided, the parts that are read. None is all of it.
-    parts: set[str] | None = None
     split_column: str | None = None
+    # The splits of such a listing that are read. None is all of them.
+    kept_splits: set[str] | None = None
 
     def __init__(
         self, spec: SourceSpec, *, with_text: bool, for_training: bool = False, for_validation: bool = False
@@ -47,85 +71,44 @@ class Source:
         self.split = spec.split
         self.prepare()
 
+    # What a subclass gives
+
     @classmethod
     def detects(cls, path: Path) -> bool:
+        """Whether `path` is a data set of this kind."""
         return False
 
     def prepare(self) -> None:
-        """Cheap work to do once, such as counting the shards."""
+        """Cheap work to do once, such as counting the shards. What it stores must pickle."""
 
     def rows(self, shard: int) -> Iterable[Mapping[str, Any]]:
         """Rows as a manifest has them. `audio` may also be a file's bytes."""
         raise NotImplementedError
 
     def files(self) -> Iterable[Path]:
-        """Those that the rows and their text come from. An index is built again when one changes."""
-        if not self.path.is_dir():
-            return [self.path]
-        return walk(self.path)
+        """The files that the rows and their text come from. An index is built again when one changes."""
+        return walk(self.path) if self.path.is_dir() else [self.path]
 
     def searched(self) -> Iterable[Path]:
         """The folders that audio is looked for in. An index is built again when audio arrives in one."""
         return []
 
-    @property
-    def purpose(self) -> str | None:
-        """None if the audio is only to be heard."""
-        if self.for_training or self.spec.makes_training_data:
-            return "training"
-        if self.for_validation:
-            return "validation"
-        return "testing" if self.with_text else None
-
-    def splits(self) -> list[str]:
-        """What `split` can be, beside all."""
-        return sorted(filter(None, self._part_sizes))
-
-    def chosen_splits(self, default: str | None = None) -> list[str]:
-        """Of those that are stored apart."""
-        self.has_splits_apart, available = True, self.splits()
-        self.split = choose_split(self.spec.path, self.spec.split or default, available, self.purpose)
-        return [self.split] if self.split in available else available
-
-    def part_names(self) -> Iterable[str]:
-        """For each row, the folder or the column's value that puts it in a split. Nothing if none does."""
-        return []
-
-    @cached_property
-    def _part_sizes(self) -> Counter[str]:
-        return Counter(self.part_names())
-
-    def choose_parts(self, *, are_folders: bool) -> None:
-        if (asked := self.spec.split) is not None:
-            self.parts = None if asked == ALL and ALL not in self._part_sizes else {asked}
-        elif self.purpose is not None and not self.spec.is_unsifted:
-            chosen = choose_parts(self.spec.path, self._part_sizes, self.purpose, are_folders=are_folders)
-            if chosen != self._part_sizes.keys():
-                self.parts = chosen
-                self.split = next(iter(chosen)) or None if len(chosen) == 1 else None
-
-    def reads_part(self, name: str) -> bool:
-        return self.parts is None or name in self.parts
-
     def fingerprint(self) -> list[Any]:
+        """Plain values that change whenever the records could have."""
         unread = ("path", "name", "weight", "pipeline")
         options = {name: value for name, value in vars(self.spec).items() if name not in unread}
         digest = hashlib.sha256()
         for stamp in stamps(self.files()):
             digest.update(ascii(stamp).encode())
         for folder in self.searched():
-            digest.update(ascii(contents(folder)).encode())
-        return [
-            type(self).__name__,
-            options,
-            self.split if self.parts is None else sorted(self.parts),
-            self.with_text,
-            self.for_training,
-            digest.hexdigest(),
-        ]
+            digest.update(ascii(audio_names(folder)).encode())
+        split = self.split if self.kept_splits is None else sorted(self.kept_splits)
+        return [type(self).__name__, options, split, self.with_text, self.for_training, digest.hexdigest()]
+
+    # From a listing to cuts
 
     def records(self, shard: int) -> Iterator[Row]:
-        """Rows with no cut yet. Raises InputError only if the shard as a whole is unusable."""
+        """Lists the rows, with no cuts yet. Raises InputError only if the shard as a whole is unusable."""
         name = self.path if self.num_shards == 1 else f"{self.path} shard {shard}"
         for number, fields in enumerate(self.rows(shard), start=1):
             audio = next((value for value in fields.values() if isinstance(value, bytes)), None)
@@ -136,79 +119,234 @@ class Source:
             }
             yield Row(f"{name} row {number}", plain, payload=audio)
 
-    def locate(self, record: Row) -> Row:
-        """Gives the columns their standard names, and finds the audio: the payload is its path or bytes."""
-        return self.with_audio(record.where, self.standard(record.fields), record.payload)
-
-    def standard(self, fields: dict[str, Any]) -> dict[str, Any]:
-        return standard_fields(
-            fields, self.spec.columns, with_text=self.with_text, time_unit=self.spec.time_unit
-        )
-
-    def with_audio(
-        self,
-        where: str,
-        fields: dict[str, Any],
-        audio: str | bytes | None = None,
-        folders: Sequence[Path] = (),
-    ) -> Row:
-        if audio is None:
-            written = fold_names(fields).get("audio_filepath")
-            if isinstance(written, str) and written.strip() and "\0" not in written:
-                audio = find_file(written, folders or self.folders)
-            # Rows of tokens often still name the file that they were made from.
-            if (audio is None or (self.spec.codec and not exists(file_of(audio)))) and has_tokens(fields):
-                return Row(where, fields)
-            if audio is None and isinstance(written, dict | list):
-                raise InputError(
-                    f"its audio is {str(written)[:80]}, which names no file. Give the file's path there.",
-                    kind="missing_audio",
-                )
-            if audio is None:
-                raise InputError(
-                    f"it names no audio file (its fields: {', '.join(list(fields)[:8]) or 'none'}). "
-                    'Add "audio_filepath": "a.wav", or name its column with --columns audio=NAME.',
-                    kind="missing_audio",
-                )
-        return Row(
-            where, fields, audio_path=file_of(audio) if isinstance(audio, str) else None, payload=audio
-        )
-
-    def make_cut(self, located: Row) -> Row:
-        fields, audio = fold_names(located.fields), located.payload
-        if audio is None:
-            recording = token_recording(fields, self.spec.codec, located.where)
-            portable = {name: value for name, value in fields.items() if name != "audio_filepath"}
-        else:
-            recording = recording_of(audio, has_duration=bool(fields.get("duration")))
-            portable = fields | {"audio_filepath": audio} if isinstance(audio, str) else {}
-        # A row that training holds out is saved in a file of its own, which is then read whole.
-        if self.split_column is not None:
-            portable.pop(self.split_column, None)
-        # Part of a row's audio is worth hearing, but would not match its text.
-        cut = utterance(located.where, fields, recording, may_overrun=not self.with_text)
-        if portable.pop("ends_at", None) is not None:
-            portable |= {"offset": cut.start, "duration": cut.duration}
-        return Row(located.where, located.fields, cut, None, portable, located.audio_path)
-
     def resolve(self, record: Row) -> Row:
+        """Opens a record's audio, and gives the row with its cut or its problem. It is safe in threads."""
         if record.problem is not None:
             return record
         try:
-            record = self.locate(record)
-            row = self.make_cut(record)
+            row = self.make_row(record)
         except InputError as error:
-            return Row(
-                record.where,
-                record.fields,
-                None,
-                str(error),
-                audio_path=record.audio_path,
-                problem_kind=error.kind,
-            )
-        assert row.cut is not None
-        row = dataclasses.replace(row, cut=with_fields(row.cut, **{WHERE_FIELD: row.where}), payload=None)
+            return record.with_problem(error)
+        if row.cut is None:
+            return row
+        row = dataclasses.replace(row, cut=with_fields(row.cut, **{WHERE_FIELD: row.where}))
         if self.spec.language is None and not self.spec.fields:
             return row
         language = {} if self.spec.language is None else {"source_lang": self.spec.language}
         return with_slots(row, self.spec.fields | language)
+
+    def make_row(self, record: Row) -> Row:
+        """The step of `resolve` that differs between kinds. By default, a payload is the audio."""
+        fields = self.fields_of(record)
+        audio = self.find_audio(fields) if record.payload is None else record.payload
+        return self.row_from(record.where, fields, audio)
+
+    def fields_of(self, record: Row) -> dict[str, Any]:
+        """The record's fields under their standard names. It opens no file."""
+        return standard_fields(
+            record.fields, self.spec.columns, with_text=self.with_text, time_unit=self.spec.time_unit
+        )
+
+    def find_audio(self, fields: dict[str, Any], folders: Sequence[Path] = ()) -> str | None:
+        """The path of the audio that the fields name. None if codec tokens stand for it."""
+        written, audio = fold_names(fields).get("audio_filepath"), None
+        if isinstance(written, str) and written.strip() and "\0" not in written:
+            audio = find_file(written, folders or self.folders)
+        # Rows of tokens often still name the file that they were made from.
+        if (audio is None or (self.spec.codec and not exists(file_of(audio)))) and has_tokens(fields):
+            return None
+        if audio is None and isinstance(written, dict | list):
+            raise InputError(
+                f"its audio is {str(written)[:80]}, which names no file. Give the file's path there.",
+                kind="missing_audio",
+            )
+        if audio is None:
+            raise InputError(
+                f"it names no audio file (its fields: {', '.join(list(fields)[:8]) or 'none'}). "
+                'Add "audio_filepath": "a.wav", or name its column with --columns audio=NAME.',
+                kind="missing_audio",
+            )
+        return audio
+
+    def row_from(self, where: str, fields: dict[str, Any], audio: str | bytes | None) -> Row:
+        """Makes a cut from standard fields and a path, a file's bytes, or None for the fields' tokens."""
+        path = file_of(audio) if isinstance(audio, str) else None
+        try:
+            folded = fold_names(fields)
+            if audio is None:
+                recording = token_recording(folded, self.spec.codec, where)
+                portable = {name: value for name, value in folded.items() if name != "audio_filepath"}
+            else:
+                recording = recording_of(audio, has_duration=bool(folded.get("duration")))
+                portable = folded | {"audio_filepath": audio} if isinstance(audio, str) else {}
+            # Some of a row's audio is worth transcribing, but would not match its text.
+            cut = _cut_of(where, folded, recording, may_overrun=not self.with_text)
+        except InputError as error:
+            return Row(where, fields, audio_path=path).with_problem(error)
+        # A row that training holds out is saved in a file of its own, which is then read whole.
+        if self.split_column is not None:
+            portable.pop(self.split_column, None)
+        if portable.pop("ends_at", None) is not None:
+            portable |= {"offset": cut.start, "duration": cut.duration}
+        return Row(where, fields, cut, None, portable, path)
+
+    # Splits
+
+    @property
+    def purpose(self) -> str | None:
+        """Training, validation or testing. None if the audio is only to be transcribed."""
+        if self.for_training or self.spec.makes_training_data:
+            return "training"
+        if self.for_validation:
+            return "validation"
+        return "testing" if self.with_text else None
+
+    def splits(self) -> list[str]:
+        """What the `split` setting can be, beside all."""
+        return sorted(filter(None, self._split_sizes))
+
+    def choose_among_files(self, default: str | None = None) -> list[str]:
+        """For `prepare`, where each split has files of its own. Gives the splits to read."""
+        self.has_splits_apart, available = True, self.splits()
+        self.split = choose_split(self.spec.path, self.spec.split or default, available, self.purpose)
+        return [self.split] if self.split in available else available
+
+    def choose_among_rows(self, *, are_folders: bool) -> None:
+        """For `prepare`, where folders or a column put the rows of one listing in splits."""
+        if (asked := self.spec.split) is not None:
+            self.kept_splits = None if asked == ALL and ALL not in self._split_sizes else {asked}
+        elif self.purpose is not None and not self.spec.is_unsifted:
+            kept = _splits_to_keep(self.spec.path, self._split_sizes, self.purpose, are_folders=are_folders)
+            if kept != self._split_sizes.keys():
+                self.kept_splits = kept
+                self.split = next(iter(kept)) or None if len(kept) == 1 else None
+
+    def row_splits(self) -> Iterable[str]:
+        """The split of each row of such a listing. Nothing, if it has no splits."""
+        return []
+
+    def keeps(self, split: str) -> bool:
+        return self.kept_splits is None or split in self.kept_splits
+
+    @cached_property
+    def _split_sizes(self) -> Counter[str]:
+        return Counter(self.row_splits())
+
+
+def _cut_of(where: str, fields: dict[str, Any], recording: Recording, *, may_overrun: bool) -> Cut:
+    """A cut with one supervision. With `may_overrun`, a row that ends past its audio gets what there is."""
+    audio = recording.id if recording.sources[0].type == "file" else "its audio"
+    start, duration = span_of(fields, audio, recording.duration, may_overrun=may_overrun)
+    cut = recording.to_cut()
+    cut.id, cut.start, cut.duration = where, start, duration
+    cut.custom = {name: value for name, value in fields.items() if name not in _NOT_CUSTOM}
+    if may_overrun and (overrun := why_past_end(fields, audio, recording.duration)):
+        cut.custom[SHORTFALL_FIELD] = overrun
+    speaker = None if fields.get("speaker") in (None, "") else str(fields["speaker"])
+    cut.supervisions = [
+        SupervisionSegment(where, recording.id, 0.0, duration, cut.channel, _text(fields), speaker=speaker)
+    ]
+    return cut
+
+
+def _text(fields: dict[str, Any]) -> str | None:
+    text = fields.get("text")
+    if isinstance(text, bool | list | dict):
+        raise InputError(
+            f"its text is a {type(text).__name__}. Write it as one string, with a row for each segment."
+        )
+    return None if text is None else str(text)
+
+
+def purpose_of(split: str) -> str | None:
+    """What a split of this name is for: training, validation or testing."""
+    match = _SPLIT_NAME.fullmatch(split)
+    return match.lastgroup if match else None
+
+
+def is_split_name(name: str) -> bool:
+    return purpose_of(name) is not None
+
+
+def folder_split(relative: PurePath) -> str:
+    """The first folder on the way to a file that is named as a split. Empty if there is none."""
+    return next(filter(is_split_name, relative.parts[:-1]), "")
+
+
+def split_column(names: Iterable[str]) -> str | None:
+    """The column that gives each row's split, if there is one."""
+    by_folded = {name.strip().lower(): name for name in names}
+    return next((by_folded[name] for name in _COLUMNS if name in by_folded), None)
+
+
+def row_split(fields: Mapping[str, Any], column: str | None) -> str:
+    value = None if column is None else fields.get(column)
+    return "" if value is None else str(value).strip()
+
+
+def require_split(name: object, asked: str, available: Sequence[str]) -> None:
+    if asked != ALL and asked not in available:
+        choice = f"Choose from: {', '.join(available)}." if available else "It has none, so leave split out."
+        raise InputError(f"{name} has no split {asked}.{suggest(asked, available)} {choice}")
+
+
+def _is_misuse(split: str, purpose: str | None) -> bool:
+    """Whether it would score on what is for training, or train on what is held out."""
+    named = purpose_of(split)
+    return None not in (named, purpose) and (named == "training") != (purpose == "training")
+
+
+def _no_split_for(name: object, available: Sequence[str], purpose: str) -> InputError:
+    return InputError(
+        f"{name} has the split{'s' * (len(available) > 1)} {', '.join(available[:20])}, and none is named "
+        f"for {purpose}. Choose one {_SETTING}, or {ALL} for the whole set."
+    )
+
+
+def choose_split(name: object, asked: str | None, available: Sequence[str], purpose: str | None) -> str:
+    """Among splits that are stored apart, the one asked for, or the one that is named for the purpose."""
+    if asked is not None:
+        require_split(name, asked, available)
+        return asked
+    if len(available) == 1 and not _is_misuse(available[0], purpose):
+        if purpose is not None and purpose_of(available[0]) not in (None, purpose):
+            notice_once(f"{name}: reading its only split, {available[0]}, for {purpose}.")
+        return available[0]
+    purpose = purpose or "testing"
+    fitting = [split for split in available if purpose_of(split) == purpose]
+    if not fitting:
+        raise _no_split_for(name, available, purpose)
+    usual = [split for split in fitting if split.lower() in _USUAL[purpose]]
+    if not usual and len(fitting) > 1:
+        raise InputError(f"{name} has the splits {', '.join(available)}. Choose one {_SETTING}.")
+    split = (usual or fitting)[0]
+    notice_once(f"{name}: reading the split {split}, of {', '.join(available)}. Choose another {_SETTING}.")
+    return split
+
+
+def _splits_to_keep(name: object, sizes: Mapping[str, int], purpose: str, *, are_folders: bool) -> set[str]:
+    """Among the splits of one listing, those that serve the purpose. Rows in no split count under ""."""
+    named = sorted(filter(is_split_name, sizes))
+    chosen = {split for split in named if purpose_of(split) == purpose}
+    if not named or chosen == sizes.keys():
+        return set(sizes)
+    if len(sizes) == 1:
+        if are_folders:
+            return {choose_split(name, None, named, purpose)}
+        # A file with one split was itself the choice, and `check` reads it as training would.
+        say = warn_once if purpose_of(named[0]) == "training" else notice_once
+        say(f"Every row of {name} is in the split {named[0]}. It is read all the same.")
+        return set(sizes)
+    if purpose == "training" and (are_folders or not chosen):
+        chosen |= sizes.keys() - set(named)
+    elif purpose == "testing":
+        chosen = {split for split in chosen if not split.lower().startswith("eval")} or chosen
+    if not chosen:
+        raise _no_split_for(name, sorted(filter(None, sizes)), purpose)
+    if left_out := sorted(sizes.keys() - chosen):
+        shown = ", ".join(f"{sizes[split]:,} in {split or 'no split'}" for split in left_out[:20])
+        notice_once(
+            f"{name}: reading {sum(sizes[split] for split in chosen):,} of its {sum(sizes.values()):,} rows "
+            f"for {purpose}, without {shown}. Choose a split, or {ALL}, {_SETTING}."
+        )
+    return chosen

@@ -1,4 +1,8 @@
-"""Which of a row's columns is the audio, the text and so on. Each gets the name that NeMo gives it."""
+"""Tells which of a row's columns is the audio, the text and so on, and gives each NeMo's name for it.
+
+`standard_header` does that for a table, and `standard_fields` for one JSON row. The user's `columns` setting
+comes first, then the usual names below, and then what the other columns imply.
+"""
 
 import re
 from collections import Counter
@@ -6,8 +10,8 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from nemo_like.data.sources.texts import notice_once
 from nemo_like.errors import InputError, suggest
+from nemo_like.logging import notice_once
 
 # What `columns` can map, and the field that each becomes.
 ROLES = {
@@ -73,52 +77,95 @@ _OTHER_TEXT_NAMES = ("answer", "annotation")
 Columns = Mapping[str, str | None]
 
 
-def _bare(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())
+def standard_header(
+    table: object,
+    header: Iterable[str],
+    columns: Columns,
+    *,
+    with_text: bool,
+    needs_text: bool,
+    needs_audio: bool = True,
+) -> list[str]:
+    """The standard names of a table's columns.
+
+    Raises InputError if they are ambiguous, or lack the audio or a text that is needed.
+    """
+    written = tuple(header)
+    shown = ", ".join(filter(None, written[:20]))[:400]
+    try:
+        renaming = _renaming(written, tuple(columns.items()), with_text, False)
+    except InputError as error:
+        raise InputError(f"{table}: {error}") from None
+    names = [renaming.get(name, name) for name in written]
+    names = [name.lower() if name.lower() in KNOWN_FIELDS else name for name in names]
+    if repeated := [name for name, count in Counter(names).items() if count > 1 and name in KNOWN_FIELDS]:
+        raise InputError(f"{table} has two {repeated[0]} columns. Rename or remove one.")
+    advice = "Name it with --columns {}=NAME (columns in a source's settings)."
+    if needs_audio and not {"audio_filepath", "audio_tokens"} & set(names):
+        raise InputError(f"{table} has no column of audio among: {shown}. {advice.format('audio')}")
+    has_others = any(name and name not in KNOWN_FIELDS for name in names)
+    if with_text and has_others and "text" not in (*names, *columns):
+        message = f"{table} has no column of text among: {shown}. {advice.format('text')}"
+        if needs_text:
+            raise InputError(message)
+        notice_once(message)
+    starts = [name for name in names if _NAMES_A_START.match(_bare(name))]
+    if starts and "offset" not in (*names, *columns):
+        notice_once(
+            f"{table}: each row is read from the start of its file, and the column {starts[0]} is not used. "
+            "If rows are segments, name their times with --columns offset=NAME,end=NAME."
+        )
+    return names
 
 
-def words_of(name: str) -> list[str]:
-    """Of start_time, Start Time or startTime."""
-    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+def time_units(header: Iterable[str], names: Iterable[str], time_unit: str | None) -> dict[str, float]:
+    """For each of the standard `names` that is a time, how many of its column's units make a second."""
+    pairs = zip(header, names, strict=True)
+    return {name: _units_per_second(column, time_unit) for column, name in pairs if name in TIME_FIELDS}
 
 
-def _time_name(column: str) -> str | None:
-    """Without its unit."""
-    return _TIMES.get(_bare(column), (None, 1))[0]
+def standard_fields(
+    fields: dict[str, Any], columns: Columns, *, with_text: bool, time_unit: str | None = None
+) -> dict[str, Any]:
+    """A JSON row under the standard names, with its times in seconds."""
+    if "answer" in fields and "text" not in columns:
+        fields = _with_answer(fields)
+    if not isinstance(fields.get("audio_filepath"), str):
+        fields = _flattened(fields, columns)
+        columns = with_vague_span(columns, fields, [fields])
+    elif "onset" in fields and "offset" in fields and "duration" in fields and not _ends_at_offset(fields):
+        columns = {"offset": "offset", **columns}
+    renaming = _renaming(tuple(fields), tuple(columns.items()), with_text, True)
+    if not renaming and time_unit is None:
+        return fields
+    standard = {}
+    for name, value in fields.items():
+        field = renaming.get(name, name)
+        standard[field] = (
+            in_seconds(value, _units_per_second(name, time_unit)) if field in TIME_FIELDS else value
+        )
+    return standard
 
 
-def units_per_second(column: str, time_unit: str | None) -> float:
-    """As the source's setting has it, or else the column's name."""
-    if time_unit is not None:
-        return {"s": 1, "ms": 1000}.get(time_unit) or float(time_unit)
-    if _bare(column) in _TIMES:
-        return _TIMES[_bare(column)][1]
-    words = words_of(column)
-    return 1000 if words and words[-1] in _MILLISECONDS and "ss" not in words else 1
+def nested_span(audio: dict[str, Any], time_unit: str | None) -> dict[str, Any]:
+    """The times in an audio object of a table, under their standard names."""
+    inner = standard_fields(audio, {}, with_text=False, time_unit=time_unit)
+    return {field: inner[field] for field in TIME_FIELDS if inner.get(field) is not None}
 
 
-def in_seconds(value: Any, per_second: float) -> Any:
-    """What is no plain number, such as a clock time, is left for the row's reader."""
-    if per_second != 1 and re.fullmatch(r"[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?", str(value).strip()):
-        return round(float(value) / per_second, 6)
-    return value
-
-
-@lru_cache(maxsize=256)
-def _vague_span(names: tuple[str, ...]) -> tuple[str, str] | None:
-    by_time = {_time_name(name): name for name in names}
-    if could_be("offset", names, {}):
-        return None
-    return next(((by_time[a], by_time[b]) for a, b in _VAGUE_SPANS if a in by_time and b in by_time), None)
-
-
-def with_vague_span(columns: Columns, names: Iterable[str], rows: Sequence[Mapping[str, Any]]) -> Columns:
-    """With from and to as the start and the end, if that is what `rows` hold in them."""
-    if (span := _vague_span(tuple(names))) is None or columns.keys() & {"offset", "end"}:
-        return columns
-    cells = [str(row.get(name)) for row in rows for name in span]
-    is_time = [bool(re.fullmatch(r"(?!0\d+$)\d{1,7}([:.,]\d+)* ?(ms|s)?", cell)) for cell in cells]
-    return {"offset": span[0], "end": span[1], **columns} if 2 * sum(is_time) > len(cells) else columns
+def fold_names(fields: dict[str, Any]) -> dict[str, Any]:
+    """Puts the names that have a meaning in lower case."""
+    if fields.keys() <= KNOWN_FIELDS:
+        return fields
+    folded: dict[str, Any] = {}
+    for name, value in fields.items():
+        key = name.strip().lower()
+        if key not in KNOWN_FIELDS or (key != name and key in fields):
+            key = name
+        if key in folded and folded[key] != value:
+            raise InputError(f"it has two {key} fields that differ in letter case. Keep one.")
+        folded[key] = value
+    return folded
 
 
 def could_be(role: str, names: Iterable[str], columns: Columns) -> list[str]:
@@ -132,7 +179,41 @@ def could_be(role: str, names: Iterable[str], columns: Columns) -> list[str]:
     return [column] if column in names else [name for name in names if _bare(name) == _bare(column) != ""]
 
 
+@lru_cache(maxsize=256)
+def _renaming(
+    names: tuple[str, ...], mapped: tuple[tuple[str, str | None], ...], with_text: bool, is_json: bool
+) -> dict[str, str]:
+    """The new name of each column that needs one."""
+    columns = {**_implied(names, dict(mapped)), **dict(mapped)}
+    folded = {name.strip().lower() for name in names}
+    is_nemo = is_json and "audio_filepath" in folded
+    has_span = bool(could_be("offset", names, columns)) and bool(
+        could_be("end", names, columns) or could_be("duration", names, columns)
+    )
+    renaming: dict[str, str] = {}
+    for role, field in ROLES.items():
+        if role not in columns:
+            # NeMo's rows mean what they mean to NeMo, whatever other fields they carry.
+            if is_nemo and (role != "text" or "text" in folded or not with_text):
+                continue
+            if role in ("offset", "end") and not has_span:
+                continue
+            if role == "language" and folded & {"lang", "language", "source_lang"}:
+                continue
+        is_needed = {"audio": True, "text": with_text}.get(role, role in columns or role in ("offset", "end"))
+        chosen = _choose(role, names, columns, is_needed)
+        if chosen is not None or role in columns:
+            # A column that only has the role's name must not be taken for it.
+            rivals = {field, "source_lang", "language"} if role == "language" else {field}
+            displaced = (name for name in names if name.strip().lower() in rivals and name not in renaming)
+            renaming |= {name: f"original_{name}" for name in displaced}
+        if chosen is not None:
+            renaming[chosen] = field
+    return {old: new for old, new in renaming.items() if old != new}
+
+
 def _choose(role: str, names: tuple[str, ...], columns: Columns, is_needed: bool) -> str | None:
+    """The one column that has `role`, if any has."""
     found = could_be(role, names, columns)
     if (column := columns.get(role)) is not None and not found and is_needed:
         raise InputError(
@@ -170,81 +251,25 @@ def _implied(names: tuple[str, ...], columns: Columns) -> Columns:
     return implied
 
 
+def with_vague_span(columns: Columns, names: Iterable[str], rows: Sequence[Mapping[str, Any]]) -> Columns:
+    """Maps columns such as from and to to the start and the end, if `rows` hold times in them."""
+    if (span := _vague_span(tuple(names))) is None or columns.keys() & {"offset", "end"}:
+        return columns
+    cells = [str(row.get(name)) for row in rows for name in span]
+    is_time = [bool(re.fullmatch(r"(?!0\d+$)\d{1,7}([:.,]\d+)* ?(ms|s)?", cell)) for cell in cells]
+    return {"offset": span[0], "end": span[1], **columns} if 2 * sum(is_time) > len(cells) else columns
+
+
 @lru_cache(maxsize=256)
-def _renaming(
-    names: tuple[str, ...], mapped: tuple[tuple[str, str | None], ...], with_text: bool, is_json: bool
-) -> dict[str, str]:
-    columns = {**_implied(names, dict(mapped)), **dict(mapped)}
-    folded = {name.strip().lower() for name in names}
-    is_nemo = is_json and "audio_filepath" in folded
-    has_span = bool(could_be("offset", names, columns)) and bool(
-        could_be("end", names, columns) or could_be("duration", names, columns)
-    )
-    renaming: dict[str, str] = {}
-    for role, field in ROLES.items():
-        if role not in columns:
-            # NeMo's rows mean what they mean to NeMo, whatever other fields they carry.
-            if is_nemo and (role != "text" or "text" in folded or not with_text):
-                continue
-            if role in ("offset", "end") and not has_span:
-                continue
-            if role == "language" and folded & {"lang", "language", "source_lang"}:
-                continue
-        is_needed = {"audio": True, "text": with_text}.get(role, role in columns or role in ("offset", "end"))
-        chosen = _choose(role, names, columns, is_needed)
-        if chosen is not None or role in columns:
-            # A column that only has the role's name must not be taken for it.
-            rivals = {field, "source_lang", "language"} if role == "language" else {field}
-            displaced = (name for name in names if name.strip().lower() in rivals and name not in renaming)
-            renaming |= {name: f"original_{name}" for name in displaced}
-        if chosen is not None:
-            renaming[chosen] = field
-    return {old: new for old, new in renaming.items() if old != new}
-
-
-def standard_header(
-    table: object,
-    header: Iterable[str],
-    columns: Columns,
-    *,
-    with_text: bool,
-    needs_text: bool,
-    needs_audio: bool = True,
-) -> list[str]:
-    """Raises InputError if it is ambiguous, or lacks the audio or a text that is needed."""
-    written = tuple(header)
-    shown = ", ".join(filter(None, written[:20]))[:400]
-    try:
-        renaming = _renaming(written, tuple(columns.items()), with_text, False)
-    except InputError as error:
-        raise InputError(f"{table}: {error}") from None
-    names = [renaming.get(name, name) for name in written]
-    names = [name.lower() if name.lower() in KNOWN_FIELDS else name for name in names]
-    if repeated := [name for name, count in Counter(names).items() if count > 1 and name in KNOWN_FIELDS]:
-        raise InputError(f"{table} has two {repeated[0]} columns. Rename or remove one.")
-    advice = "Name it with --columns {}=NAME (columns in a source's settings)."
-    if needs_audio and not {"audio_filepath", "audio_tokens"} & set(names):
-        raise InputError(f"{table} has no column of audio among: {shown}. {advice.format('audio')}")
-    has_others = any(name and name not in KNOWN_FIELDS for name in names)
-    if with_text and has_others and "text" not in (*names, *columns):
-        message = f"{table} has no column of text among: {shown}. {advice.format('text')}"
-        if needs_text:
-            raise InputError(message)
-        notice_once(message)
-    return names
-
-
-def notice_unused_start(table: object, names: Sequence[str], columns: Columns) -> None:
-    starts = [name for name in names if _NAMES_A_START.match(_bare(name))]
-    if starts and "offset" not in (*names, *columns):
-        notice_once(
-            f"{table}: each row is read from the start of its file, and the column {starts[0]} is not used. "
-            "If rows are segments, name their times with --columns offset=NAME,end=NAME."
-        )
+def _vague_span(names: tuple[str, ...]) -> tuple[str, str] | None:
+    by_time = {_time_name(name): name for name in names}
+    if could_be("offset", names, {}):
+        return None
+    return next(((by_time[a], by_time[b]) for a, b in _VAGUE_SPANS if a in by_time and b in by_time), None)
 
 
 def _flattened(fields: dict[str, Any], columns: Columns) -> dict[str, Any]:
-    """With the path and the times of a nested audio object beside the other fields."""
+    """Moves the path and the times of a nested audio object up among the other fields."""
     nested = [name for name, value in fields.items() if isinstance(value, dict)]
     for name in could_be("audio", nested, columns) if nested else ():
         inner = fields[name]
@@ -279,45 +304,32 @@ def _ends_at_offset(fields: dict[str, Any]) -> bool:
         return False
 
 
-def standard_fields(
-    fields: dict[str, Any], columns: Columns, *, with_text: bool, time_unit: str | None = None
-) -> dict[str, Any]:
-    """A JSON row, with its times in seconds."""
-    if "answer" in fields and "text" not in columns:
-        fields = _with_answer(fields)
-    if not isinstance(fields.get("audio_filepath"), str):
-        fields = _flattened(fields, columns)
-        columns = with_vague_span(columns, fields, [fields])
-    elif "onset" in fields and "offset" in fields and "duration" in fields and not _ends_at_offset(fields):
-        columns = {"offset": "offset", **columns}
-    renaming = _renaming(tuple(fields), tuple(columns.items()), with_text, True)
-    if not renaming and time_unit is None:
-        return fields
-    standard = {}
-    for name, value in fields.items():
-        field = renaming.get(name, name)
-        standard[field] = (
-            in_seconds(value, units_per_second(name, time_unit)) if field in TIME_FIELDS else value
-        )
-    return standard
+def _bare(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
 
 
-def nested_span(audio: dict[str, Any], time_unit: str | None) -> dict[str, Any]:
-    """The times in an audio object of a table, under their standard names."""
-    inner = standard_fields(audio, {}, with_text=False, time_unit=time_unit)
-    return {field: inner[field] for field in TIME_FIELDS if inner.get(field) is not None}
+def words_of(name: str) -> list[str]:
+    """The words of a name such as start_time, Start Time or startTime."""
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 
-def fold_names(fields: dict[str, Any]) -> dict[str, Any]:
-    """With the fields that have a meaning in lower case."""
-    if fields.keys() <= KNOWN_FIELDS:
-        return fields
-    folded: dict[str, Any] = {}
-    for name, value in fields.items():
-        key = name.strip().lower()
-        if key not in KNOWN_FIELDS or (key != name and key in fields):
-            key = name
-        if key in folded and folded[key] != value:
-            raise InputError(f"it has two {key} fields that differ in letter case. Keep one.")
-        folded[key] = value
-    return folded
+def _time_name(column: str) -> str | None:
+    """The column's name without its unit, if it is the name of a time."""
+    return _TIMES.get(_bare(column), (None, 1))[0]
+
+
+def _units_per_second(column: str, time_unit: str | None) -> float:
+    """Goes by the source's setting, or else by the column's name."""
+    if time_unit is not None:
+        return {"s": 1, "ms": 1000}.get(time_unit) or float(time_unit)
+    if _bare(column) in _TIMES:
+        return _TIMES[_bare(column)][1]
+    words = words_of(column)
+    return 1000 if words and words[-1] in _MILLISECONDS and "ss" not in words else 1
+
+
+def in_seconds(value: Any, per_second: float) -> Any:
+    """Converts a plain number. Anything else, such as a clock time, is left for `seconds_in`."""
+    if per_second != 1 and re.fullmatch(r"[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?", str(value).strip()):
+        return round(float(value) / per_second, 6)
+    return value

@@ -1,53 +1,23 @@
-"""A Common Voice release folder, of scripted or spontaneous speech. One of its TSV files alone is a table."""
+"""Common Voice releases, and which of their clips can be trained on without flattering a test."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from nemo_like.data.cuts import Row
 from nemo_like.data.overlap import hashed, sentence_hash
-from nemo_like.data.sources.paths import named, parts_of
-from nemo_like.data.sources.splits import ALL
-from nemo_like.data.sources.tables import Table
-from nemo_like.data.sources.texts import notice_once
+from nemo_like.data.sources.base import ALL
+from nemo_like.data.sources.paths import file_named, member_folders
+from nemo_like.data.sources.table import Table
 from nemo_like.errors import InputError
 from nemo_like.files import open_bytes
-from nemo_like.logging import counted
+from nemo_like.logging import counted, notice_once
 
 _SPLITS = ("train", "dev", "test", "validated", "other", "invalidated")
 
 
-def _tables(folder: Path) -> dict[str, Path]:
-    return {split: path for split in _SPLITS if (path := named(folder, f"{split}.tsv")) is not None}
-
-
-def _spontaneous(folder: Path) -> Path | None:
-    """Spontaneous Speech has one table, with a split column."""
-    return min(folder.glob("ss-corpus-*.tsv"), default=None)
-
-
-def _num_rows(path: Path) -> int:
-    with open_bytes(path) as lines:
-        return sum(1 for line in lines if line.strip()) - 1
-
-
-def _is_release(folder: Path) -> bool:
-    if _spontaneous(folder) is not None:
-        return True
-    return "validated" in (tables := _tables(folder)) or (bool(tables) and (folder / "clips").is_dir())
-
-
-def _releases(folder: Path) -> list[Path]:
-    """An archive unpacks to a folder that holds one for each language."""
-    return [folder] if _is_release(folder) else parts_of(folder, _is_release)
-
-
-def _keys(row: Row) -> set[int]:
-    speaker, clip = row.fields.get("speaker"), row.fields.get("audio_filepath")
-    names = (speaker and f"speaker {speaker}", clip and f"clip {clip}")
-    return {*(hashed(name) for name in names if name), sentence_hash(row.fields.get("text", ""))} - {0}
-
-
 class CommonVoice(Table):
+    """A release folder of scripted or spontaneous speech. One of its TSV files alone is a `Table`."""
+
     @classmethod
     def detects(cls, path: Path) -> bool:
         return path.is_dir() and bool(_releases(path))
@@ -64,7 +34,7 @@ class CommonVoice(Table):
         self._held_out: list[Path] = []
         if (table := _spontaneous(chosen[0])) is not None:
             self.tables, self._by_split = [table], {}
-            self.choose_rows()
+            self.choose_by_column()
             return
         self.has_splits_apart = True
         validated = self._by_split.get("validated")
@@ -78,7 +48,7 @@ class CommonVoice(Table):
             if self.purpose in ("validation", "testing"):
                 notice_once(f"{self.path} has no dev.tsv or test.tsv, so all of validated.tsv is read.")
         else:
-            splits = self.chosen_splits()
+            splits = self.choose_among_files()
             self.tables = [
                 self._by_split[split] for split in splits if split != "invalidated" or len(splits) == 1
             ]
@@ -130,3 +100,35 @@ class CommonVoice(Table):
                 f"{self.path}: reading {counted(num_kept, 'validated clip')}, without the {num_left_out:,} "
                 "that share a speaker or a sentence with dev.tsv or test.tsv."
             )
+
+
+def _tables(folder: Path) -> dict[str, Path]:
+    return {split: path for split in _SPLITS if (path := file_named(folder, f"{split}.tsv")) is not None}
+
+
+def _spontaneous(folder: Path) -> Path | None:
+    """Spontaneous Speech has one table, with a split column."""
+    return min(folder.glob("ss-corpus-*.tsv"), default=None)
+
+
+def _num_rows(path: Path) -> int:
+    with open_bytes(path) as lines:
+        return sum(1 for line in lines if line.strip()) - 1
+
+
+def _is_release(folder: Path) -> bool:
+    if _spontaneous(folder) is not None:
+        return True
+    return "validated" in (tables := _tables(folder)) or (bool(tables) and (folder / "clips").is_dir())
+
+
+def _releases(folder: Path) -> list[Path]:
+    """An archive unpacks to a folder that holds one for each language."""
+    return [folder] if _is_release(folder) else member_folders(folder, _is_release)
+
+
+def _keys(row: Row) -> set[int]:
+    """Hashes of what the row must not share with a held-out row: its speaker, clip and sentence."""
+    speaker, clip = row.fields.get("speaker"), row.fields.get("audio_filepath")
+    names = (speaker and f"speaker {speaker}", clip and f"clip {clip}")
+    return {*(hashed(name) for name in names if name), sentence_hash(row.fields.get("text", ""))} - {0}

@@ -11,6 +11,7 @@ import yaml
 from nemo_like.data.cuts import Row
 from nemo_like.data.sources.base import Source
 from nemo_like.data.sources.paths import expand
+from nemo_like.data.sources.reading import open_source
 from nemo_like.data.sources.spec import SourceSpec, parse_source
 from nemo_like.errors import InputError, first_line
 from nemo_like.files import read_text
@@ -21,6 +22,68 @@ _SECTIONS = {"training": "train_ds", "validation": "validation_ds", "testing": "
 _COLUMNS = {"text_field": "text", "lang_field": "language"}
 # YAML's aliases and included files could otherwise list without end.
 _MAX_DEPTH, _MAX_SOURCES = 8, 10_000
+
+
+class NemoConfig(Source):
+    """A NeMo config's data. Training weighs its `listed` sources, and other commands read them in turn."""
+
+    @classmethod
+    def detects(cls, path: Path) -> bool:
+        return path.suffix.lower() in (".yaml", ".yml") and not path.is_dir()
+
+    def _section(self) -> Any:
+        if isinstance(content := _read(self.path), list):
+            return {"input_cfg": content}
+        name = _SECTIONS[self.purpose or "testing"]
+        if isinstance(content, dict):
+            model = content.get("model") if isinstance(content.get("model"), dict) else {}
+            for section in ((model or {}).get(name), content.get(name), content):
+                if isinstance(section, dict) and any(map(section.get, ("input_cfg", *_PATH_KEYS))):
+                    return section
+        raise InputError(
+            f"{self.path} has no input_cfg, and no {name} with data. Give a NeMo config that has. "
+            "A file of nemo_like's own settings goes to --config."
+        )
+
+    def prepare(self) -> None:
+        own, self.listed = self.spec, list[SourceSpec]()
+        leaves = list(_leaves(self._section(), self.path))
+        for leaf in leaves:
+            spec = parse_source(leaf, str(self.path))
+            if self.detects(Path(spec.path)):
+                raise InputError(f"{self.path} gives {spec.path} as a manifest. Give it as input_cfg.")
+            share = spec.weight or (own.weight and 1 / len(leaves))
+            self.listed.append(
+                dataclasses.replace(
+                    own,
+                    path=spec.path,
+                    tars=spec.tars,
+                    name=None,
+                    kind=None,
+                    weight=share and share * (own.weight or 1),
+                    fields=spec.fields | own.fields,
+                    columns=spec.columns | own.columns,
+                )
+            )
+        purpose = {name: getattr(self, name) for name in ("with_text", "for_training", "for_validation")}
+        self._sources = [open_source(spec, **purpose) for spec in self.listed]
+        self._shards = [(i, shard) for i, one in enumerate(self._sources) for shard in range(one.num_shards)]
+        self.num_shards = len(self._shards)
+        self.is_sequential = any(source.is_sequential for source in self._sources)
+
+    def files(self) -> Iterable[Path]:
+        return [self.path, *(path for source in self._sources for path in source.files())]
+
+    def records(self, shard: int) -> Iterator[Row]:
+        index, own = self._shards[shard]
+        return (
+            dataclasses.replace(row, payload=(index, row.payload))
+            for row in self._sources[index].records(own)
+        )
+
+    def resolve(self, record: Row) -> Row:
+        index, payload = record.payload
+        return self._sources[index].resolve(dataclasses.replace(record, payload=payload))
 
 
 def _read(path: Path) -> Any:
@@ -93,67 +156,3 @@ def _leaves(entry: Any, config: Path, depth: int = 0) -> Iterator[dict[str, Any]
                 "fields": {**leaf["fields"], **tags},
                 "columns": columns | leaf["columns"],
             }
-
-
-class NemoConfig(Source):
-    """Training takes its `listed` sources, to weigh them. Other commands read them one after another."""
-
-    @classmethod
-    def detects(cls, path: Path) -> bool:
-        return path.suffix.lower() in (".yaml", ".yml") and not path.is_dir()
-
-    def _section(self) -> Any:
-        if isinstance(content := _read(self.path), list):
-            return {"input_cfg": content}
-        name = _SECTIONS[self.purpose or "testing"]
-        if isinstance(content, dict):
-            model = content.get("model") if isinstance(content.get("model"), dict) else {}
-            for section in ((model or {}).get(name), content.get(name), content):
-                if isinstance(section, dict) and any(map(section.get, ("input_cfg", *_PATH_KEYS))):
-                    return section
-        raise InputError(
-            f"{self.path} has no input_cfg, and no {name} with data. Give a NeMo config that has. "
-            "A file of nemo_like's own settings goes to --config."
-        )
-
-    def prepare(self) -> None:
-        from nemo_like.data.sources.registry import open_source  # It lists this class.
-
-        own, self.listed = self.spec, list[SourceSpec]()
-        leaves = list(_leaves(self._section(), self.path))
-        for leaf in leaves:
-            spec = parse_source(leaf, str(self.path))
-            if self.detects(Path(spec.path)):
-                raise InputError(f"{self.path} gives {spec.path} as a manifest. Give it as input_cfg.")
-            share = spec.weight or (own.weight and 1 / len(leaves))
-            self.listed.append(
-                dataclasses.replace(
-                    own,
-                    path=spec.path,
-                    tars=spec.tars,
-                    name=None,
-                    kind=None,
-                    weight=share and share * (own.weight or 1),
-                    fields=spec.fields | own.fields,
-                    columns=spec.columns | own.columns,
-                )
-            )
-        purpose = {name: getattr(self, name) for name in ("with_text", "for_training", "for_validation")}
-        self._sources = [open_source(spec, **purpose) for spec in self.listed]
-        self._shards = [(i, shard) for i, one in enumerate(self._sources) for shard in range(one.num_shards)]
-        self.num_shards = len(self._shards)
-        self.is_sequential = any(source.is_sequential for source in self._sources)
-
-    def files(self) -> Iterable[Path]:
-        return [self.path, *(path for source in self._sources for path in source.files())]
-
-    def records(self, shard: int) -> Iterator[Row]:
-        index, own = self._shards[shard]
-        return (
-            dataclasses.replace(row, payload=(index, row.payload))
-            for row in self._sources[index].records(own)
-        )
-
-    def resolve(self, record: Row) -> Row:
-        index, payload = record.payload
-        return self._sources[index].resolve(dataclasses.replace(record, payload=payload))

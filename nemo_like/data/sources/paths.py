@@ -1,4 +1,4 @@
-"""Finds the files that a source names: as Windows writes them, and by shard pattern."""
+"""Finds the files that a source names: as Windows or macOS writes them, in folders, and by shard pattern."""
 
 import glob
 import os
@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 
 from nemo_like.audio.io import MEDIA_SUFFIXES
-from nemo_like.data.cuts import file_of
+from nemo_like.data.cuts import composed, file_of
 from nemo_like.errors import InputError
 from nemo_like.files import stamp
 
@@ -24,11 +24,6 @@ _RANGE = re.compile(r"(?:\{|_OP_|[(\[<])(\d{1,12})\.\.(\d{1,12})(?:\}|_CL_|[)\]>
 def exists(path: str | Path) -> bool:
     # Unlike Path's, this does not raise on a name that is too long or holds a NUL.
     return os.path.exists(path)  # noqa: PTH110
-
-
-def composed(name: str) -> str:
-    """macOS often stores é as two characters, and a table has it as one."""
-    return unicodedata.normalize("NFC", name)
 
 
 def _in_stored_form(path: Path) -> Path:
@@ -63,7 +58,7 @@ def audio_folders(written: Iterable[object], bases: Sequence[Path]) -> list[Path
     return [*bases, *(base / top for base in bases for top in tops)]
 
 
-def contents(folder: Path) -> list[str] | None:
+def audio_names(folder: Path) -> list[str] | None:
     """The names in a folder that could be a row's audio. Other files come and go beside a manifest."""
     try:
         names = os.listdir(folder)  # noqa: PTH208
@@ -78,7 +73,7 @@ def recipe_folders(folder: Path) -> list[Path]:
     return [folder, Path.cwd(), *folder.parents]
 
 
-def named(folder: Path, *names: str) -> Path | None:
+def file_named(folder: Path, *names: str) -> Path | None:
     """The first of these files in `folder`, in lower case or as people capitalise it."""
     for name in names:
         stem, dot, suffix = name.partition(".")
@@ -116,12 +111,12 @@ def walk(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
 
 
-def parts_of(folder: Path, is_part: Callable[[Path], object]) -> list[Path]:
-    """The subfolders that are parts of one set. None, if reading them would pass over audio elsewhere."""
-    parts = sorted(path for path in folder.glob("[!.]*/") if is_part(path))
-    others = set(folder.glob("[!.]*")) - set(parts) if parts else ()
+def member_folders(folder: Path, is_member: Callable[[Path], object]) -> list[Path]:
+    """The subfolders that make up one data set. Empty, if reading them would pass over audio elsewhere."""
+    members = sorted(path for path in folder.glob("[!.]*/") if is_member(path))
+    others = set(folder.glob("[!.]*")) - set(members) if members else ()
     files = (file for other in others for file in (walk(other) if other.is_dir() else [other]))
-    return [] if any(map(is_media, files)) else parts
+    return [] if any(map(is_media, files)) else members
 
 
 def natural_order(path: Path) -> list[str | int]:
@@ -129,13 +124,13 @@ def natural_order(path: Path) -> list[str | int]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path)))]
 
 
-def is_pattern(path: Path) -> bool:
+def _is_pattern(path: Path) -> bool:
     return (bool(_RANGE.search(str(path))) or "*" in str(path)) and not exists(path)
 
 
 def expand(path: Path, *, must_exist: bool = False) -> list[Path]:
     """The files that a range such as {0..7} or a * stands for. Any other path stands for itself."""
-    if not is_pattern(path):
+    if not _is_pattern(path):
         if must_exist and not exists(path):
             raise InputError(f"{path} does not exist. Check the path.")
         return [path]

@@ -17,9 +17,15 @@ from nemo_like.files import PathLike
 
 PIPELINES = ("plain", "timestamped")
 
+_TEXT_KEYS = {"name", "language", "codec", "split", "kind", "subset", "tars"}
+_TEXT_KEYS |= {"encoding", "separator", "time_unit"}
+_ROLE_SPELLINGS = {"audio_filepath": "audio", "lang": "language"}
+
 
 @dataclass(frozen=True)
 class SourceSpec:
+    """The settings of one source, which are the keys of the mapping that a user may give for it."""
+
     path: PathLike | CutSet
     name: str | None = None
     weight: float | None = None
@@ -59,19 +65,36 @@ Data: TypeAlias = PathLike | CutSet | Mapping[str, Any] | SourceSpec
 
 _OWN_KEYS = ("is_unsifted", "makes_training_data")
 _KEYS = [entry.name for entry in dataclasses.fields(SourceSpec) if entry.name not in _OWN_KEYS]
-_TEXT_KEYS = (
-    "name",
-    "language",
-    "codec",
-    "split",
-    "kind",
-    "encoding",
-    "separator",
-    "subset",
-    "tars",
-    "time_unit",
-)
-_ROLE_SPELLINGS = {"audio_filepath": "audio", "lang": "language"}
+
+
+def parse_source(data: Data, setting: str = "DATA") -> SourceSpec:
+    """Checks what the user gave for one source. `setting` names it in messages."""
+    if isinstance(data, SourceSpec):
+        return data
+    given: dict[str, Any] = dict(data) if isinstance(data, Mapping) else {"path": data}
+    if unknown := sorted(map(str, given.keys() - {*_KEYS, *SLOT_FIELDS})):
+        raise InputError(
+            f"{setting} has a source with {unknown[0]}.{suggest(unknown[0], _KEYS)} "
+            f"A source takes: {', '.join(_KEYS)}."
+        )
+    entry = {key: value for key, value in given.items() if value is not None}
+    path = entry.get("path")
+    if not isinstance(path, str | os.PathLike | CutSet) or (isinstance(path, str) and not path.strip()):
+        raise InputError(f"{setting} has a source with no path: {data}. Give each source one path.")
+    what = f"{setting}: the source {entry.get('name') or ('of cuts' if isinstance(path, CutSet) else path)}"
+    for key in entry.keys() & _TEXT_KEYS:
+        if isinstance(entry[key], bool) or not isinstance(entry[key], str | int | os.PathLike):
+            # YAML reads Norwegian's code as false.
+            raise InputError(f"{what} has the {key} {entry[key]!r}. Give one word, in quotes if it is no.")
+        entry[key] = str(entry[key])
+    if "weight" in entry:
+        entry["weight"] = _weight(entry["weight"], what)
+    require_choice(f"{what}: pipeline", entry.get("pipeline", "plain"), PIPELINES)
+    _check_reading(entry, what)
+    slots = {name: entry.pop(name) for name in SLOT_FIELDS if name in entry}
+    entry["fields"] = _mapping(entry, "fields", what, "{pnc: yes}") | slots
+    entry["columns"] = _columns(entry, what)
+    return SourceSpec(**entry)
 
 
 def _weight(value: object, what: str) -> float:
@@ -125,32 +148,3 @@ def _check_reading(entry: dict[str, Any], what: str) -> None:
         )
     if not isinstance(entry.get("allow_commands", False), bool):
         raise InputError(f"{what} has allow_commands {entry['allow_commands']!r}. Give true or false.")
-
-
-def parse_source(data: Data, setting: str = "DATA") -> SourceSpec:
-    if isinstance(data, SourceSpec):
-        return data
-    given: dict[str, Any] = dict(data) if isinstance(data, Mapping) else {"path": data}
-    if unknown := sorted(map(str, given.keys() - {*_KEYS, *SLOT_FIELDS})):
-        raise InputError(
-            f"{setting} has a source with {unknown[0]}.{suggest(unknown[0], _KEYS)} "
-            f"A source takes: {', '.join(_KEYS)}."
-        )
-    entry = {key: value for key, value in given.items() if value is not None}
-    path = entry.get("path")
-    if not isinstance(path, str | os.PathLike | CutSet) or (isinstance(path, str) and not path.strip()):
-        raise InputError(f"{setting} has a source with no path: {data}. Give each source one path.")
-    what = f"{setting}: the source {entry.get('name') or ('of cuts' if isinstance(path, CutSet) else path)}"
-    for key in entry.keys() & _TEXT_KEYS:
-        if isinstance(entry[key], bool) or not isinstance(entry[key], str | int | os.PathLike):
-            # YAML reads Norwegian's code as false.
-            raise InputError(f"{what} has the {key} {entry[key]!r}. Give one word, in quotes if it is no.")
-        entry[key] = str(entry[key])
-    if "weight" in entry:
-        entry["weight"] = _weight(entry["weight"], what)
-    require_choice(f"{what}: pipeline", entry.get("pipeline", "plain"), PIPELINES)
-    _check_reading(entry, what)
-    slots = {name: entry.pop(name) for name in SLOT_FIELDS if name in entry}
-    entry["fields"] = _mapping(entry, "fields", what, "{pnc: yes}") | slots
-    entry["columns"] = _columns(entry, what)
-    return SourceSpec(**entry)

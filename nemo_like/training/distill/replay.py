@@ -10,11 +10,10 @@ import torch
 from lhotse import CutSet
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.data.cuts import WHERE_FIELD, Row, slots_of, with_fields
+from nemo_like.data.cuts import WHERE_FIELD, Row, slots_of, with_fields, with_slots
 from nemo_like.data.index import RowIndex
 from nemo_like.data.sampler import BucketedBatches
 from nemo_like.data.sources import read_rows
-from nemo_like.data.sources.slots import with_slots
 from nemo_like.errors import InputError
 from nemo_like.logging import quietly, warn
 from nemo_like.model import Model
