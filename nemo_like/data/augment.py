@@ -1,6 +1,5 @@
-"""Changes to a training clip's sound, as pure functions of the clip and a seeded generator."""
+"""Augments a training clip's sound. The result depends only on the clip and a seeded generator."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -9,12 +8,13 @@ import soxr
 from lhotse.cut import Cut
 
 from nemo_like.audio import SAMPLE_RATE
+from nemo_like.data.config import DataSettings
 from nemo_like.data.loading import load_audio
 from nemo_like.data.sources import read_rows
 from nemo_like.errors import InputError
-from nemo_like.files import PathLike
 from nemo_like.logging import warn
 
+AUGMENTATION_SETTINGS = ("speed_change", "gain_db", "noise", "noise_share", "reverb_share", "telephone_share")
 _NOISE_SNR_DB = (5, 25)
 _REVERB_SECONDS = (0.15, 0.8)
 _DIRECT_TO_REVERB_DB = (0, 12)
@@ -22,12 +22,80 @@ _TELEPHONE_HERTZ = (300, 3_400)
 _MU = 255
 
 
-def _level(samples: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(np.square(samples, dtype=np.float64))))
+class Augmentation:
+    """Changes the sound of training clips as the `data.*` settings ask. It is false if they ask nothing."""
 
+    def __init__(self, settings: DataSettings) -> None:
+        given = {name: getattr(settings, name) for name in AUGMENTATION_SETTINGS}
+        # A speed_change of 0 is as good as none.
+        self.changed = {
+            name: value for name, value in given.items() if (value or 0) != (getattr(DataSettings, name) or 0)
+        }
+        # Without the sources, which may be large, since this goes to the loader's workers.
+        self.settings = DataSettings(**self.changed)
 
-def _fft_size(length: int) -> int:
-    return 1 << length.bit_length()
+    def __bool__(self) -> bool:
+        return bool(self.changed)
+
+    @cached_property
+    def noise_cuts(self) -> list[Cut]:
+        """The recordings in data.noise, which are listed when they are first asked for."""
+        if (folder := self.settings.noise) is None:
+            return []
+        if not Path(folder).expanduser().exists():
+            raise InputError(f"data.noise is {folder}, which does not exist. Give a folder of noise.")
+        rows = read_rows(folder, with_text=False)
+        for row in rows:
+            if row.cut is None:
+                warn(f"skipped the noise {row.where}: {row.problem}")
+        if not (cuts := [row.cut for row in rows if row.cut is not None]):
+            raise InputError(f"No file in data.noise ({folder}) can be read. Mend those named above.")
+        return cuts
+
+    def apply(
+        self,
+        samples: np.ndarray,
+        generator: np.random.Generator,
+        max_samples: int,
+        *,
+        keep_times: bool = False,
+    ) -> np.ndarray:
+        """Changes mono samples, in the order that sound travels: the speaker, the room and the line.
+
+        `keep_times` leaves the speed alone, for a clip whose text has times.
+        """
+
+        def happens(probability: float) -> bool:
+            return probability > 0 and generator.random() < probability
+
+        settings = self.settings
+        if settings.speed_change and not keep_times:
+            speed = generator.uniform(1 - settings.speed_change, 1 + settings.speed_change)
+            changed = soxr.resample(samples, round(SAMPLE_RATE * speed, -2), SAMPLE_RATE)
+            # Cutting a slowed clip to fit would lose words that its transcript has.
+            samples = changed if 0 < len(changed) <= max_samples else samples
+        if happens(settings.reverb_share):
+            samples = _reverberate(samples, generator)
+        if settings.noise is not None and happens(settings.noise_share):
+            samples = self._add_noise(samples, generator)
+        if settings.gain_db:
+            samples = samples * 10 ** (generator.uniform(-settings.gain_db, settings.gain_db) / 20)
+        if happens(settings.telephone_share):
+            samples = _through_telephone(samples)
+        return samples.astype(np.float32, copy=False)
+
+    def _add_noise(self, samples: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        cut = self.noise_cuts[generator.integers(len(self.noise_cuts))]
+        spare = cut.duration - len(samples) / SAMPLE_RATE
+        place, ratio_db = generator.random(), generator.uniform(*_NOISE_SNR_DB)
+        if spare > 0.1:
+            cut = cut.truncate(offset=place * spare, duration=cut.duration - spare, preserve_id=True)
+        try:
+            noise = np.resize(load_audio(cut), len(samples))
+        except InputError as error:
+            warn(f"skipped the noise {cut.id}: {error}")
+            return samples
+        return samples + noise * (_rms(samples) / max(_rms(noise), 1e-8) * 10 ** (-ratio_db / 20))
 
 
 def _reverberate(samples: np.ndarray, generator: np.random.Generator) -> np.ndarray:
@@ -50,81 +118,9 @@ def _through_telephone(samples: np.ndarray) -> np.ndarray:
     return np.fft.irfft(np.fft.rfft(coarse, size) * band)[: len(samples)]
 
 
-@dataclass(frozen=True)
-class Augmentation:
-    """The fields are the `data.*` settings of the same names."""
+def _rms(samples: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.square(samples, dtype=np.float64))))
 
-    speed_change: float = 0.0
-    gain_db: float = 0.0
-    noise: PathLike | None = None
-    noise_share: float = 0.5
-    reverb_share: float = 0.0
-    telephone_share: float = 0.0
 
-    def __post_init__(self) -> None:
-        limits = {
-            "speed_change": 0.5,
-            "gain_db": 40,
-            "noise_share": 1,
-            "reverb_share": 1,
-            "telephone_share": 1,
-        }
-        for name, most in limits.items():
-            if not 0 <= (value := getattr(self, name)) <= most:
-                unit = "decibels" if name == "gain_db" else "a share"
-                raise InputError(f"data.{name} cannot be {value}. Give {unit} from 0 to {most}.")
-
-    @cached_property
-    def noise_cuts(self) -> list[Cut]:
-        if self.noise is None:
-            return []
-        if not Path(self.noise).expanduser().exists():
-            raise InputError(f"data.noise is {self.noise}, which does not exist. Give a folder of noise.")
-        rows = read_rows(self.noise, with_text=False)
-        for row in rows:
-            if row.cut is None:
-                warn(f"skipped the noise {row.where}: {row.problem}")
-        if not (cuts := [row.cut for row in rows if row.cut is not None]):
-            raise InputError(f"No file in data.noise ({self.noise}) can be read. Mend those named above.")
-        return cuts
-
-    def _add_noise(self, samples: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-        cut = self.noise_cuts[generator.integers(len(self.noise_cuts))]
-        spare = cut.duration - len(samples) / SAMPLE_RATE
-        share, ratio_db = generator.random(), generator.uniform(*_NOISE_SNR_DB)
-        if spare > 0.1:
-            cut = cut.truncate(offset=share * spare, duration=cut.duration - spare, preserve_id=True)
-        try:
-            noise = np.resize(load_audio(cut), len(samples))
-        except InputError as error:
-            warn(f"skipped the noise {cut.id}: {error}")
-            return samples
-        return samples + noise * (_level(samples) / max(_level(noise), 1e-8) * 10 ** (-ratio_db / 20))
-
-    def apply(
-        self,
-        samples: np.ndarray,
-        generator: np.random.Generator,
-        max_samples: int,
-        *,
-        keep_times: bool = False,
-    ) -> np.ndarray:
-        """In the order that sound travels: the speaker, the room, the microphone and the line."""
-
-        def happens(share: float) -> bool:
-            return share > 0 and generator.random() < share
-
-        if self.speed_change and not keep_times:
-            speed = generator.uniform(1 - self.speed_change, 1 + self.speed_change)
-            changed = soxr.resample(samples, round(SAMPLE_RATE * speed, -2), SAMPLE_RATE)
-            # Cutting a slowed clip to fit would lose words that its transcript has.
-            samples = changed if 0 < len(changed) <= max_samples else samples
-        if happens(self.reverb_share):
-            samples = _reverberate(samples, generator)
-        if self.noise is not None and happens(self.noise_share):
-            samples = self._add_noise(samples, generator)
-        if self.gain_db:
-            samples = samples * 10 ** (generator.uniform(-self.gain_db, self.gain_db) / 20)
-        if happens(self.telephone_share):
-            samples = _through_telephone(samples)
-        return samples.astype(np.float32, copy=False)
+def _fft_size(length: int) -> int:
+    return 1 << length.bit_length()

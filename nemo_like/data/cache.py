@@ -1,4 +1,4 @@
-"""Folders of things worked out from a corpus, built once and shared by every run and rank."""
+"""Folders in the cache for what is worked out from a corpus, built once and shared by every run and rank."""
 
 import atexit
 import hashlib
@@ -23,45 +23,13 @@ FORMAT_VERSION = 2
 _DAYS_KEPT = 30
 
 
-def digest_of(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True, default=repr).encode()).hexdigest()[:24]
-
-
-@cache
-def _temporary_home(wanted: Path) -> Path:
-    warn(f"{wanted} cannot be written, so the data is indexed again each time. Set NEMO_LIKE_CACHE.")
-    folder = Path(tempfile.mkdtemp(prefix="nemo_like"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder
-
-
-def _home() -> Path:
-    folder = cache_folder() / "index"
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    return folder if os.access(folder, os.W_OK) else _temporary_home(folder)
-
-
-@contextmanager
-def _one_builder(path: Path) -> Iterator[None]:
-    """Ranks wait for the one that builds. Where there are no locks each builds its own, which is safe."""
-    with ExitStack() as stack:
-        with suppress(OSError, NotImplementedError):
-            stack.enter_context(FileLock(path))
-        yield
-
-
-def _remove_unused(home: Path) -> None:
-    for path in home.iterdir():
-        with suppress(OSError):
-            if time.time() - path.stat().st_mtime > _DAYS_KEPT * 86_400:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
-
-
 def cached_folder(
     key: object | None, build: Callable[[Path], None], is_current: Callable[[Path], bool] = lambda _: True
 ) -> Path:
-    """A folder that `build` filled for this `key`. With no key it is new, and lasts for the process."""
+    """The folder that `build` filled for this `key`, now or earlier, unless it fails `is_current`.
+
+    With no key, the folder is a new one that lasts as long as the process.
+    """
     if key is None:
         folder = Path(tempfile.mkdtemp(prefix="nemo_like"))
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
@@ -91,3 +59,39 @@ def cached_folder(
         with staged_folder(folder) as staging:
             build(staging)
         return folder
+
+
+def digest_of(content: object) -> str:
+    """A short digest of plain values."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True, default=repr).encode()).hexdigest()[:24]
+
+
+def _home() -> Path:
+    folder = cache_folder() / "index"
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder if os.access(folder, os.W_OK) else _temporary_home(folder)
+
+
+@cache
+def _temporary_home(wanted: Path) -> Path:
+    warn(f"{wanted} cannot be written, so the data is indexed again each time. Set NEMO_LIKE_CACHE.")
+    folder = Path(tempfile.mkdtemp(prefix="nemo_like"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+@contextmanager
+def _one_builder(path: Path) -> Iterator[None]:
+    """Ranks wait for the one that builds. Where there are no locks each builds its own, which is safe."""
+    with ExitStack() as stack:
+        with suppress(OSError, NotImplementedError):
+            stack.enter_context(FileLock(path))
+        yield
+
+
+def _remove_unused(home: Path) -> None:
+    for path in home.iterdir():
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > _DAYS_KEPT * 86_400:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -18,6 +18,7 @@ import numpy as np
 from lhotse.cut import Cut
 
 from nemo_like.data.cache import cached_folder
+from nemo_like.data.config import DataSettings
 from nemo_like.data.cuts import (
     DETECTED_FIELD,
     Row,
@@ -34,7 +35,7 @@ from nemo_like.data.faults import require_usable
 from nemo_like.data.index import RowIndex, portable_line
 from nemo_like.data.loading import load_audio
 from nemo_like.data.overlap import AudioIndex, find_shared, hold_out, sample_file
-from nemo_like.data.screening import Filters, screen
+from nemo_like.data.screening import excluding_filter, screen
 from nemo_like.errors import InputError, Problem
 from nemo_like.files import read_json, to_json, write_json
 from nemo_like.logging import Progress, counted, is_first_process, notice, warn
@@ -52,6 +53,7 @@ _MIN_AGREEMENT = 2 / 3
 _MAX_SECONDS_DECODED_AHEAD = 20 * 3_600
 # `num_tokens` is 0 for a row that is not used. `copy` is a hash of its audio, under any file name.
 _COLUMNS = np.dtype([("num_tokens", "i4"), ("num_targets", "i4"), ("copy", "u8")])
+_FILTERS = ("min_duration", "max_duration", "min_tokens_per_second", "max_tokens_per_second")
 _DIGESTS = ("all", "text", "audio")
 
 # Gives the language of each clip. It needs decoding, which is above this package, so the caller hands it in.
@@ -116,10 +118,12 @@ class _Screened(NamedTuple):
 class Corpus:
     """The rows of one setting, screened for one model. It also counts the rows that fail later on.
 
-    With `filters`, the rows are to be trained on. Without, they are only scored, and may be of any length.
-    `language` is for rows that name none. If it is None it is detected, and `is_detected` says that it was
-    detected elsewhere. `is_screened` leaves out the rows that `check` calls errors. `scored` is the audio of
-    other settings, by their names, and leaves out the rows that have any of it.
+    With `training`, the rows are trained on. Its filters then apply, and its `screen` leaves out the rows
+    that `check` calls errors, and those with any audio of `scored`, the other settings by name. Without it,
+    the rows are only scored, and may be of any length.
+
+    `language` is for rows that name none, and is detected if it is None. `is_detected` says that the one
+    given was itself detected.
     """
 
     def __init__(
@@ -127,14 +131,15 @@ class Corpus:
         index: RowIndex,
         model: Model,
         language: str | None,
-        filters: Filters | None = None,
+        training: DataSettings | None = None,
         *,
         detect_languages: LanguageDetector,
-        is_screened: bool = False,
         scored: Mapping[str, AudioIndex] | None = None,
         is_detected: bool = False,
     ) -> None:
-        self.setting, self._model, self._filters, self._scored = index.setting, model, filters, scored or {}
+        self.setting, self._model, self._training = index.setting, model, training
+        is_screened = training is not None and training.screen
+        self._scored = scored if scored and is_screened else {}
         is_small = index.column("duration").sum() <= _MAX_SECONDS_DECODED_AHEAD
         is_streamed = any(source.is_streamed for source in index.sources)
         self._screens_ahead = is_screened and is_small and not is_streamed
@@ -142,7 +147,7 @@ class Corpus:
 
         # The rows as their sources have them, before they were cut or packed into windows.
         self.original = index
-        if filters is not None:
+        if training is not None:
             index = index.windowed(self.window_seconds)
             if any(indexed.source.spec.pipeline == "timestamped" for indexed in index.sources):
                 _require_time_tokens(model, self.window_seconds)
@@ -170,8 +175,8 @@ class Corpus:
     @property
     def window_seconds(self) -> float:
         """The longest that a training row may be."""
-        assert self._filters is not None
-        return min(self._model.max_seconds, self._filters.max_duration or np.inf)
+        assert self._training is not None
+        return min(self._model.max_seconds, self._training.max_duration or np.inf)
 
     def counts(self, numbers: np.ndarray) -> list[int]:
         """How many of these sorted rows each source has."""
@@ -181,11 +186,11 @@ class Corpus:
         """The row's tokens, or the setting that leaves it out. Raises InputError if it is unusable."""
         if row.cut is None:
             raise InputError(row.problem)
-        filters = self._filters or Filters()
-        if setting := filters.excluding("duration", row.cut.duration):
+        if setting := excluding_filter(self._training, "duration", row.cut.duration):
             return setting
-        tokens = screen(row.cut, self._model, for_training=self._filters is not None)
-        if setting := filters.excluding("tokens_per_second", len(tokens.transcript) / row.cut.duration):
+        tokens = screen(row.cut, self._model, for_training=self._training is not None)
+        tokens_per_second = len(tokens.transcript) / row.cut.duration
+        if setting := excluding_filter(self._training, "tokens_per_second", tokens_per_second):
             return setting
         if self._screens_ahead:
             require_usable(row)
@@ -249,7 +254,8 @@ class Corpus:
         tokenizer = hashlib.sha256(b"".join(model.tokenizer.files().values())).hexdigest()
         limits = [model.max_seconds, model.max_tokens, model.network.decoder.config.vocab_size]
         prompt = [type(model.prompt).__name__, model.prompt.settings()]
-        rules = [self._filters, self._screens_ahead, {name: one.key for name, one in self._scored.items()}]
+        filters = self._training and [getattr(self._training, name) for name in _FILTERS]
+        rules = [filters, self._screens_ahead, {name: one.key for name, one in self._scored.items()}]
         key = ["screening", self.index.key, tokenizer, limits, prompt, self.language, rules]
         return load(cached_folder(key, save, lambda folder: len(load(folder).columns) == len(self.index)))
 

@@ -1,4 +1,4 @@
-"""Turns cuts into the tensors of a batch."""
+"""Turns cuts into the tensors of a batch, under NeMo's names."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +14,15 @@ from torch.utils.data import Dataset
 
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.chunking import plan_chunks
-from nemo_like.data import cuts as cut_tools
+from nemo_like.data.cuts import (
+    custom_fields,
+    in_time_order,
+    is_tokenized,
+    slots_of,
+    training_texts,
+    where_is,
+    without_audio_in_memory,
+)
 from nemo_like.data.loading import load_each
 from nemo_like.errors import InputError, Problem
 from nemo_like.logging import timed, warn
@@ -24,8 +32,9 @@ from nemo_like.text.tokenizer import Tokenizer
 
 @dataclass
 class PromptedAudioToTextMiniBatch:
-    """Tokens are padded on the right. Whisper's pad token is its end token, so mask by length.
+    """The audio and the tokens of a batch of cuts. Each tensor is (rows, longest), and its `_lens` (rows,).
 
+    Tokens are padded on the right. Whisper's pad token is its end token, so mask by length.
     With chunking, `audio` and `prompt` have a row for each chunk, and the rest a row for each cut.
     """
 
@@ -60,53 +69,12 @@ class PromptedAudioToTextMiniBatch:
         return self._map_tensors(Tensor.pin_memory)
 
 
-@dataclass(frozen=True)
-class Tokens:
-    prompt: list[int]
-    transcript: list[int]
-    prompted_transcript: list[int]
-
-
-def tokenize(cut: Cut, tokenizer: Tokenizer, prompt: PromptFormat) -> Tokens:
-    if cut_tools.is_tokenized(cut):
-        fields = cut_tools.custom_fields(cut)
-        names = ("context_ids", "answer_ids", "input_ids")
-        try:
-            return Tokens(*([int(token) for token in fields[name]] for name in names))
-        except (TypeError, ValueError):
-            raise InputError(f"{', '.join(names)} must be lists of token ids. Mend or remove them.") from None
-    slots = prompt.resolve(cut_tools.slots_of(cut))
-    prompt.require_language(slots)
-    prompt_ids = prompt.encode(slots)
-    supervisions = cut_tools.in_time_order(cut)
-    # Otherwise the text is all in the target language, which may have been set over the supervisions' own.
-    is_mixed = slots["source_lang"] == slots["target_lang"] and len({s.language for s in supervisions}) > 1
-    transcript: list[int] = []
-    latest = 0.0
-    for supervision, text in zip(supervisions, cut_tools.training_texts(cut), strict=True):
-        language = (is_mixed and supervision.language) or slots["target_lang"]
-        ids = prompt.encode_text(text, language, slots)
-        if ids and slots.get(TIMED_SLOT):
-            # Times never go backwards, though cues may overlap.
-            start = min(max(supervision.start, latest), cut.duration)
-            latest = min(max(supervision.end, start), cut.duration)
-            ids = [prompt.time_token(start), *ids, prompt.time_token(latest)]
-        transcript += ids
-    return Tokens(prompt_ids, transcript, [*prompt_ids, *transcript, tokenizer.eos_id])
-
-
-def collate(rows: Sequence[Any], padding: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Rows padded on the right (rows, longest), and their lengths."""
-    lengths = [len(row) for row in rows]
-    padded = torch.empty(len(rows), max(lengths, default=0), dtype=dtype, device="cpu")
-    # After a copy by torch, its threads would spin on the cores that the next batch is decoded on.
-    for line, row in zip(padded.numpy(), rows, strict=True):
-        line[: len(row)], line[len(row) :] = row, padding
-    return padded, torch.tensor(lengths, dtype=torch.long)
-
-
 class PromptedAudioToTextLhotseDataset(Dataset):
-    """`dataset[cuts]` is a batch. A cut whose audio does not load is left out, and listed in `skipped`."""
+    """A Lhotse dataset: `dataset[cuts]` loads and tokenises the cuts, and gives their batch.
+
+    A cut whose audio does not load is left out, and listed in the batch's `skipped`. `enable_chunking`
+    divides long cuts into overlapping chunks, and `cut_transforms` are Lhotse's, applied first.
+    """
 
     def __init__(
         self,
@@ -132,19 +100,19 @@ class PromptedAudioToTextLhotseDataset(Dataset):
     def batch_of(
         self, cuts: Sequence[Cut], loaded: Sequence[np.ndarray | InputError]
     ) -> PromptedAudioToTextMiniBatch:
-        """`loaded` is each cut's samples, or why it is left out."""
+        """The batch of cuts that are already `loaded`: as their samples, or as why they are left out."""
         kept, audio, tokens, skipped = [], [], [], []
         for cut, samples in zip(cuts, loaded, strict=True):
             if isinstance(samples, InputError):
-                skipped.append(Problem(cut_tools.where_is(cut), str(samples)))
+                skipped.append(Problem(where_is(cut), str(samples)))
                 continue
             audio.append(samples)
             try:
                 with timed("tokenise"):
                     tokens.append(tokenize(cut, self.tokenizer, self.prompt))
             except InputError as error:
-                raise InputError(f"{cut_tools.where_is(cut)}: {error}") from None
-            kept.append(cut_tools.without_audio_in_memory(cut))
+                raise InputError(f"{where_is(cut)}: {error}") from None
+            kept.append(without_audio_in_memory(cut))
         for problem in skipped:
             if problem not in self._warned:
                 self._warned.add(problem)
@@ -174,3 +142,51 @@ class PromptedAudioToTextLhotseDataset(Dataset):
             chunk_offset=chunk_offset,
             skipped=skipped,
         )
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The token ids of one cut: its prompt, its text, and both with the end token."""
+
+    prompt: list[int]
+    transcript: list[int]
+    prompted_transcript: list[int]
+
+
+def tokenize(cut: Cut, tokenizer: Tokenizer, prompt: PromptFormat) -> Tokens:
+    """The cut's tokens: those that it brings, or else those of its slots and its text."""
+    if is_tokenized(cut):
+        fields = custom_fields(cut)
+        names = ("context_ids", "answer_ids", "input_ids")
+        try:
+            return Tokens(*([int(token) for token in fields[name]] for name in names))
+        except (TypeError, ValueError):
+            raise InputError(f"{', '.join(names)} must be lists of token ids. Mend or remove them.") from None
+    slots = prompt.resolve(slots_of(cut))
+    prompt.require_language(slots)
+    prompt_ids = prompt.encode(slots)
+    supervisions = in_time_order(cut)
+    # Otherwise the text is all in the target language, which may have been set over the supervisions' own.
+    is_mixed = slots["source_lang"] == slots["target_lang"] and len({s.language for s in supervisions}) > 1
+    transcript: list[int] = []
+    latest = 0.0
+    for supervision, text in zip(supervisions, training_texts(cut), strict=True):
+        language = (is_mixed and supervision.language) or slots["target_lang"]
+        ids = prompt.encode_text(text, language, slots)
+        if ids and slots.get(TIMED_SLOT):
+            # Times never go backwards, though cues may overlap.
+            start = min(max(supervision.start, latest), cut.duration)
+            latest = min(max(supervision.end, start), cut.duration)
+            ids = [prompt.time_token(start), *ids, prompt.time_token(latest)]
+        transcript += ids
+    return Tokens(prompt_ids, transcript, [*prompt_ids, *transcript, tokenizer.eos_id])
+
+
+def collate(rows: Sequence[Any], padding: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Rows padded on the right (rows, longest), and their lengths."""
+    lengths = [len(row) for row in rows]
+    padded = torch.empty(len(rows), max(lengths, default=0), dtype=dtype, device="cpu")
+    # After a copy by torch, its threads would spin on the cores that the next batch is decoded on.
+    for line, row in zip(padded.numpy(), rows, strict=True):
+        line[: len(row)], line[len(row) :] = row, padding
+    return padded, torch.tensor(lengths, dtype=torch.long)

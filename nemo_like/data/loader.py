@@ -116,7 +116,7 @@ class BatchDataset(Dataset):
         )
         pairs = zip(order.rows, rows, strict=True)
         batch.skipped_rows = [n for n, (_, row) in pairs if isinstance(n, int) and row.where in failed]
-        if self._augmentation is not None and self._augmentation != Augmentation():
+        if self._augmentation:
             with timed("augment"):
                 self._augment(batch, self._augmentation)
         # All of a batch or none, so that its rows stay alike in length.

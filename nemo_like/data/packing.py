@@ -1,4 +1,8 @@
-"""The pipelines: they cut long recordings at their cues into windows, or pack short clips into timed ones."""
+"""Fits speech to a model's window: divides long recordings, and puts short clips together.
+
+`into_windows` works on rows, once, before they are numbered. `concatenate_clips` works on a batch's tensors,
+anew for each batch, as an augmentation.
+"""
 
 import dataclasses
 import math
@@ -35,40 +39,21 @@ _MARGIN_SECONDS = 0.2
 _MAX_TEXT_BYTES = 420
 _TIMES_PER_UTTERANCE = 3
 _PROMPT_FIELDS = ("source_lang", "target_lang", "task", "pnc", "itn", "diarize", "emotion", "decodercontext")
+# No more than the silence that pads each clip of a batch, so a joined batch is no larger.
+MAX_PAUSE = SAMPLE_RATE // 2
+# The most that groups of unequal size may pad a batch.
+_MAX_GROWTH = 1.15
+
+Batch = TypeVar("Batch", bound=PromptedAudioToTextMiniBatch)
 
 
-def _size(supervisions: Iterable[SupervisionSegment]) -> int:
-    return sum(len((s.text or "").encode(errors="replace")) + _TIMES_PER_UTTERANCE for s in supervisions)
+def into_windows(rows: Iterable[Row], max_seconds: float, is_timed: bool) -> Iterator[Row]:
+    """Divides each row of over `max_seconds` at its supervisions.
 
-
-def _derived(cut: Cut, where: str) -> Row:
-    cut = with_fields(cut, **{WHERE_FIELD: where})
-    cut.id = where
-    return Row(where, {"id": where}, cut)
-
-
-def _cue_groups(cut: Cut, max_seconds: float) -> Iterator[list[SupervisionSegment]]:
-    """Cues that overlap stay together, since each holds some of the other's words."""
-    runs: list[list[SupervisionSegment]] = []
-    end = -float("inf")
-    for cue in in_time_order(cut):
-        if cue.start >= end - _MARGIN_SECONDS:
-            runs.append([])
-        runs[-1].append(cue)
-        end = max(end, cue.end)
-    group: list[SupervisionSegment] = []
-    for run in runs:
-        is_apart = bool(group) and (
-            max(cue.end for cue in run) - group[0].start > max_seconds
-            or run[0].start - max(cue.end for cue in group) > _MAX_GAP_SECONDS
-            or _size(group + run) > _MAX_TEXT_BYTES
-            or (run[0].language, run[0].text is None) != (group[0].language, group[0].text is None)
-        )
-        if is_apart:
-            yield group
-            group = []
-        group += run
-    yield group
+    With `is_timed`, neighbouring rows are then packed into windows whose text has times.
+    """
+    divided = (window for row in rows for window in _divide(row, max_seconds))
+    return _pack(divided, max_seconds) if is_timed else divided
 
 
 def _divide(row: Row, max_seconds: float) -> Iterator[Row]:
@@ -76,7 +61,7 @@ def _divide(row: Row, max_seconds: float) -> Iterator[Row]:
     if cut is None or cut.duration <= max_seconds or len(cut.supervisions) < 2 or is_tokenized(cut):
         yield row
         return
-    groups = list(_cue_groups(cut, max_seconds))
+    groups = list(_supervision_groups(cut, max_seconds))
     spans = [(group[0].start, max(cue.end for cue in group)) for group in groups]
     # Lhotse's truncate goes through every supervision, which would take time by the square of their number.
     bare = with_fields(cut).drop_supervisions() if isinstance(cut, DataCut) else cut
@@ -96,19 +81,59 @@ def _divide(row: Row, max_seconds: float) -> Iterator[Row]:
         window = bare.truncate(offset=start, duration=end - start, keep_excessive_supervisions=False)
         if isinstance(window, DataCut):
             window.supervisions = [cue.with_offset(-start) for cue in group]
-        yield _derived(window, where)
+        yield _window_row(window, where)
 
 
-def _gap(left: Cut, right: Cut) -> float | None:
-    """The seconds between two segments of one recording, if the second closely follows the first."""
-    if not (isinstance(left, DataCut) and isinstance(right, DataCut)):
-        return None
-    if (left.recording_id, left.channel) != (right.recording_id, right.channel):
-        return None
-    return right.start - left.end if -0.01 <= right.start - left.end <= _MAX_GAP_SECONDS else None
+def _supervision_groups(cut: Cut, max_seconds: float) -> Iterator[list[SupervisionSegment]]:
+    """The cues of each window. Those that overlap stay together, as each has some of the other's words."""
+    runs: list[list[SupervisionSegment]] = []
+    end = -float("inf")
+    for cue in in_time_order(cut):
+        if cue.start >= end - _MARGIN_SECONDS:
+            runs.append([])
+        runs[-1].append(cue)
+        end = max(end, cue.end)
+    group: list[SupervisionSegment] = []
+    for run in runs:
+        is_apart = bool(group) and (
+            max(cue.end for cue in run) - group[0].start > max_seconds
+            or run[0].start - max(cue.end for cue in group) > _MAX_GAP_SECONDS
+            or _text_size(group + run) > _MAX_TEXT_BYTES
+            or (run[0].language, run[0].text is None) != (group[0].language, group[0].text is None)
+        )
+        if is_apart:
+            yield group
+            group = []
+        group += run
+    yield group
 
 
-def _can_join(cuts: list[Cut], new: Cut, max_seconds: float) -> bool:
+def _text_size(supervisions: Iterable[SupervisionSegment]) -> int:
+    """The most tokens that these supervisions and their times could take."""
+    return sum(len((s.text or "").encode(errors="replace")) + _TIMES_PER_UTTERANCE for s in supervisions)
+
+
+def _window_row(cut: Cut, where: str) -> Row:
+    cut = with_fields(cut, **{WHERE_FIELD: where})
+    cut.id = where
+    return Row(where, {"id": where}, cut)
+
+
+def _pack(rows: Iterable[Row], max_seconds: float) -> Iterator[Row]:
+    waiting: list[Row] = []
+    for row in rows:
+        if row.cut is None:
+            yield row
+            continue
+        if waiting and not _can_pack([waiter.cut for waiter in waiting], row.cut, max_seconds):
+            yield _timed_row(waiting)
+            waiting = []
+        waiting.append(row)
+    if waiting:
+        yield _timed_row(waiting)
+
+
+def _can_pack(cuts: list[Cut], new: Cut, max_seconds: float) -> bool:
     if any(not isinstance(cut, DataCut) or is_tokenized(cut) or not text_of(cut) for cut in (cuts[-1], new)):
         return False
     old_slots, new_slots = slots_of(cuts[-1]), slots_of(new)
@@ -120,11 +145,28 @@ def _can_join(cuts: list[Cut], new: Cut, max_seconds: float) -> bool:
         and cuts[-1].sampling_rate == new.sampling_rate
         and cuts[-1].num_channels == new.num_channels
         and seconds + new.duration <= max_seconds - 0.01
-        and _size(s for cut in (*cuts, new) for s in cut.supervisions) <= _MAX_TEXT_BYTES
+        and _text_size(s for cut in (*cuts, new) for s in cut.supervisions) <= _MAX_TEXT_BYTES
     )
 
 
-def _joined(cuts: list[Cut]) -> Cut:
+def _gap(left: Cut, right: Cut) -> float | None:
+    """The seconds between two segments of one recording, if the second closely follows the first."""
+    if not (isinstance(left, DataCut) and isinstance(right, DataCut)):
+        return None
+    if (left.recording_id, left.channel) != (right.recording_id, right.channel):
+        return None
+    return right.start - left.end if -0.01 <= right.start - left.end <= _MAX_GAP_SECONDS else None
+
+
+def _timed_row(rows: list[Row]) -> Row:
+    where = rows[0].where + (f" and the {len(rows) - 1} after it" if len(rows) > 1 else "")
+    # On each track, since Lhotse stores no field of a mixed cut itself.
+    cuts = [with_fields(row.cut, **{TIMED_SLOT: True, WHERE_FIELD: where}) for row in rows]
+    cuts[0].id = where
+    return Row(where, {"id": where}, _packed_cut(cuts))
+
+
+def _packed_cut(cuts: list[Cut]) -> Cut:
     """Close segments of a recording keep the sound between them. Other clips are put end to end."""
     pieces = [cuts[0]]
     for cut in cuts[1:]:
@@ -145,64 +187,49 @@ def _joined(cuts: list[Cut]) -> Cut:
     return MixedCut(cuts[0].id, tracks)
 
 
-def _timed(rows: list[Row]) -> Row:
-    where = rows[0].where + (f" and the {len(rows) - 1} after it" if len(rows) > 1 else "")
-    # On each part, since Lhotse stores no field of a mixed cut itself.
-    cuts = [with_fields(row.cut, **{TIMED_SLOT: True, WHERE_FIELD: where}) for row in rows]
-    cuts[0].id = where
-    return Row(where, {"id": where}, _joined(cuts))
+def concatenate_clips(
+    batch: Batch, prompt: PromptFormat, max_samples: int, max_tokens: int, generator: np.random.Generator
+) -> Batch:
+    """The same clips in fewer rows: those with the same prompt, end to end with short pauses.
+
+    A model that trains on single sentences alone learns to stop after the first.
+    """
+    all_cuts, eos_id = list(batch.cuts or ()), prompt.tokenizer.eos_id
+    audio, cuts = [], []
+    tokens: dict[str, list[list[int]]] = {"prompt": [], "transcript": [], "prompted_transcript": []}
+    for rows in _clip_groups(batch, prompt, (max_samples, max_tokens), generator):
+        pauses = [*generator.integers(MAX_PAUSE + 1, size=len(rows) - 1), 0]
+        clips = [
+            np.pad(_unpadded(batch, "audio", row), (0, pause))
+            for row, pause in zip(rows, pauses, strict=True)
+        ]
+        audio.append(np.concatenate(clips))
+        cuts.append(_concatenated_cut([all_cuts[row] for row in rows], clips))
+        own = {name: _unpadded(batch, name, rows[0]).tolist() for name in tokens}
+        if len(rows) > 1:
+            own["transcript"] = np.concatenate([_unpadded(batch, "transcript", row) for row in rows]).tolist()
+            own["prompted_transcript"] = [*own["prompt"], *own["transcript"], eos_id]
+        for name, values in own.items():
+            tokens[name].append(values)
+    tensors: dict[str, Any] = {}
+    tensors["audio"], tensors["audio_lens"] = collate(audio, 0.0, torch.float32)
+    for name, lists in tokens.items():
+        tensors[name], tensors[f"{name}_lens"] = collate(lists, prompt.tokenizer.pad_id, torch.long)
+    return dataclasses.replace(batch, cuts=CutSet(cuts), **tensors)
 
 
-def _pack(rows: Iterable[Row], max_seconds: float) -> Iterator[Row]:
-    waiting: list[Row] = []
-    for row in rows:
-        if row.cut is None:
-            yield row
-            continue
-        if waiting and not _can_join([waiter.cut for waiter in waiting], row.cut, max_seconds):
-            yield _timed(waiting)
-            waiting = []
-        waiting.append(row)
-    if waiting:
-        yield _timed(waiting)
-
-
-def into_windows(rows: Iterable[Row], max_seconds: float, is_timed: bool) -> Iterator[Row]:
-    divided = (window for row in rows for window in _divide(row, max_seconds))
-    return _pack(divided, max_seconds) if is_timed else divided
-
-
-# No more than the silence that pads each clip of a batch, so a joined batch is no larger.
-MAX_PAUSE = SAMPLE_RATE // 2
-# The most that groups of unequal size may pad a batch.
-_MAX_GROWTH = 1.15
-
-Batch = TypeVar("Batch", bound=PromptedAudioToTextMiniBatch)
-
-
-def _row(batch: PromptedAudioToTextMiniBatch, name: str, row: int) -> np.ndarray:
-    """Of the batch's tensor of that name, without its padding."""
-    return getattr(batch, name)[row, : getattr(batch, f"{name}_lens")[row]].numpy()
-
-
-def _num_groups(num_clips: int, most: int, generator: np.random.Generator) -> int:
-    """Every size of group up to `most` is about as likely, so windows of all lengths come up."""
-    counts = [math.ceil(num_clips / size) for size in range(2, min(most, num_clips) + 1)]
-    even = [count for count in counts if count * math.ceil(num_clips / count) <= _MAX_GROWTH * num_clips]
-    return int(generator.choice(even)) if even else num_clips
-
-
-def _groups(
+def _clip_groups(
     batch: PromptedAudioToTextMiniBatch,
     prompt: PromptFormat,
     limits: tuple[int, int],
     generator: np.random.Generator,
 ) -> list[list[int]]:
+    """The rows of the batch that go into each new row. `limits` is the most samples and tokens."""
     alike: dict[object, list[int]] = defaultdict(list)
     for row, cut in enumerate(batch.cuts or ()):
         # Times would be untrue in a joined clip, and ready-made tokens may hold anything.
         stays_alone = is_tokenized(cut) or prompt.is_timed(slots_of(cut))
-        alike[row if stays_alone else tuple(_row(batch, "prompt", row))].append(row)
+        alike[row if stays_alone else tuple(_unpadded(batch, "prompt", row))].append(row)
     groups, (max_samples, max_tokens) = [], limits
     for rows in alike.values():
         most = min(
@@ -214,7 +241,14 @@ def _groups(
     return groups
 
 
-def _joined_cut(cuts: Sequence[Cut], clips: Sequence[np.ndarray]) -> Cut:
+def _num_groups(num_clips: int, most: int, generator: np.random.Generator) -> int:
+    """Every size of group up to `most` is about as likely, so windows of all lengths come up."""
+    counts = [math.ceil(num_clips / size) for size in range(2, min(most, num_clips) + 1)]
+    even = [count for count in counts if count * math.ceil(num_clips / count) <= _MAX_GROWTH * num_clips]
+    return int(generator.choice(even)) if even else num_clips
+
+
+def _concatenated_cut(cuts: Sequence[Cut], clips: Sequence[np.ndarray]) -> Cut:
     if len(cuts) == 1:
         return cuts[0]
     starts = np.cumsum([0, *map(len, clips)]) / SAMPLE_RATE
@@ -222,28 +256,6 @@ def _joined_cut(cuts: Sequence[Cut], clips: Sequence[np.ndarray]) -> Cut:
     return with_fields(MixedCut(cuts[0].id, tracks), **{WHERE_FIELD: ", ".join(map(where_is, cuts))})
 
 
-def concatenate_clips(
-    batch: Batch, prompt: PromptFormat, max_samples: int, max_tokens: int, generator: np.random.Generator
-) -> Batch:
-    """The same clips in fewer rows. Only those with the same prompt are joined, after a short pause."""
-    all_cuts, eos_id = list(batch.cuts or ()), prompt.tokenizer.eos_id
-    audio, cuts = [], []
-    tokens: dict[str, list[list[int]]] = {"prompt": [], "transcript": [], "prompted_transcript": []}
-    for rows in _groups(batch, prompt, (max_samples, max_tokens), generator):
-        pauses = [*generator.integers(MAX_PAUSE + 1, size=len(rows) - 1), 0]
-        clips = [
-            np.pad(_row(batch, "audio", row), (0, pause)) for row, pause in zip(rows, pauses, strict=True)
-        ]
-        audio.append(np.concatenate(clips))
-        cuts.append(_joined_cut([all_cuts[row] for row in rows], clips))
-        own = {name: _row(batch, name, rows[0]).tolist() for name in tokens}
-        if len(rows) > 1:
-            own["transcript"] = np.concatenate([_row(batch, "transcript", row) for row in rows]).tolist()
-            own["prompted_transcript"] = [*own["prompt"], *own["transcript"], eos_id]
-        for name, values in own.items():
-            tokens[name].append(values)
-    tensors: dict[str, Any] = {}
-    tensors["audio"], tensors["audio_lens"] = collate(audio, 0.0, torch.float32)
-    for name, lists in tokens.items():
-        tensors[name], tensors[f"{name}_lens"] = collate(lists, prompt.tokenizer.pad_id, torch.long)
-    return dataclasses.replace(batch, cuts=CutSet(cuts), **tensors)
+def _unpadded(batch: PromptedAudioToTextMiniBatch, name: str, row: int) -> np.ndarray:
+    """One row of the batch's tensor of that name, without its padding."""
+    return getattr(batch, name)[row, : getattr(batch, f"{name}_lens")[row]].numpy()

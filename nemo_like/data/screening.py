@@ -1,13 +1,15 @@
-"""Decides from metadata alone whether a cut can be scored or trained on."""
+"""Decides whether a model can score a cut or train on it, without decoding its audio.
 
-from dataclasses import dataclass
+The faults that only the audio shows are in faults.py.
+"""
 
 from lhotse.cut import Cut
 
+from nemo_like.data.config import DataSettings
 from nemo_like.data.cuts import is_tokenized, slots_of, text_of
 from nemo_like.data.dataset import Tokens, tokenize
 from nemo_like.data.loading import require_audio
-from nemo_like.errors import InputError, require_at_least
+from nemo_like.errors import InputError
 from nemo_like.files import NOT_UNICODE, is_unicode
 from nemo_like.model import Model
 from nemo_like.text.prompt import Slots
@@ -17,28 +19,25 @@ _OVERHANG_SECONDS = 0.5
 _MAX_CHARS_PER_TOKEN = 64
 
 
-@dataclass(frozen=True)
-class Filters:
-    """The fields are the `data.*` settings of the same names."""
-
-    min_duration: float | None = None
-    max_duration: float | None = None
-    min_tokens_per_second: float | None = None
-    max_tokens_per_second: float | None = None
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            require_at_least(f"data.{name}", value, 0)
-
-    def excluding(self, measure: str, value: float) -> str | None:
-        """The setting that leaves out a row with this duration or rate of tokens."""
-        least, most = getattr(self, f"min_{measure}"), getattr(self, f"max_{measure}")
-        if least is not None and value < least:
-            return f"data.min_{measure}"
-        return f"data.max_{measure}" if most is not None and value > most else None
+def screen(cut: Cut, model: Model, *, for_training: bool) -> Tokens:
+    """The cut's tokens. Raises InputError if it is unusable. A row that is only scored may be any length."""
+    require_audio(cut)
+    text = "" if is_tokenized(cut) else require_reference(cut)
+    if for_training and (reason := why_too_long(model, cut.duration, len(text) // _MAX_CHARS_PER_TOKEN)):
+        raise InputError(reason, "too_long")
+    require_decodable(model, slots_of(cut))  # Any training row may be held out for validation.
+    tokens = tokenize(cut, model.tokenizer, model.prompt)
+    sequence = tokens.prompted_transcript
+    if for_training and (reason := why_too_long(model, cut.duration, len(sequence))):
+        raise InputError(reason, "too_long")
+    vocab_size = model.network.decoder.config.vocab_size
+    if len(sequence) <= max(len(tokens.prompt), 1) or not all(0 <= token < vocab_size for token in sequence):
+        raise InputError("its token ids do not fit this model. Tokenise it with the model's own tokenizer.")
+    return tokens
 
 
 def require_reference(cut: Cut) -> str:
+    """The cut's transcript. Raises InputError if it has none that its audio can be compared with."""
     text = text_of(cut)
     if text is None:
         raise InputError(
@@ -58,7 +57,7 @@ def require_reference(cut: Cut) -> str:
 
 
 def require_decodable(model: Model, given: Slots) -> Slots:
-    """The resolved slots. Only a model that can detect the language may be given none."""
+    """The prompt's resolved slots. Only a model that can detect the language may be given none."""
     slots = model.prompt.resolve(given)
     if model.prompt.language_probe is None:
         model.prompt.require_language(slots)
@@ -81,18 +80,11 @@ def why_too_long(model: Model, seconds: float, num_tokens: int) -> str | None:
     return None
 
 
-def screen(cut: Cut, model: Model, *, for_training: bool) -> Tokens:
-    """The cut's tokens, or an InputError. Rows that are only scored may be of any length."""
-    require_audio(cut)
-    text = "" if is_tokenized(cut) else require_reference(cut)
-    if for_training and (reason := why_too_long(model, cut.duration, len(text) // _MAX_CHARS_PER_TOKEN)):
-        raise InputError(reason, "too_long")
-    require_decodable(model, slots_of(cut))  # Any training row may be held out for validation.
-    tokens = tokenize(cut, model.tokenizer, model.prompt)
-    sequence = tokens.prompted_transcript
-    if for_training and (reason := why_too_long(model, cut.duration, len(sequence))):
-        raise InputError(reason, "too_long")
-    vocab_size = model.network.decoder.config.vocab_size
-    if len(sequence) <= max(len(tokens.prompt), 1) or not all(0 <= token < vocab_size for token in sequence):
-        raise InputError("its token ids do not fit this model. Tokenise it with the model's own tokenizer.")
-    return tokens
+def excluding_filter(settings: DataSettings | None, measure: str, value: float) -> str | None:
+    """The setting that leaves out a row with this `duration` or `tokens_per_second`, if one does."""
+    if settings is None:
+        return None
+    least, most = getattr(settings, f"min_{measure}"), getattr(settings, f"max_{measure}")
+    if least is not None and value < least:
+        return f"data.min_{measure}"
+    return f"data.max_{measure}" if most is not None and value > most else None

@@ -1,4 +1,4 @@
-"""Writes any source as Lhotse Shar."""
+"""Writes any source as Lhotse Shar, which is `nemo-like shard`."""
 
 import copy
 import dataclasses
@@ -35,79 +35,6 @@ _DROPPED_FIELDS = (WHERE_FIELD, "shard_origin", "shar_epoch", "shard_id")
 _HIDDEN_BY_SHARDING = ("cut_off_audio", "cut_off_speech", "past_end")
 
 
-def _encoded(row: Row, format: str) -> tuple[Row, bytes, int] | Problem:
-    try:
-        if row.cut is None:
-            raise InputError(row.problem)
-        samples = load_audio(row.cut)
-        require_usable(row, samples, _HIDDEN_BY_SHARDING)
-    except InputError as error:
-        return Problem(row.where, str(error))
-    file, (container, subtype) = io.BytesIO(), _FORMATS[format]
-    with soundfile.SoundFile(file, "w", SAMPLE_RATE, 1, subtype, format=container) as sound:
-        for start in range(0, len(samples), 60 * SAMPLE_RATE):
-            # Scaled as decoders scale, so that 16-bit audio comes back exactly.
-            block = np.rint(samples[start : start + 60 * SAMPLE_RATE] * 32_768)
-            sound.write(block.clip(-32_768, 32_767).astype(np.int16))
-    return row, file.getvalue(), len(samples)
-
-
-def _plain_fields(fields: dict[str, Any]) -> dict[str, Any]:
-    """Those that JSON can hold. Arrays and recordings that a cut refers to are not copied."""
-    kept = {}
-    for name, value in fields.items():
-        value = value.tolist() if hasattr(value, "tolist") else value
-        try:
-            if name not in _DROPPED_FIELDS and is_unicode(json.dumps(value, ensure_ascii=False)):
-                # Lhotse takes any object with a width for an image, and then cannot read the cut.
-                deserialize_custom_field({name: copy.deepcopy(value)})
-                kept[name] = value
-        except (TypeError, KeyError):
-            continue
-    return kept
-
-
-def _stored_cut(row: Row, number: int, num_samples: int, taken: set[str]) -> MonoCut:
-    cut: Any = row.cut
-    name = str(row.fields.get("id", ""))
-    if not _SAFE_ID.fullmatch(name):
-        stem = Path(str(row.fields.get("audio_filepath") or "")).stem
-        name = f"{stem}-{number}" if _SAFE_ID.fullmatch(stem) else str(number)
-    while name in taken:  # FLEURS numbers its sentences, not its clips.
-        name = f"{name}-{number}"
-    taken.add(name)
-    # Rows of one recording keep its id, so that they are still held out together.
-    recording_id = next((leaf.recording_id for leaf in leaves(cut) if hasattr(leaf, "recording")), name)
-    recording_id = recording_id if is_unicode(recording_id) else name
-    seconds, language = num_samples / SAMPLE_RATE, slots_of(cut)["source_lang"]
-    recording = Recording(recording_id, [AudioSource("shar", [0], "")], SAMPLE_RATE, num_samples, seconds)
-    supervisions = [
-        dataclasses.replace(
-            supervision,
-            id=name if len(cut.supervisions) == 1 else f"{name}-{index}",
-            recording_id=recording_id,
-            # Resampling can change the length by a sample.
-            duration=seconds if supervision.duration == cut.duration else supervision.duration,
-            channel=0,
-            language=supervision.language or language,
-            custom=_plain_fields(supervision.custom or {}) or None,
-        )
-        for index, supervision in enumerate(cut.supervisions)
-    ]
-    return MonoCut(
-        name, 0.0, seconds, 0, supervisions, None, recording, _plain_fields(custom_fields(cut)) or None
-    )
-
-
-def _require_no_other_shards(outputs: Outputs, folder: Path, staging: Path) -> None:
-    for path in sorted([*folder.glob("*.[0-9]*.jsonl*"), *folder.glob("recording.*")]):
-        if not (staging / path.name).exists() and not outputs.is_own(path):
-            raise InputError(
-                f"{path} is a shard of another set, and would be read as a part of this one. "
-                "Remove that set's shards, or give a new folder."
-            )
-
-
 def shard(
     data: Data,
     out: PathLike,
@@ -117,7 +44,10 @@ def shard(
     language: str | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """The audio is stored as the models hear it: mono, at 16 kHz. Rows that do not load are `skipped`."""
+    """Packs `data` into a folder of Lhotse Shar, with the audio as mono at 16 kHz.
+
+    Returns `num_rows`, `num_shards`, `hours`, and the rows that were `skipped` as unusable.
+    """
     require_at_least("The shard size", shard_size, 1)
     require_choice("format", format, _FORMATS)
     spec = parse_source(data)
@@ -155,3 +85,78 @@ def shard(
         "hours": num_samples / SAMPLE_RATE / 3600,
         "skipped": [vars(problem) for problem in skipped],
     }
+
+
+def _encoded(row: Row, format: str) -> tuple[Row, bytes, int] | Problem:
+    """The row, its audio as a file's bytes and its number of samples, or why it is skipped."""
+    try:
+        if row.cut is None:
+            raise InputError(row.problem)
+        samples = load_audio(row.cut)
+        require_usable(row, samples, _HIDDEN_BY_SHARDING)
+    except InputError as error:
+        return Problem(row.where, str(error))
+    file, (container, subtype) = io.BytesIO(), _FORMATS[format]
+    with soundfile.SoundFile(file, "w", SAMPLE_RATE, 1, subtype, format=container) as sound:
+        for start in range(0, len(samples), 60 * SAMPLE_RATE):
+            # Scaled as decoders scale, so that 16-bit audio comes back exactly.
+            block = np.rint(samples[start : start + 60 * SAMPLE_RATE] * 32_768)
+            sound.write(block.clip(-32_768, 32_767).astype(np.int16))
+    return row, file.getvalue(), len(samples)
+
+
+def _stored_cut(row: Row, number: int, num_samples: int, taken: set[str]) -> MonoCut:
+    """The row's cut as a shard has it, with an id that is added to those `taken`."""
+    cut: Any = row.cut
+    name = str(row.fields.get("id", ""))
+    if not _SAFE_ID.fullmatch(name):
+        stem = Path(str(row.fields.get("audio_filepath") or "")).stem
+        name = f"{stem}-{number}" if _SAFE_ID.fullmatch(stem) else str(number)
+    while name in taken:  # FLEURS numbers its sentences, not its clips.
+        name = f"{name}-{number}"
+    taken.add(name)
+    # Rows of one recording keep its id, so that they are still held out together.
+    recording_id = next((leaf.recording_id for leaf in leaves(cut) if hasattr(leaf, "recording")), name)
+    recording_id = recording_id if is_unicode(recording_id) else name
+    seconds, language = num_samples / SAMPLE_RATE, slots_of(cut)["source_lang"]
+    recording = Recording(recording_id, [AudioSource("shar", [0], "")], SAMPLE_RATE, num_samples, seconds)
+    supervisions = [
+        dataclasses.replace(
+            supervision,
+            id=name if len(cut.supervisions) == 1 else f"{name}-{index}",
+            recording_id=recording_id,
+            # Resampling can change the length by a sample.
+            duration=seconds if supervision.duration == cut.duration else supervision.duration,
+            channel=0,
+            language=supervision.language or language,
+            custom=_plain_fields(supervision.custom or {}) or None,
+        )
+        for index, supervision in enumerate(cut.supervisions)
+    ]
+    return MonoCut(
+        name, 0.0, seconds, 0, supervisions, None, recording, _plain_fields(custom_fields(cut)) or None
+    )
+
+
+def _plain_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields that JSON can hold. Arrays and recordings that a cut refers to are not copied."""
+    kept = {}
+    for name, value in fields.items():
+        value = value.tolist() if hasattr(value, "tolist") else value
+        try:
+            if name not in _DROPPED_FIELDS and is_unicode(json.dumps(value, ensure_ascii=False)):
+                # Lhotse takes any object with a width for an image, and then cannot read the cut.
+                deserialize_custom_field({name: copy.deepcopy(value)})
+                kept[name] = value
+        except (TypeError, KeyError):
+            continue
+    return kept
+
+
+def _require_no_other_shards(outputs: Outputs, folder: Path, staging: Path) -> None:
+    for path in sorted([*folder.glob("*.[0-9]*.jsonl*"), *folder.glob("recording.*")]):
+        if not (staging / path.name).exists() and not outputs.is_own(path):
+            raise InputError(
+                f"{path} is a shard of another set, and would be read as a part of this one. "
+                "Remove that set's shards, or give a new folder."
+            )

@@ -12,13 +12,13 @@ from torch.utils.data import DataLoader, Dataset
 
 from nemo_like.data.augment import Augmentation
 from nemo_like.data.batching import Batching, BatchingOptions
+from nemo_like.data.config import DataSettings
 from nemo_like.data.corpus import Corpus, warn_of_overlap, warn_of_validating_on
 from nemo_like.data.cuts import Row
 from nemo_like.data.index import RowIndex, Sources
 from nemo_like.data.loader import BatchDataset, Dealer, SampledBatch, start_worker
 from nemo_like.data.overlap import AudioIndex
 from nemo_like.data.sampler import BatchIndices, Feed, IndexedFeed, RankLayout, SamplerState, empty_step
-from nemo_like.data.screening import Filters
 from nemo_like.errors import InputError, Problem, require_at_least, require_choice
 from nemo_like.files import PathLike
 from nemo_like.inference.encode import detect_languages
@@ -85,10 +85,20 @@ class SpeechDataModule(LightningDataModule):
         options = BatchingOptions(
             batch_duration, batch_tokens, temperature, tokens_per_epoch, shuffle_buffer, seed
         )
-        filters = Filters(min_duration, max_duration, min_tokens_per_second, max_tokens_per_second)
-        self.augmentation = Augmentation(
-            speed_change or 0.0, gain_db, noise, noise_share, reverb_share, telephone_share
+        settings = DataSettings(
+            screen=screen,
+            min_duration=min_duration,
+            max_duration=max_duration,
+            min_tokens_per_second=min_tokens_per_second,
+            max_tokens_per_second=max_tokens_per_second,
+            speed_change=speed_change,
+            gain_db=gain_db,
+            noise_share=noise_share,
+            reverb_share=reverb_share,
+            telephone_share=telephone_share,
+            noise=None if noise is None else str(noise),
         )
+        self.augmentation = Augmentation(settings)
         require_at_least("data.num_workers", num_workers, 0)
         require_at_least("data.prefetch_factor", prefetch_factor, 1)
         require_at_least("data.replay_ratio", replay_ratio, 0.01)
@@ -114,10 +124,9 @@ class SpeechDataModule(LightningDataModule):
             train,
             model,
             language,
-            filters,
+            settings,
             detect_languages=detect_languages,
-            is_screened=screen,
-            scored=tested if screen else None,
+            scored=tested,
         )
         self.language, self.train_rows = self.train_corpus.language, self.train_corpus.usable
         self.held_out_by: str | None = None

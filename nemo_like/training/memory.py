@@ -35,7 +35,7 @@ class MemoryProbe:
     def _shapes(self, batch_duration: float) -> Iterator[tuple[int, int, int]]:
         """The rows, samples and tokens of each bucket's largest batch, after augmentation and joining."""
         model, data = self._module.model, self._data
-        stretch = SAMPLE_RATE / (1 - data.augmentation.speed_change)
+        stretch = SAMPLE_RATE / (1 - (data.augmentation.settings.speed_change or 0))
         max_samples = model.network.encoder.max_samples
         for bucket in data.batching.stream(self._module.window, batch_duration).buckets:
             is_full = bool(bucket.draws) or data.batching.is_sequential

@@ -15,7 +15,7 @@ import gradio as gr
 from markupsafe import Markup
 
 from nemo_like.data.cuts import Row
-from nemo_like.data.sources.utterances import seconds_in
+from nemo_like.data.sources.segments import seconds_in
 from nemo_like.errors import InputError
 from nemo_like.logging import counted
 from nemo_like.viewer.dataset import EditableDataset, RowEntry

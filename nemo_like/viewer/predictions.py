@@ -12,8 +12,7 @@ from typing import Any, Protocol
 
 from nemo_like.api import SpeechModel, load
 from nemo_like.data.sources import Source
-from nemo_like.data.sources.json_rows import json_rows, looks_like_json
-from nemo_like.data.sources.manifest import MANIFEST_SUFFIXES
+from nemo_like.data.sources.manifest import MANIFEST_SUFFIXES, json_rows, looks_like_json
 from nemo_like.data.sources.reading import all_records
 from nemo_like.errors import InputError, Problem
 from nemo_like.files import PathLike

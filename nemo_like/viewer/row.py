@@ -18,12 +18,12 @@ from markupsafe import Markup
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.samples import to_mono
 from nemo_like.data import codec_rows
-from nemo_like.data.augment import Augmentation
-from nemo_like.data.cuts import Row, slots_of
+from nemo_like.data.augment import AUGMENTATION_SETTINGS, Augmentation
+from nemo_like.data.config import DataSettings
+from nemo_like.data.cuts import Row, slots_of, with_slots
 from nemo_like.data.loading import load_audio, load_channels
 from nemo_like.data.packing import into_windows
 from nemo_like.data.screening import screen
-from nemo_like.data.sources import with_slots
 from nemo_like.errors import InputError, first_line, require_choice
 from nemo_like.files import read_text
 from nemo_like.logging import clock, counted
@@ -66,9 +66,10 @@ _BROWSER_RATES = range(3_000, 192_001)
 _MAX_CHARS = 20_000
 _MAX_FIELDS = 60
 
-_SETTINGS = [setting.name for setting in dataclasses.fields(Augmentation)]
 # Training changes nothing unless it is asked to, which would leave nothing to hear.
-EXAMPLE_AUGMENTATION = Augmentation(speed_change=0.1, gain_db=6, reverb_share=0.5, telephone_share=0.25)
+EXAMPLE_AUGMENTATION = Augmentation(
+    DataSettings(speed_change=0.1, gain_db=6, reverb_share=0.5, telephone_share=0.25)
+)
 _NUM_WINDOWS_SHOWN = 3
 
 
@@ -349,11 +350,7 @@ def _augmented(
         return note("Training would not use this clip.")
     most = model.network.encoder.max_samples
     samples = augmentation.apply(load_audio(cut), np.random.default_rng(), most, keep_times=is_timed)
-    changed = {
-        name: value
-        for name in _SETTINGS
-        if (value := getattr(augmentation, name)) != getattr(Augmentation, name)
-    }
+    changed = augmentation.changed
     settings = " ".join(f"data.{name}={value}" for name, value in changed.items()) or "no augmentation"
     return join(
         note("An example, with " if augmentation is EXAMPLE_AUGMENTATION else "With ", settings),
@@ -368,12 +365,14 @@ def choose_augmentation(given: Mapping[str, Any] | None, models: Sequence[Path])
     for settings in [given] if given else map(_settings_of_run, reversed(models)):
         values: dict[str, Any] = {}
         for name, value in settings.items():
-            require_choice("An augmentation setting", name := name.removeprefix("data."), _SETTINGS)
+            require_choice(
+                "An augmentation setting", name := name.removeprefix("data."), AUGMENTATION_SETTINGS
+            )
             try:
                 values[name] = value if name == "noise" else float(value)
             except (TypeError, ValueError):
                 raise InputError(f"The augmentation {name} cannot be {value!r}. Give a number.") from None
-        if (augmentation := Augmentation(**values)) != Augmentation() or given:
+        if (augmentation := Augmentation(DataSettings(**values))) or given:
             return augmentation
     return EXAMPLE_AUGMENTATION
 
@@ -383,6 +382,6 @@ def _settings_of_run(folder: Path) -> dict[str, Any]:
         return {}
     try:
         settings = yaml.safe_load(read_text(path))["data"]
-        return {name: settings[name] for name in _SETTINGS if settings.get(name) is not None}
+        return {name: settings[name] for name in AUGMENTATION_SETTINGS if settings.get(name) is not None}
     except (yaml.YAMLError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged ({first_line(error)}). Restore it, or give --augment.") from None

@@ -19,6 +19,7 @@ from huggingface_hub import hf_hub_download
 from piper import PiperVoice, SynthesisConfig
 
 from nemo_like.data.augment import Augmentation
+from nemo_like.data.config import DataSettings
 
 SENTENCES = Path(__file__).parent / "sentences"
 OUT = Path(__file__).parents[2] / "nemo_like" / "replay"
@@ -32,7 +33,7 @@ ESPEAK_VARIANTS = ("m1", "m2", "m3", "m4", "m7", "f1", "f2", "f3", "f4", "f5")
 ESPEAK_NAMES = {"zh": "cmn-latn-pinyin", "pt": "pt-br"}
 # espeak-ng pronounces these well but sounds robotic, so Piper also says them, with an English accent.
 SAID_TWICE = ("de", "es", "fr", "hi", "it", "ja", "ru", "zh")
-ROOM_AND_LINE = Augmentation(reverb_share=0.35, telephone_share=0.08)
+ROOM_AND_LINE = Augmentation(DataSettings(reverb_share=0.35, telephone_share=0.08))
 
 
 class Speaker:

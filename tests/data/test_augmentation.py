@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from nemo_like import InputError
 from nemo_like.data.augment import Augmentation
+from nemo_like.data.config import DataSettings
 from nemo_like.text.tokenizer import BpeDropout
 from tests.helpers import RATE, plain_data, sound, write_wav
 
@@ -12,7 +13,7 @@ WHITE = np.random.default_rng(0).standard_normal(RATE).astype(np.float32) / 10
 
 
 def changed(samples, seed=0, max_samples=10 * RATE, **settings):
-    return Augmentation(**settings).apply(samples, np.random.default_rng(seed), max_samples)
+    return Augmentation(DataSettings(**settings)).apply(samples, np.random.default_rng(seed), max_samples)
 
 
 def decibels(samples):

@@ -102,7 +102,7 @@ def test_other_spellings_of_a_matrix_read_the_same():
     ],
 )
 def test_the_time_axis_is_chosen_and_explained(shape, fields, axis, reason):
-    layout = codec_rows.find_layout(fields, shape, MIMI)
+    layout = codec_rows.find_token_layout(fields, shape, MIMI)
     assert (layout.time_axis, layout.is_guess) == (axis, reason == "a guess")
     assert f"time is the {['first', 'second'][axis]} axis, {reason}" in str(layout)
 
@@ -111,7 +111,7 @@ def test_the_time_axis_is_chosen_and_explained(shape, fields, axis, reason):
 def test_turning_a_matrix_turns_its_time_axis(num_codebooks, num_frames, field):
     sizes = {"num_frames": num_frames, "num_quantizers": num_codebooks}
     fields, shape = {field: sizes[field]} if field else {}, (num_codebooks, num_frames)
-    one, other = (codec_rows.find_layout(fields, shape, MIMI) for shape in (shape, shape[::-1]))
+    one, other = (codec_rows.find_token_layout(fields, shape, MIMI) for shape in (shape, shape[::-1]))
     assert dataclasses.replace(one, time_axis=other.time_axis) == other
     assert not field or one.num_frames == num_frames
 

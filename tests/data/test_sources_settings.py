@@ -1,3 +1,4 @@
+import copy
 import gzip
 import itertools
 import json
@@ -173,7 +174,7 @@ def test_a_source_of_ones_own_in_a_plugin(tmp_path, monkeypatch):
     write_clips(tmp_path)
     (tmp_path / "plugin.py").write_text(PLUGIN)
     monkeypatch.setenv("NEMO_LIKE_PLUGINS", str(tmp_path / "plugin.py"))
-    monkeypatch.setattr(reading, "SOURCES", dict(reading.SOURCES))
+    monkeypatch.setattr(reading, "SOURCES", copy.copy(reading.SOURCES))
     for name in ("my.lst", "my.other"):
         (tmp_path / name).write_text("a.wav b.wav")
     expected = [(1, "by name"), (1.5, "as bytes")]

@@ -1,6 +1,5 @@
 import numpy as np
 
-from nemo_like.data.augment import Augmentation
 from nemo_like.data.sources import read_rows
 from nemo_like.viewer.row import EXAMPLE_AUGMENTATION, choose_augmentation, playable_audio
 from tests.helpers import sound, write_rows, write_wav
@@ -22,5 +21,5 @@ def test_a_segment_keeps_its_rate_and_channels_unless_it_is_long(tmp_path, monke
 def test_the_augmentation_is_the_one_asked_for_or_else_the_runs_own(tmp_path):
     assert choose_augmentation(None, [tmp_path]) is EXAMPLE_AUGMENTATION
     (tmp_path / "config.yaml").write_text("data: {speed_change: 0.2, noise: null, train: a.jsonl}")
-    assert choose_augmentation(None, [tmp_path]) == Augmentation(speed_change=0.2)
-    assert choose_augmentation({"data.gain_db": "3"}, [tmp_path]) == Augmentation(gain_db=3)
+    assert choose_augmentation(None, [tmp_path]).changed == {"speed_change": 0.2}
+    assert choose_augmentation({"data.gain_db": "3"}, [tmp_path]).changed == {"gain_db": 3}
