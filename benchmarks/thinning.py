@@ -16,14 +16,8 @@ from nemo_like.data.loading import load_audio
 from nemo_like.data.sources import read_rows
 from nemo_like.decoding.filters import suppress
 from nemo_like.decoding.search import search
-from nemo_like.inference.encode import (
-    STRIDES,
-    cross_cache,
-    decoding,
-    encode,
-    encode_thinned,
-    languages_of,
-)
+from nemo_like.inference.encode import STRIDES, cross_cache, decoding, encode, encode_thinned
+from nemo_like.inference.language import likeliest_languages
 from nemo_like.inference.prepare import prepare
 
 # Where a text loops, the rest says nothing new.
@@ -46,7 +40,9 @@ def divergences(models: dict, audio) -> dict[str, list[float]]:
     """For each path, the Kullback-Leibler divergence at each token of fp32's greedy text."""
     plain = models["fp32"]
     encoded = encode(plain, [audio], "full")
-    [language] = languages_of(plain, encoded) if plain.prompt.language_probe else ["en"]
+    [language] = (
+        likeliest_languages(plain, cross_cache(plain, encoded)) if plain.prompt.language_probe else ["en"]
+    )
     prompt = plain.prompt.encode(plain.prompt.resolve({"source_lang": language}))
     [found] = search(
         plain.network.decoder,

@@ -14,7 +14,7 @@ from nemo_like.data.screening import require_reference
 from nemo_like.data.sources import Data, parse_source
 from nemo_like.errors import InputError
 from nemo_like.files import PathLike, to_json
-from nemo_like.inference.bulk import Result, joined_ranks, open_journal, transcribe_rows
+from nemo_like.inference.bulk import RowResult, joined_ranks, open_journal, transcribe_rows
 from nemo_like.inference.inputs import input_rows, is_lasting_file, plain_source
 from nemo_like.inference.options import DecodeOptions, named_files, requested_slots, take_options
 from nemo_like.inference.outputs import claim_text_file, files_read
@@ -154,7 +154,7 @@ def _screened(model: Model, row: Row, overrides: dict[str, Any]) -> Row:
     return row
 
 
-def _excerpts(model: Model, result: Result, transcript: Transcript, max_seconds: float) -> list[Excerpt]:
+def _excerpts(model: Model, result: RowResult, transcript: Transcript, max_seconds: float) -> list[Excerpt]:
     cut, clip = result.row.cut, result.clip
     assert cut is not None and clip is not None
     slots = model.prompt.resolve({**clip.slots, "source_lang": transcript.language})
@@ -190,7 +190,9 @@ def _manifest_row(row: Row, language: str, window: Excerpt) -> dict[str, Any]:
     return own | {name: value for name, value in inherited.items() if name not in (*own, *_NOT_INHERITED)}
 
 
-def _gather(model: Model, results: Sequence[Result], max_seconds: float) -> tuple[list[Any], dict[str, Any]]:
+def _gather(
+    model: Model, results: Sequence[RowResult], max_seconds: float
+) -> tuple[list[Any], dict[str, Any]]:
     windows: list[dict[str, Any]] = []
     dropped, seconds, num_failed = [], 0.0, 0
     for result in results:

@@ -16,7 +16,7 @@ from nemo_like.errors import InputError, Problem, keeping, require_choice
 from nemo_like.files import PathLike, to_json
 from nemo_like.formats import native
 from nemo_like.formats.load import load_model
-from nemo_like.inference.bulk import Result, joined_ranks, open_journal, transcribe_rows
+from nemo_like.inference.bulk import RowResult, joined_ranks, open_journal, transcribe_rows
 from nemo_like.inference.evaluate import evaluate_rows
 from nemo_like.inference.inputs import Audio, as_clip, input_rows
 from nemo_like.inference.options import named_files, requested_slots, take_options
@@ -32,9 +32,8 @@ from nemo_like.inference.outputs import (
     write_results,
 )
 from nemo_like.inference.prepare import ready_model
-from nemo_like.inference.results import Transcript
-from nemo_like.inference.statistics import Statistics
-from nemo_like.inference.stream import TextStream
+from nemo_like.inference.results import Statistics, Transcript
+from nemo_like.inference.stream import TextStream, streaming_decoder
 from nemo_like.inference.transcribe import transcribe_clips
 from nemo_like.logging import quietly, warn
 from nemo_like.model import Model
@@ -99,7 +98,9 @@ class SpeechModel(Model):
         """Yields the text in pieces, as it is generated. `-` is standard input."""
         options = take_options(settings)
         asked = requested_slots(self, language, target_language, settings)
-        return TextStream(self, as_clip(audio, sample_rate, options, asked, "audio"), options)
+        return TextStream(
+            streaming_decoder(self, options), as_clip(audio, sample_rate, options, asked, "audio")
+        )
 
     def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
         """Without `overwrite`, `folder` must be new, empty, or hold an unchanged earlier `save`."""
@@ -169,10 +170,10 @@ def transcribe(
     if stats and output and Path(stats).expanduser().resolve() == Path(output).expanduser().resolve():
         raise InputError(f"--stats and --output are both {stats}. Give each a file of its own.")
 
-    def shaped(result: Result) -> dict[str, Any]:
+    def shaped(result: RowResult) -> dict[str, Any]:
         return result.to_dict(with_words=timestamps == "word")
 
-    def report(done: dict[int, Result]) -> None:
+    def report(done: dict[int, RowResult]) -> None:
         if on_batch is not None:
             on_batch({index: shaped(result) for index, result in done.items()})
 

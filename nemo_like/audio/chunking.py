@@ -6,6 +6,7 @@ equal chunks that overlap by a second, which is also how training splits a long 
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -55,6 +56,11 @@ class Window:
     @property
     def span(self) -> tuple[float, float]:
         return self.start / SAMPLE_RATE, (self.start + len(self.samples)) / SAMPLE_RATE
+
+    @cached_property
+    def speech_probabilities(self) -> np.ndarray:
+        """(VAD frames,). Several checks of a window's text need them, so they are worked out once."""
+        return VoiceActivityDetector().levelled_probabilities(self.samples)
 
     def halves(self, point: int) -> tuple["Window", "Window"]:
         """What lies before the sample `point`, and the rest."""

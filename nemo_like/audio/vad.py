@@ -81,8 +81,12 @@ class VoiceActivityDetector:
 
     def speech(self, samples: np.ndarray) -> np.ndarray:
         """Whether each frame is speech."""
+        return self.decide(self.levelled_probabilities(samples))
+
+    def decide(self, probabilities: np.ndarray) -> np.ndarray:
+        """Whether each frame is speech, from its probability and those before it."""
         frames = []
-        for probability in self.levelled_probabilities(samples).tolist():
+        for probability in probabilities.tolist():
             self._is_speech = probability >= (_OFFSET if self._is_speech else _ONSET)
             frames.append(self._is_speech)
         return np.array(frames)

@@ -16,8 +16,9 @@ from nemo_like.data.loading import load_audio
 from nemo_like.data.screening import screen
 from nemo_like.errors import InputError, Problem
 from nemo_like.inference.evaluate import reference_language
+from nemo_like.inference.inputs import Clip
 from nemo_like.inference.options import DecodeOptions
-from nemo_like.inference.transcribe import Clip, transcribe_clips
+from nemo_like.inference.transcribe import transcribe_clips
 from nemo_like.model import Model
 from nemo_like.text.metrics import Utterance, words_of
 

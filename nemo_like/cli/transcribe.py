@@ -1,12 +1,13 @@
 """Transcribe files, folders or manifests."""
 
 import argparse
+from collections.abc import Iterator
 from typing import Any
 
 import nemo_like
 from nemo_like.cli import data_options, options
 from nemo_like.errors import InputError
-from nemo_like.logging import counted, notice, printable, quietly, warn
+from nemo_like.logging import clock, counted, notice, printable, quietly, warn
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,9 +60,31 @@ def _stream(arguments: argparse.Namespace, inputs: list[Any], settings: dict[str
     return 1 if num_failed else 0
 
 
+def _describe(figures: dict[str, Any]) -> Iterator[str]:
+    rows = [f"{figures['num_ended_naturally']:,} ended naturally"]
+    if num_cut := figures["num_at_token_limit"]:
+        more = ", ..." if num_cut > len(figures["first_at_token_limit"]) else ""
+        rows.append(f"{num_cut:,} cut short ({', '.join(figures['first_at_token_limit'])}{more})")
+    rows += [f"{figures[f'num_{kind}']:,} {kind}" for kind in ("looped", "failed") if figures[f"num_{kind}"]]
+    yield f"{counted(figures['num_rows'], 'row')}: {', '.join(rows)}."
+    if num_ends := figures["num_early_ends"]:
+        yield f"The model ended its text early {counted(num_ends, 'time')}, and the rest was decoded."
+    if figures["rtfx"]:
+        yield (
+            f"{clock(figures['audio_seconds'])} of audio in {clock(figures['elapsed_seconds'])}: "
+            f"real-time factor {figures['real_time_factor']:.3g}. "
+            f"{counted(figures['num_generated_tokens'], 'token')} generated."
+        )
+        yield (
+            f"Batches: {figures['num_batches']:,}, final size {figures['final_batch_size']}, "
+            f"out-of-memory retries {figures['num_out_of_memory_retries']}. "
+            f"Input: {clock(figures['real_input_seconds'])} real, "
+            f"{clock(figures['padded_input_seconds'])} padded."
+        )
+
+
 def _transcribe(arguments: argparse.Namespace, inputs: list[Any], settings: dict[str, Any]) -> int:
     from nemo_like.inference.outputs import format_lines
-    from nemo_like.inference.statistics import describe
 
     # Only JSON Lines can name the sheets.
     format = arguments.format or ("jsonl" if arguments.frames and not arguments.output else None)
@@ -84,7 +107,7 @@ def _transcribe(arguments: argparse.Namespace, inputs: list[Any], settings: dict
     show(results)
     if arguments.output and num_failed < len(results):
         notice(f"Wrote {counted(len(results) - num_failed, 'transcript')} to {arguments.output}.")
-    for line in describe(results.statistics):
+    for line in _describe(results.statistics):
         notice(line)
     if num_failed:
         notice(f"{num_failed} of {counted(len(results), 'input')} failed.")

@@ -348,12 +348,3 @@ def greedy_tokens(
                 break
             num_given += 1
             yield column[0]
-
-
-@torch.no_grad()
-def likeliest_next(
-    decoder: Decoder, cross: CrossCache, prefix: Sequence[int], candidates: Sequence[int]
-) -> list[int]:
-    """For each clip, the index of the candidate token that best follows `prefix`."""
-    tokens = torch.tensor(prefix, device=cross.keys[0].device).expand(len(cross.keys[0]), -1)
-    return decoder.logits(decoder(tokens, cross)[:, -1])[:, list(candidates)].argmax(dim=-1).tolist()

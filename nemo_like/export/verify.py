@@ -20,13 +20,12 @@ from nemo_like.data.cuts import Row
 from nemo_like.data.screening import require_decodable, require_reference
 from nemo_like.errors import InputError, Problem, first_line
 from nemo_like.export.runtime import Runtime
-from nemo_like.inference.decode import Searcher
+from nemo_like.inference.decode import WindowDecoder
 from nemo_like.inference.encode import decoding, encode
-from nemo_like.inference.hypothesis import Draft
-from nemo_like.inference.inputs import as_clip, clip_of
+from nemo_like.inference.hypothesis import WindowHypothesis
+from nemo_like.inference.inputs import Clip, as_clip, clip_of
 from nemo_like.inference.options import DecodeOptions
-from nemo_like.inference.statistics import Statistics
-from nemo_like.inference.transcribe import Clip, transcribe_clips
+from nemo_like.inference.transcribe import transcribe_clips
 from nemo_like.logging import Progress, clock, counted, warn
 from nemo_like.model import Model
 from nemo_like.text.metrics import Utterance, score
@@ -250,12 +249,12 @@ def _our_texts(model: Model, cases: Sequence[CheckedClip], stage: str | None) ->
     return pairs
 
 
-def _greedy(model: Model, audio: np.ndarray, slots: Slots) -> Draft:
+def _greedy(model: Model, audio: np.ndarray, slots: Slots) -> WindowHypothesis:
     """As other runtimes decode: the whole clip in the full window, with no second try."""
     window = "full" if "full" in model.network.encoder.windows else None
     with decoding(model, _OPTIONS.precision):
-        draft = Draft(Window(0, audio), slots, encode(model, [audio], window)[0], [])
-        return Searcher(model, _OPTIONS, Statistics()).search([draft], 1)[0]
+        hyp = WindowHypothesis(Window(0, audio), slots, encode(model, [audio], window)[0])
+        return WindowDecoder(model, _OPTIONS).search([hyp])[0]
 
 
 def _run(runtime: Runtime, call: str, audio: np.ndarray) -> str:

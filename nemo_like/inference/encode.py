@@ -24,12 +24,9 @@ from nemo_like.nn.whisper import SAMPLES_PER_POSITION, WhisperEncoder
 # One position in so many of a window's silence is computed. Halving it costs far less than int8's rounding.
 STRIDES = {"full": 2, SAMPLED: 4}
 
-# The probability of each language.
-Odds = dict[str, float]
-
 
 @dataclass(frozen=True)
-class Encoded:
+class EncoderOutput:
     """One window as the encoder gave it. A search uses up its cache, so this is what a retry starts from."""
 
     # (frames, width)
@@ -69,7 +66,7 @@ def _sent(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-def _encode_together(model: Model, audio: Sequence[np.ndarray], window: str) -> list[Encoded]:
+def _encode_together(model: Model, audio: Sequence[np.ndarray], window: str) -> list[EncoderOutput]:
     encoder = model.network.encoder
     samples, lengths = collate(audio, 0.0, torch.float32)
     padded = encoder.padded_samples(lengths, window).tolist()
@@ -81,12 +78,12 @@ def _encode_together(model: Model, audio: Sequence[np.ndarray], window: str) -> 
         frames, counts = encoder(*encoder.extract(samples, lengths, window))
         counts = counts.tolist()
     return [
-        Encoded(row[:count], size / count / SAMPLE_RATE)
+        EncoderOutput(row[:count], size / count / SAMPLE_RATE)
         for row, count, size in zip(frames, counts, padded, strict=True)
     ]
 
 
-def encode_thinned(model: Model, audio: Sequence[np.ndarray], stride: int) -> list[Encoded]:
+def encode_thinned(model: Model, audio: Sequence[np.ndarray], stride: int) -> list[EncoderOutput]:
     """Whisper's full window, whole if `stride` is one. In int8, each core takes a window of its own."""
     encoder = model.network.encoder
     assert isinstance(encoder, WhisperEncoder)
@@ -99,10 +96,12 @@ def encode_thinned(model: Model, audio: Sequence[np.ndarray], stride: int) -> li
             in_rounds(pass_layer, windows)
         else:
             list(map(pass_layer, windows))
-    return [Encoded(one.frames(), SAMPLES_PER_POSITION / SAMPLE_RATE, one.log_weights) for one in windows]
+    return [
+        EncoderOutput(one.frames(), SAMPLES_PER_POSITION / SAMPLE_RATE, one.log_weights) for one in windows
+    ]
 
 
-def encode(model: Model, audio: Sequence[np.ndarray], window: str | None) -> list[Encoded]:
+def encode(model: Model, audio: Sequence[np.ndarray], window: str | None) -> list[EncoderOutput]:
     window = window or model.window
     # A processor takes one window at a time, which keeps it busy and stays in its cache.
     is_one_by_one = model.device.type == "cpu" and _is_in(model, "int8", "bf16")
@@ -114,7 +113,7 @@ def encode(model: Model, audio: Sequence[np.ndarray], window: str | None) -> lis
     return _encode_together(model, audio, window)
 
 
-def _projected(model: Model, encoded: Sequence[Encoded]) -> CrossCache:
+def _projected(model: Model, encoded: Sequence[EncoderOutput]) -> CrossCache:
     if _is_in(model, "int8"):
         return HalfCrossCache(model.network.decoder, [item.frames for item in encoded], in_rounds)
     lengths = torch.tensor([len(item.frames) for item in encoded], device=model.device)
@@ -122,34 +121,10 @@ def _projected(model: Model, encoded: Sequence[Encoded]) -> CrossCache:
     return model.network.decoder.cross_cache(frames, lengths)
 
 
-def cross_cache(model: Model, encoded: Sequence[Encoded]) -> CrossCache:
+def cross_cache(model: Model, encoded: Sequence[EncoderOutput]) -> CrossCache:
     cross = _projected(model, encoded)
     if weights := [item.log_weights for item in encoded if item.log_weights is not None]:
         size = cross.keys[0].shape[2]
         rows = [F.pad(row, (0, size - len(row)), value=-torch.inf) for row in weights]
         cross.mask = torch.stack(rows)[:, None, None].to(cross.dtype)
     return cross
-
-
-def language_odds(model: Model, encoded: Sequence[Encoded]) -> list[Odds]:
-    probe, decoder = model.prompt.language_probe, model.network.decoder
-    assert probe is not None, "a format that cannot detect a language resolves one or refuses the row"
-    prefix = torch.tensor(probe.prefix, device=model.device).expand(len(encoded), -1)
-    logits = decoder.logits(decoder(prefix, cross_cache(model, encoded))[:, -1])
-    rows = logits[:, list(probe.tokens.values())].float().softmax(dim=-1).tolist()
-    return [dict(zip(probe.tokens, row, strict=True)) for row in rows]
-
-
-def likeliest(odds: Odds) -> str:
-    return max(odds, key=odds.__getitem__)
-
-
-def languages_of(model: Model, encoded: Sequence[Encoded]) -> list[str]:
-    return [likeliest(odds) for odds in language_odds(model, encoded)]
-
-
-def detect_languages(model: Model, audio: Sequence[np.ndarray]) -> list[str]:
-    """From the start of each clip."""
-    with decoding(model, "auto"):
-        starts = [samples[: model.network.encoder.max_samples] for samples in audio]
-        return [code for samples in starts for code in languages_of(model, encode(model, [samples], None))]

@@ -9,10 +9,10 @@ from typing import Any
 from nemo_like.data.cuts import DETECTED_FIELD, Row, slots_of
 from nemo_like.data.screening import require_reference
 from nemo_like.errors import InputError, Problem
-from nemo_like.inference.bulk import ALONE, Ranks, Result, transcribe_rows
+from nemo_like.inference.bulk import ALONE, Ranks, RowResult, transcribe_rows
+from nemo_like.inference.inputs import Clip
 from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.results import Transcript
-from nemo_like.inference.transcribe import Clip
 from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.text.metrics import Utterance, score
@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class Evaluation:
     scores: dict[str, Any]
-    results: list[Result]
+    results: list[RowResult]
     utterances: list[Utterance]
 
     @property
@@ -48,7 +48,7 @@ def as_utterance(model: Model, clip: Clip, reference: str, transcript: Transcrip
     return Utterance(clip.where, plain, transcript.text, reference_language(clip.slots), is_translation)
 
 
-def _failed_if_partial(result: Result) -> Result:
+def _failed_if_partial(result: RowResult) -> RowResult:
     """The reference has words that a cut-off file lacks, so a row that could not be trained on fails."""
     if result.clip is not None and isinstance(result.outcome, Transcript) and result.outcome.warning:
         try:

@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -30,7 +30,6 @@ from nemo_like.data.sources.segments import SHORTFALL_FIELD
 from nemo_like.errors import InputError
 from nemo_like.files import PathLike
 from nemo_like.inference.options import DecodeOptions
-from nemo_like.inference.transcribe import Clip
 from nemo_like.logging import Progress
 from nemo_like.text.prompt import Slots
 
@@ -41,6 +40,22 @@ _STANDARD_INPUT_NAME = "standard input"
 # Audio that a source gives as bytes, such as Parquet's, goes to a temporary file once there is this much.
 _MAX_BYTES_HELD = 128 << 20
 _HELD_AUDIO_NAME = "nemo_like-held-audio"
+
+
+@dataclasses.dataclass(frozen=True)
+class Clip:
+    """One input to transcribe. Its audio is loaded only when its batch is near, to bound a job's memory."""
+
+    # Names it in messages.
+    where: str
+    # 0 for a pipe, which has no known length and can be read only once.
+    duration: float
+    load: Callable[[], np.ndarray]
+    slots: Slots
+    # Gives the audio in blocks, in place of `load`, so that a long recording is never whole in memory.
+    blocks: Callable[[OnDamage], Iterable[np.ndarray]] | None = None
+    # Where the clip starts in its file, in seconds.
+    offset: float = 0.0
 
 
 def is_standard_input(data: object) -> bool:

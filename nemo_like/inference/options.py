@@ -5,12 +5,10 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from nemo_like.decoding.hotwords import NUM_TRIALS
 from nemo_like.devices import PRECISIONS
 from nemo_like.errors import InputError, require_at_least, require_choice
 from nemo_like.files import PathLike, is_unicode, read_text
 from nemo_like.model import Model
-from nemo_like.nn.sparse_window import windows_of
 from nemo_like.text.metrics import read_terms, split_terms
 from nemo_like.text.prompt import Slots
 
@@ -59,11 +57,6 @@ class DecodeOptions:
                 "separated by commas or lines."
             )
 
-    @property
-    def rows_per_window(self) -> int:
-        """In the decoder's cache."""
-        return self.beam + (NUM_TRIALS if self.hotwords else 0)
-
 
 def _listed(hotwords: Any) -> tuple[str, ...]:
     terms: list[str] = []
@@ -110,11 +103,6 @@ def requested_slots(model: Model, language: str | None, target_language: str | N
             f"This model cannot translate into {implied}. If that is spoken, set --language instead."
         )
     return requested
-
-
-def require_window(model: Model, options: DecodeOptions) -> None:
-    if options.window is not None:
-        require_choice("This model's window", options.window, windows_of(model.network.encoder))
 
 
 def context_slots(model: Model, options: DecodeOptions) -> Slots:

@@ -1,24 +1,27 @@
-"""What is kept of a decoded window, and how a clip's windows join into its transcript."""
+"""What transcription gives: each window's result, the transcript that they merge into, and a job's figures.
 
-import dataclasses
+The field names are stored in the journal of an unfinished job and in `--stats`, so they must stay.
+"""
+
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
-from nemo_like.inference.decode import Searcher
-from nemo_like.inference.hypothesis import Draft, num_loose_words
-from nemo_like.inference.timestamps import attended_words, timed_words
-from nemo_like.model import Model
-from nemo_like.text.merging import SEAM_WORDS, find_seam
+from nemo_like.errors import Problem
+from nemo_like.text.merging import find_seam
 from nemo_like.text.segments import Segment, Word, in_order, joined, segments_of
-from nemo_like.text.tokenizer import IncrementalDecoder
 from nemo_like.text.words import cut_into_words, with_leading_space
+
+_STATISTICS_VERSION = 1
+_NUM_ROWS_NAMED = 10
 
 
 @dataclass(frozen=True)
 class Transcript:
+    """The text of one clip, with its language, any times, and whether something is missing from it."""
+
     text: str
     # The language spoken, as given or as detected. Of several, it is the one that is spoken longest.
     language: str
@@ -34,18 +37,23 @@ class Transcript:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
         segments = None if stored["segments"] is None else tuple(map(Segment.from_dict, stored["segments"]))
-        return dataclasses.replace(cls(**stored), segments=segments)
+        return replace(cls(**stored), segments=segments)
 
 
 @dataclass(frozen=True)
-class Passage:
+class WindowResult:
+    """What is kept of a decoded window, or of a part of one, once its audio and tensors are freed."""
+
+    # In seconds from the start of the clip.
     span: tuple[float, float]
     language: str
     text: str
     truncated: bool = False
     looped: bool = False
-    # All the words if times were asked for, and those beside each overlap, timed the same way regardless.
+    # All the words with their times, if times were asked for.
     words: list[Word] = field(default_factory=list)
+    # The first and last words where windows overlap. They are always timed by attention, so that asking for
+    # times does not change how windows merge.
     opening: list[Word] = field(default_factory=list)
     closing: list[Word] = field(default_factory=list)
     with_special_tokens: str | None = None
@@ -55,87 +63,112 @@ class Passage:
         lists: dict[str, Any] = {
             name: [Word(**word) for word in stored[name]] for name in ("words", "opening", "closing")
         }
-        return dataclasses.replace(cls(**stored), span=tuple(stored["span"]), **lists)
+        return replace(cls(**stored), span=tuple(stored["span"]), **lists)
 
 
-def opening_words(model: Model, draft: Draft) -> list[Word]:
-    """Timed from the first tokens alone, so that a stream need not wait for the rest of the window."""
-    decoder, text, length = IncrementalDecoder(model.tokenizer), "", 0
-    while length < len(draft.tokens) and not has_whole_opening(text):
-        text += decoder.push(draft.tokens[length])
-        length += 1
-    return attended_words(model, dataclasses.replace(draft, tokens=draft.tokens[:length]))[:SEAM_WORDS]
+# The results of a clip's windows, by the sample at which each starts. A window that was split has several.
+WindowResults = dict[int, list[WindowResult]]
 
 
-def has_whole_opening(text: str) -> bool:
-    return len(cut_into_words(text)) > SEAM_WORDS + 1
+def merge_windows(results: Sequence[WindowResult], language: str, *, offset: float | None) -> Transcript:
+    """Joins a clip's windows, in order, into its transcript.
 
-
-def passage_of(searcher: Searcher, draft: Draft) -> Passage:
-    model, options, window = searcher.model, searcher.options, draft.window
-    attended = attended_words(model, draft) if options.timestamps or window.overlaps_next else []
-    num_closing = min(num_loose_words(model, draft), SEAM_WORDS) if draft.written else SEAM_WORDS
-    special = None
-    if options.keep_special_tokens:
-        ending = [] if draft.truncated or draft.written else [model.tokenizer.eos_id]
-        ids = [*model.prompt.encode(draft.slots), *(draft.written or draft.tokens), *ending]
-        special = "".join(IncrementalDecoder(model.tokenizer, keep_special_tokens=True).decode([ids]))
-    return Passage(
-        window.span,
-        draft.slots["source_lang"],
-        model.tokenizer.decode(draft.tokens),
-        draft.truncated,
-        draft.looped,
-        words=timed_words(searcher, draft, attended) if options.timestamps else [],
-        opening=opening_words(model, draft) if window.overlaps_previous else [],
-        closing=attended[-num_closing:] if window.overlaps_next else [],
-        with_special_tokens=special,
+    `language` is used if there are none. `offset` is added to all times: without one, there are no segments.
+    """
+    seconds: dict[str, float] = defaultdict(float)
+    words: list[Word] = []
+    word_languages: list[str] = []
+    latest: list[Word] = []
+    for previous, result in zip([None, *results], results, strict=False):
+        seconds[result.language] += result.span[1] - result.span[0]
+        kept, latest = merge_overlap(latest, previous, result)
+        words += kept
+        word_languages[len(words) :] = [result.language] * len(latest)
+    words += latest
+    return Transcript(
+        text="".join(result.with_special_tokens or "" for result in results) or joined(words),
+        language=max(seconds, key=seconds.__getitem__, default=language),
+        truncated=any(result.truncated for result in results),
+        looped=any(result.looped for result in results),
+        segments=None if offset is None else tuple(_segments(words, word_languages, offset)),
     )
 
 
-def continued(
-    held: Sequence[Word], previous: Passage | None, passage: Passage
+def merge_overlap(
+    earlier: Sequence[Word], previous: WindowResult | None, result: WindowResult
 ) -> tuple[list[Word], list[Word]]:
-    """What stays of the previous passage's words `held`, and of this one's, which get a space first."""
-    words = list(passage.words) or [Word(0, 0, word, 0) for word in cut_into_words(passage.text)]
+    """Drops the words that two windows both have. `earlier` is the last words of `previous`.
+
+    Returns what stays of those, and of `result`'s words, the first of which gets its space.
+    """
+    words = list(result.words) or [Word(0, 0, word, 0) for word in cut_into_words(result.text)]
     first = None
-    if previous is not None and held and previous.closing and passage.span[0] < previous.span[1]:
-        seam = find_seam(previous.closing[-len(held) :], passage.opening, (passage.span[0], previous.span[1]))
-        held, words, first = held[: len(held) - seam.num_closing], words[seam.num_opening :], seam.shared_word
+    if previous is not None and earlier and previous.closing and result.span[0] < previous.span[1]:
+        overlap = (result.span[0], previous.span[1])
+        seam = find_seam(previous.closing[-len(earlier) :], result.opening, overlap)
+        earlier, words = earlier[: len(earlier) - seam.num_closing], words[seam.num_opening :]
+        first = seam.shared_word
     if words:
         first = first or (words[0].word if words[0].word[0].isspace() else with_leading_space(words[0].word))
-        words[0] = dataclasses.replace(words[0], word=first)
-    return list(held), words
+        words[0] = replace(words[0], word=first)
+    return list(earlier), words
 
 
 def _segments(words: Sequence[Word], languages: Sequence[str], offset: float) -> Iterator[Segment]:
     """`languages` has each word's. No segment spans two."""
-    moved = [dataclasses.replace(word, start=word.start + offset, end=word.end + offset) for word in words]
-    for language, run in itertools.groupby(
-        zip(languages, in_order(moved), strict=True), lambda pair: pair[0]
-    ):
+    moved = in_order([replace(word, start=word.start + offset, end=word.end + offset) for word in words])
+    for language, run in itertools.groupby(zip(languages, moved, strict=True), lambda pair: pair[0]):
         for segment in segments_of([word for _, word in run]):
-            yield dataclasses.replace(segment, language=language)
+            yield replace(segment, language=language)
 
 
-def transcript_of(passages: Sequence[Passage], language: str, *, offset: float | None) -> Transcript:
-    """`offset` is added to all times. Without one, there are no segments. `language` is for no passages."""
-    seconds: dict[str, float] = defaultdict(float)
-    for passage in passages:
-        seconds[passage.language] += passage.span[1] - passage.span[0]
-    words: list[Word] = []
-    languages: list[str] = []
-    held: list[Word] = []
-    for previous, passage in zip([None, *passages], passages, strict=False):
-        kept, held = continued(held, previous, passage)
-        words += kept
-        languages[len(words) :] = [passage.language] * len(held)
-    words += held
-    segments = None if offset is None else tuple(_segments(words, languages, offset))
-    return Transcript(
-        "".join(passage.with_special_tokens or "" for passage in passages) or joined(words),
-        max(seconds, key=seconds.__getitem__, default=language),
-        any(passage.truncated for passage in passages),
-        any(passage.looped for passage in passages),
-        segments,
-    )
+@dataclass
+class Statistics:
+    """The counters of a job, which `--stats` writes. Only those of rows include an earlier run's work."""
+
+    num_rows: int = 0
+    num_failed: int = 0
+    num_resumed: int = 0
+    num_ended_naturally: int = 0
+    num_at_token_limit: int = 0
+    num_looped: int = 0
+    first_at_token_limit: list[str] = field(default_factory=list)
+    num_batches: int = 0
+    num_out_of_memory_retries: int = 0
+    num_window_retries: int = 0
+    # The times that the model ended its text while speech was left, which was then decoded.
+    num_early_ends: int = 0
+    final_batch_size: int = 0
+    num_generated_tokens: int = 0
+    # Of the inputs, of their windows, and of those with the padding that the encoder worked on.
+    audio_seconds: float = 0.0
+    real_input_seconds: float = 0.0
+    padded_input_seconds: float = 0.0
+    elapsed_seconds: float = 0.0
+
+    def pool(self, ranks: Sequence["Statistics"]) -> None:
+        """Becomes the work of all ranks together. Their rows are counted afterwards."""
+        for name in (item.name for item in fields(self) if item.name != "first_at_token_limit"):
+            combine: Any = {"final_batch_size": min, "elapsed_seconds": max}.get(name, sum)
+            setattr(self, name, combine([getattr(rank, name) for rank in ranks]))
+
+    def count_row(self, where: str, transcript: Transcript | Problem) -> None:
+        self.num_rows += 1
+        if isinstance(transcript, Problem):
+            self.num_failed += 1
+            return
+        self.num_ended_naturally += not transcript.truncated
+        self.num_at_token_limit += transcript.truncated
+        self.num_looped += transcript.looped
+        if transcript.truncated and len(self.first_at_token_limit) < _NUM_ROWS_NAMED:
+            self.first_at_token_limit.append(where)
+
+    def to_dict(self) -> dict[str, Any]:
+        figures = {name: round(v, 2) if isinstance(v, float) else v for name, v in asdict(self).items()}
+        has_speed = self.audio_seconds and self.elapsed_seconds
+        return {
+            "format_version": _STATISTICS_VERSION,
+            **figures,
+            "real_time_factor": round(self.elapsed_seconds / self.audio_seconds, 5) if has_speed else None,
+            "rtfx": round(self.audio_seconds / self.elapsed_seconds, 2) if has_speed else None,
+        }

@@ -1,15 +1,18 @@
-"""One input to transcribe, and the reading of it as windows."""
+"""The long-form loop: cuts clips into windows, decodes them in shared batches, and merges their texts.
 
-import dataclasses
+Validation, `evaluate`, `transcribe` and the viewer all call `transcribe_clips`, so they agree on every word.
+A window goes through `encode`, `ClipReader.hypotheses`, `WindowDecoder.decode` and `window_result`.
+"""
+
 import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass, field
-from functools import cache, partial
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,141 +21,78 @@ from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.chunking import Window, cut_windows
 from nemo_like.audio.vad import is_tonal
 from nemo_like.data.screening import require_decodable
+from nemo_like.decoding.hotwords import NUM_TRIALS
 from nemo_like.devices import free_memory, is_out_of_memory
 from nemo_like.errors import InputError, Problem
-from nemo_like.inference.decode import Searcher
-from nemo_like.inference.encode import Encoded, decoding, detect_languages, encode, evaluating, languages_of
-from nemo_like.inference.hypothesis import Draft
-from nemo_like.inference.language import by_language
-from nemo_like.inference.nonspeech import is_speechless
-from nemo_like.inference.options import DecodeOptions, context_slots, require_window
+from nemo_like.inference.decode import WindowDecoder
+from nemo_like.inference.encode import EncoderOutput, cross_cache, decoding, encode, evaluating
+from nemo_like.inference.hypothesis import WindowHypothesis
+from nemo_like.inference.inputs import Clip
+from nemo_like.inference.language import detect_languages, likeliest_languages, split_by_language
+from nemo_like.inference.nonspeech import is_nonspeech
+from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.prepare import PreparedModel, prepare, source_of
-from nemo_like.inference.results import Passage, Transcript, passage_of, transcript_of
-from nemo_like.inference.statistics import Statistics
+from nemo_like.inference.results import Statistics, Transcript, WindowResult, WindowResults, merge_windows
+from nemo_like.inference.timestamps import window_result
 from nemo_like.logging import Progress, clock
 from nemo_like.model import Model
 from nemo_like.parallel import chunked, prefetch
-from nemo_like.text.prompt import Slots
 
 # A first window that is shorter, such as a cough or a greeting, does not decide a recording's language alone.
 _SECONDS_TO_DETECT_LANGUAGE = 10.0
-
-
-@dataclass(frozen=True)
-class Clip:
-    """Audio is loaded only when its batch is near, so memory does not grow with the number of clips."""
-
-    where: str
-    # 0 for a pipe, which has no known length and can be read only once.
-    duration: float
-    load: Callable[[], np.ndarray]
-    slots: Slots
-    # Gives the audio in blocks, in place of `load`. It is passed a function to tell of damage that it skips.
-    blocks: Callable[[Callable[[str], None]], Iterable[np.ndarray]] | None = None
-    # Where the clip starts in its file.
-    offset: float = 0.0
-
-
-class Reading:
-    """Raises InputError, at once or while it gives its windows."""
-
-    def __init__(
-        self,
-        model: Model,
-        clip: Clip,
-        options: DecodeOptions,
-        context: Slots,
-        turn: AbstractContextManager[Any] | None = None,
-    ) -> None:
-        """`turn` is held while the network detects the language."""
-        self._turn = turn or nullcontext()
-        self._model, self._clip, self._vad = model, clip, options.vad
-        self._given = require_decodable(model, {**clip.slots, **context})
-        # As given, or as detected from the first windows before they are handed out.
-        self._opening_language: str | None = self._given["source_lang"]
-        # At the end of each window with speech, by its start, so that a batch can be tried again.
-        self._languages: dict[int, str] = {}
-        self.warning: str | None = None
-
-    def language_before(self, start: float = math.inf) -> str | None:
-        earlier = (language for at, language in reversed(self._languages.items()) if at < start)
-        return next(earlier, self._opening_language)
-
-    def resume(self, passages: Mapping[int, Sequence[Passage]]) -> None:
-        """Those of the windows that a killed job finished."""
-        self._languages = {start: parts[-1].language for start, parts in sorted(passages.items()) if parts}
-
-    def drafts(self, searcher: Searcher, window: Window, encoded: Encoded, guess: str | None) -> list[Draft]:
-        """What to search of the next window: a draft for each language in it, and none if no one speaks.
-
-        `guess` is its likeliest language, which is needed if there is none before it.
-        """
-        language = self.language_before(window.start) or guess
-        whole = Draft(
-            window, self._model.prompt.resolve({**self._given, "source_lang": language}), encoded, []
-        )
-        if is_speechless(searcher, whole):
-            return []
-        drafts = [whole] if self._given["source_lang"] else by_language(searcher, whole, self._given)
-        self._languages[window.start] = drafts[-1].slots["source_lang"]
-        return drafts
-
-    def _note_damage(self, reason: str) -> None:
-        self.warning = self.warning or reason
-
-    def _cut(self, vad: bool) -> Iterator[Window]:
-        clip = self._clip
-        blocks = [clip.load()] if clip.blocks is None else clip.blocks(self._note_damage)
-        return cut_windows(blocks, self._model.prompt.chunk_seconds, vad=vad, seconds=clip.duration)
-
-    def windows(self) -> Iterator[Window]:
-        windows, first = self._cut(self._vad), []
-        needs_language = self._opening_language is None
-        for window in windows:
-            first.append(window)
-            if not needs_language or sum(window.seconds for window in first) >= _SECONDS_TO_DETECT_LANGUAGE:
-                break
-        if len(first) > 1:
-            with self._turn:
-                audio = np.concatenate([window.samples for window in first])
-                [self._opening_language] = detect_languages(self._model, [audio])
-        if not first and self._clip.duration > self._model.prompt.chunk_seconds[1]:
-            # A detector that finds nothing in a whole recording may be deaf to it, as it can be to song.
-            windows = (window for window in self._cut(vad=False) if is_tonal(window.samples))
-        return itertools.chain(first, windows)
-
-
-def language_of_silence(model: Model) -> str:
-    """A transcript always has a language, so one with no speech gets the model's own guess."""
-    return detect_languages(model, [np.zeros(SAMPLE_RATE, dtype=np.float32)])[0]
-
-
+# The default token budget lets a full batch search this many beams to the token limit.
+_BEAMS_IN_BUDGET = 4
 _OUT_OF_MEMORY = (
     "it does not fit into memory, even alone. Use a smaller --beam or --precision, or more memory."
 )
-# The default token budget lets a full batch search this many beams to the token limit.
-_BEAMS_IN_BUDGET = 4
 
 
 @dataclass
-class Step:
-    """What one batch added. Both are keyed by the clip's index."""
+class BatchResult:
+    """What one batch added to a job, by the index of each clip."""
 
     finished: dict[int, Transcript | Problem] = field(default_factory=dict)
-    # For clips that go on: the passages of each new window, by the sample at which it starts.
-    passages: dict[int, dict[int, list[Passage]]] = field(default_factory=dict)
+    # The new windows of clips that go on.
+    unfinished: dict[int, WindowResults] = field(default_factory=dict)
 
 
-@dataclass(eq=False)
-class _Job:
-    index: int
-    clip: Clip
-    passages: dict[int, list[Passage]]
-    reading: Reading = field(init=False)
-    num_waiting: int = 0
-    is_read: bool = False
-    has_failed: bool = False
-    seconds_done: float = 0.0
+def transcribe_clips(
+    model: Model,
+    clips: Sequence[Clip],
+    options: DecodeOptions,
+    *,
+    stage: str | None = None,
+    statistics: Statistics | None = None,
+    resumed: Mapping[int, WindowResults] | None = None,
+    on_batch: Callable[[BatchResult], None] | None = None,
+) -> list[Transcript | Problem]:
+    """A transcript for each clip, in order, or why it has none.
+
+    `stage` names a progress bar. `resumed` has the windows that a killed job finished, by the clip's index.
+    """
+    counters, started = statistics or Statistics(), time.perf_counter()
+    outcomes: dict[int, Transcript | Problem] = {}
+    total_seconds = sum(clip.duration for clip in clips)
+
+    def report() -> tuple[float, str]:
+        elapsed, tokens = time.perf_counter() - started, counters.num_generated_tokens
+        done = min(counters.audio_seconds / total_seconds, 1.0) if total_seconds else 0.0
+        left = clock(elapsed / done - elapsed) if done else "?"
+        return done * len(clips), (
+            f"{len(outcomes)}/{len(clips)} rows  {tokens:,} tokens  "
+            f"{tokens / max(elapsed, 1e-3):.0f} tokens/s  {clock(elapsed)} elapsed  {left} left"
+        )
+
+    # Eval mode is set once for the whole job, so that no thread restores training mode under another.
+    with Progress(stage or "", len(clips), enabled=bool(stage), report=report), evaluating(model):
+        decoder = WindowDecoder(prepare(model, options.precision, options.compile), options, counters)
+        with closing(_Batcher(decoder).run(clips, resumed or {})) as batches:
+            for batch in batches:
+                outcomes |= batch.finished
+                if on_batch is not None:
+                    on_batch(batch)
+    counters.elapsed_seconds = time.perf_counter() - started
+    return [outcomes[index] for index in range(len(clips))]
 
 
 def default_batch_size(model: Model) -> int:
@@ -163,192 +103,282 @@ def default_batch_size(model: Model) -> int:
     return 32 if isinstance(model, PreparedModel) and model.precision == "int8" else 16
 
 
+class ClipReader:
+    """Reads one clip as windows, and keeps track of the language that each is to be prompted with.
+
+    It raises InputError for a clip that cannot be decoded, when it is made or while it gives windows.
+    """
+
+    def __init__(
+        self,
+        decoder: WindowDecoder,
+        clip: Clip,
+        resumed: WindowResults | None = None,
+        network_lock: AbstractContextManager[Any] | None = None,
+    ) -> None:
+        self.clip, self._decoder, self._model = clip, decoder, decoder.model
+        self._network_lock = network_lock or nullcontext()
+        self._given = require_decodable(self._model, {**clip.slots, **decoder.context_slots})
+        # As given, or as detected from the first windows before they are handed out.
+        self._first_language: str | None = self._given["source_lang"]
+        # The language at the end of each window with speech, by its start, so that a batch can be retried.
+        self._languages = {
+            start: parts[-1].language for start, parts in sorted((resumed or {}).items()) if parts
+        }
+        # The first damage that reading had to skip.
+        self.warning: str | None = None
+
+    def windows(self) -> Iterator[Window]:
+        windows, first = self._cut(vad=self._decoder.options.vad), []
+        for window in windows:
+            first.append(window)
+            if self._first_language or sum(one.seconds for one in first) >= _SECONDS_TO_DETECT_LANGUAGE:
+                break
+        if len(first) > 1:
+            with self._network_lock:
+                audio = np.concatenate([window.samples for window in first])
+                [self._first_language] = detect_languages(self._model, [audio])
+        if not first and self.clip.duration > self._model.prompt.chunk_seconds[1]:
+            # A VAD that finds nothing in a whole recording may be deaf to it, as it can be to song.
+            windows = (window for window in self._cut(vad=False) if is_tonal(window.samples))
+        return itertools.chain(first, windows)
+
+    def language_before(self, start: float = math.inf) -> str | None:
+        """The language that was last spoken before the sample `start`, if one is known yet."""
+        earlier = (language for at, language in reversed(self._languages.items()) if at < start)
+        return next(earlier, self._first_language)
+
+    def hypotheses(
+        self, window: Window, encoded: EncoderOutput, detected: str | None = None
+    ) -> list[WindowHypothesis]:
+        """What to search of the next window: one for each language in it, and none if no one speaks.
+
+        `detected` is the window's likeliest language, if the caller has worked that out.
+        """
+        model, language = self._model, self.language_before(window.start) or detected
+        if language is None:
+            [language] = likeliest_languages(model, cross_cache(model, [encoded]))
+        whole = WindowHypothesis(
+            window, model.prompt.resolve({**self._given, "source_lang": language}), encoded
+        )
+        if is_nonspeech(self._decoder, whole):
+            return []
+        hyps = [whole] if self._given["source_lang"] else split_by_language(self._decoder, whole, self._given)
+        self._languages[window.start] = hyps[-1].slots["source_lang"]
+        return hyps
+
+    def _cut(self, *, vad: bool) -> Iterator[Window]:
+        def on_damage(reason: str) -> None:
+            self.warning = self.warning or reason
+
+        blocks = [self.clip.load()] if self.clip.blocks is None else self.clip.blocks(on_damage)
+        return cut_windows(blocks, self._model.prompt.chunk_seconds, vad=vad, seconds=self.clip.duration)
+
+
+@dataclass(eq=False)
+class _OpenClip:
+    """A clip that has been begun, and how far it has come."""
+
+    index: int
+    reader: ClipReader
+    results: WindowResults
+    num_waiting: int = 0
+    is_read: bool = False
+    seconds_done: float = 0.0
+
+
+class _Failure(NamedTuple):
+    clip_index: int
+    problem: Problem
+
+
+# What reading gives: a clip's next window, None at its end, or why it cannot go on.
+_Event = tuple[_OpenClip, Window | None] | _Failure
+
+
 class _Batcher:
-    def __init__(self, model: Model, options: DecodeOptions, statistics: Statistics) -> None:
-        self.model, self.options, self.statistics = model, options, statistics
-        require_window(model, options)
-        self.searcher, self.context = Searcher(model, options, statistics), context_slots(model, options)
-        self.size = statistics.final_batch_size = options.batch_size or default_batch_size(model)
-        self.budget = options.batch_tokens or self.size * _BEAMS_IN_BUDGET * model.max_tokens
-        self.waiting: list[tuple[_Job, Window]] = []
-        self.step = Step()
+    """Fills batches from a queue of windows, and halves the batch size whenever memory runs out."""
+
+    def __init__(self, decoder: WindowDecoder) -> None:
+        self._decoder, self._statistics = decoder, decoder.statistics
+        self._model, self._options = model, options = decoder.model, decoder.options
+        self._batch_size = self._statistics.final_batch_size = options.batch_size or default_batch_size(model)
+        self._token_budget = options.batch_tokens or self._batch_size * _BEAMS_IN_BUDGET * model.max_tokens
+        self._waiting: list[tuple[_OpenClip, Window]] = []
+        self._failed: set[int] = set()
+        self._unreported = BatchResult()
         # The reading thread must not run the network while a batch has all the memory.
-        self.turn = threading.Lock()
-        self.silent_language = cache(partial(language_of_silence, model))
+        self._network_lock = threading.Lock()
 
     def run(
-        self, clips: Sequence[Clip], earlier: Mapping[int, dict[int, list[Passage]]]
-    ) -> Generator[Step, None, None]:
+        self, clips: Sequence[Clip], resumed: Mapping[int, WindowResults]
+    ) -> Generator[BatchResult, None, None]:
         # Longest first, so that a lack of memory shows at once.
         order = sorted(range(len(clips)), key=lambda index: -clips[index].duration)
-        jobs = (_Job(index, clips[index], dict(earlier.get(index, {}))) for index in order)
-        events = ((job, event) for job in jobs for event in self._read(job))
-        # Nothing could interrupt a thread that waits for a pipe.
-        is_ahead = _pays_to_prefetch(self.model.device) and all(clip.duration for clip in clips)
-        with closing(prefetch(events, self.size) if is_ahead else events) as arrivals:
-            for job, event in arrivals:
-                if not job.has_failed:
-                    self._take(job, event)
+        events = (event for i in order for event in self._read(i, clips[i], resumed.get(i, {})))
+        # Nothing could interrupt a thread that waits for a pipe, whose duration is 0.
+        if _pays_to_prefetch(self._model.device) and all(clip.duration for clip in clips):
+            events = prefetch(events, self._batch_size)
+        with closing(events):
+            for event in events:
+                self._enqueue(event)
                 # One window ahead, so that a batch knows which clips it finishes.
-                while len(self.waiting) > self.size or (self.step.finished and not self.waiting):
-                    yield self._next_step()
-        while self.waiting:
-            yield self._next_step()
+                while len(self._waiting) > self._batch_size or (
+                    self._unreported.finished and not self._waiting
+                ):
+                    yield self._next_batch()
+        while self._waiting:
+            yield self._next_batch()
 
-    def _read(self, job: _Job) -> Iterator[Window | str | None]:
-        """The clip's windows, and then None or why it failed. This may run in another thread."""
-        reason = None
+    def _read(self, index: int, clip: Clip, resumed: WindowResults) -> Iterator[_Event]:
+        """This may run in another thread."""
         try:
-            job.reading = Reading(self.model, job.clip, self.options, self.context, self.turn)
-            job.reading.resume(job.passages)
-            for window in job.reading.windows():
-                yield window
-                if job.has_failed:
+            opened = _OpenClip(
+                index, ClipReader(self._decoder, clip, resumed, self._network_lock), dict(resumed)
+            )
+            for window in opened.reader.windows():
+                yield opened, window
+                if index in self._failed:
                     return
+            last: _Event = opened, None
         except Exception as error:
             if not isinstance(error, InputError) and not is_out_of_memory(error):
                 raise
             reason = str(error) if isinstance(error, InputError) else _OUT_OF_MEMORY
-        yield reason
+            last = _Failure(index, Problem(clip.where, reason))
+        yield last
 
-    def _take(self, job: _Job, event: Window | str | None) -> None:
-        if isinstance(event, str):
-            self._fail(job, event)
-        elif event is None:
-            job.is_read = True
-            self._finish_if_done(job)
-        elif event.start in job.passages:
-            job.seconds_done = event.span[1]
+    def _enqueue(self, event: _Event) -> None:
+        if isinstance(event, _Failure):
+            self._fail(*event)
+            return
+        opened, window = event
+        if opened.index in self._failed:
+            return
+        if window is None:
+            opened.is_read = True
+            self._finish_if_done(opened)
+        elif window.start in opened.results:
+            opened.seconds_done = window.span[1]
         else:
-            job.num_waiting += 1
-            self.waiting.append((job, event))
+            opened.num_waiting += 1
+            self._waiting.append((opened, window))
 
-    def _fail(self, job: _Job, reason: str) -> None:
-        job.has_failed = True
-        self.waiting = [(other, window) for other, window in self.waiting if other is not job]
-        self.step.finished[job.index] = Problem(job.clip.where, reason)
+    def _next_batch(self) -> BatchResult:
+        with self._network_lock:
+            decoded = self._decode_within_memory()
+        batch, self._waiting = self._waiting[: len(decoded)], self._waiting[len(decoded) :]
+        for (opened, window), results in zip(batch, decoded, strict=True):
+            opened.results[window.start] = results
+            self._unreported.unfinished.setdefault(opened.index, {})[window.start] = results
+            opened.num_waiting -= 1
+            self._count_audio(opened, window.span[1])
+            self._finish_if_done(opened)
+        if batch:
+            self._count_batch([window for _, window in batch])
+        result, self._unreported = self._unreported, BatchResult()
+        return result
 
-    def _advance(self, job: _Job, seconds: float) -> None:
-        self.statistics.audio_seconds += max(seconds - job.seconds_done, 0.0)
-        job.seconds_done = max(seconds, job.seconds_done)
-
-    def _finish_if_done(self, job: _Job) -> None:
-        if job.is_read and not job.num_waiting:
-            passages = [passage for _, parts in sorted(job.passages.items()) for passage in parts]
-            language = job.reading.language_before() or self.silent_language()
-            offset = job.clip.offset if self.options.timestamps else None
-            transcript = transcript_of(passages, language, offset=offset)
-            self.step.finished[job.index] = dataclasses.replace(transcript, warning=job.reading.warning)
-            self.step.passages.pop(job.index, None)
-            self._advance(job, job.clip.duration)
-
-    def _num_that_fit(self) -> int:
-        longest = 0
-        for count, (_, window) in enumerate(self.waiting[: self.size]):
-            positions = self.model.max_new_tokens(len(window.samples), 0, self.options.beam)
-            longest = max(longest, min(positions, self.model.max_tokens))
-            if count and (count + 1) * self.options.rows_per_window * longest > self.budget:
-                return count
-        return min(self.size, len(self.waiting))
-
-    def _decode(self, batch: Sequence[tuple[_Job, Window]]) -> list[list[Passage]]:
-        with decoding(self.model, self.options.precision):
-            encoded = encode(self.model, [window.samples for _, window in batch], self.options.window)
-            unknown = {
-                i: encoded[i] for i, (job, w) in enumerate(batch) if not job.reading.language_before(w.start)
-            }
-            found = languages_of(self.model, [*unknown.values()]) if unknown else []
-            guesses = dict(zip(unknown, found, strict=True))
-            # A clip's windows come in order, so each follows the last, whatever the batch size.
-            drafts = [
-                (index, draft)
-                for index, (job, window) in enumerate(batch)
-                for draft in job.reading.drafts(self.searcher, window, encoded[index], guesses.get(index))
-            ]
-            passages: list[list[Passage]] = [[] for _ in batch]
-            for group in chunked(drafts, self.size):
-                for (index, _), parts in zip(group, self.searcher.solve([d for _, d in group]), strict=True):
-                    passages[index] += [passage_of(self.searcher, part) for part in parts]
-            return passages
-
-    def _decode_what_fits(self) -> list[list[Passage]]:
-        while self.waiting:
-            count, num_tokens = self._num_that_fit(), self.statistics.num_generated_tokens
+    def _decode_within_memory(self) -> list[list[WindowResult]]:
+        """The results of as many of the waiting windows as the batch size, token budget and memory allow."""
+        while self._waiting:
+            count, num_tokens = self._num_within_budget(), self._statistics.num_generated_tokens
             try:
-                return self._decode(self.waiting[:count])
+                return self._decode([(opened.reader, window) for opened, window in self._waiting[:count]])
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
             # Only here, past the handler, has the traceback let go of the attempt's tensors.
-            if isinstance(self.model, PreparedModel) and self.model.static_decoder is not None:
-                self.model.static_decoder.release()
+            if isinstance(self._model, PreparedModel) and self._model.static_decoder is not None:
+                self._model.static_decoder.release()
             free_memory()
-            self.statistics.num_generated_tokens = num_tokens
+            self._statistics.num_generated_tokens = num_tokens
             if count == 1:
-                self._fail(self.waiting[0][0], _OUT_OF_MEMORY)
+                opened, _ = self._waiting[0]
+                self._fail(opened.index, Problem(opened.reader.clip.where, _OUT_OF_MEMORY))
             else:
-                self.size = self.statistics.final_batch_size = count // 2
-                self.statistics.num_out_of_memory_retries += 1
+                self._batch_size = self._statistics.final_batch_size = count // 2
+                self._statistics.num_out_of_memory_retries += 1
         return []
 
-    def _next_step(self) -> Step:
-        with self.turn:
-            decoded = self._decode_what_fits()
-        batch, self.waiting = self.waiting[: len(decoded)], self.waiting[len(decoded) :]
-        for (job, window), parts in zip(batch, decoded, strict=True):
-            job.passages[window.start] = self.step.passages.setdefault(job.index, {})[window.start] = parts
-            job.num_waiting -= 1
-            self._advance(job, window.span[1])
-            self._finish_if_done(job)
-        if batch:
-            lengths = torch.tensor([len(window.samples) for _, window in batch])
-            padded = self.model.network.encoder.padded_samples(
-                lengths, self.options.window or self.model.window
-            )
-            self.statistics.num_batches += 1
-            self.statistics.real_input_seconds += int(lengths.sum()) / SAMPLE_RATE
-            self.statistics.padded_input_seconds += len(batch) * int(padded.max()) / SAMPLE_RATE
-        step, self.step = self.step, Step()
-        return step
+    def _num_within_budget(self) -> int:
+        model, options, longest = self._model, self._options, 0
+        cache_rows_per_window = options.beam + (NUM_TRIALS if options.hotwords else 0)
+        for count, (_, window) in enumerate(self._waiting[: self._batch_size]):
+            positions = model.max_new_tokens(len(window.samples), 0, options.beam)
+            longest = max(longest, min(positions, model.max_tokens))
+            if count and (count + 1) * cache_rows_per_window * longest > self._token_budget:
+                return count
+        return min(self._batch_size, len(self._waiting))
 
+    def _decode(self, batch: Sequence[tuple[ClipReader, Window]]) -> list[list[WindowResult]]:
+        with decoding(self._model, self._options.precision):
+            encoded = encode(self._model, [window.samples for _, window in batch], self._options.window)
+            detected = self._detect_first_languages(batch, encoded)
+            # A clip's windows come in order, so each follows the language of the last at any batch size.
+            hyps = [
+                (index, hyp)
+                for index, (reader, window) in enumerate(batch)
+                for hyp in reader.hypotheses(window, encoded[index], detected.get(index))
+            ]
+            results: list[list[WindowResult]] = [[] for _ in batch]
+            for group in chunked(hyps, self._batch_size):
+                decoded = self._decoder.decode([hyp for _, hyp in group])
+                for (index, _), parts in zip(group, decoded, strict=True):
+                    results[index] += [window_result(self._decoder, part) for part in parts]
+            return results
 
-def transcribe_clips(
-    model: Model,
-    clips: Sequence[Clip],
-    options: DecodeOptions,
-    *,
-    stage: str | None = None,
-    statistics: Statistics | None = None,
-    earlier: Mapping[int, dict[int, list[Passage]]] | None = None,
-    on_step: Callable[[Step], None] | None = None,
-) -> list[Transcript | Problem]:
-    """A result for each clip, in order. `stage` names a progress bar. `earlier` is from a killed job."""
-    figures, started = statistics or Statistics(), time.perf_counter()
-    results: dict[int, Transcript | Problem] = {}
-    total_seconds = sum(clip.duration for clip in clips)
+    def _detect_first_languages(
+        self, batch: Sequence[tuple[ClipReader, Window]], encoded: Sequence[EncoderOutput]
+    ) -> dict[int, str]:
+        """In one pass, for each clip that has no language yet: that of its first window, by its place."""
+        firsts: dict[ClipReader, int] = {}
+        for index, (reader, window) in enumerate(batch):
+            if not reader.language_before(window.start):
+                firsts.setdefault(reader, index)
+        if not firsts:
+            return {}
+        cross = cross_cache(self._model, [encoded[index] for index in firsts.values()])
+        return dict(zip(firsts.values(), likeliest_languages(self._model, cross), strict=True))
 
-    def report() -> tuple[float, str]:
-        elapsed, tokens = time.perf_counter() - started, figures.num_generated_tokens
-        share = min(figures.audio_seconds / total_seconds, 1.0) if total_seconds else 0.0
-        left = clock(elapsed / share - elapsed) if share else "?"
-        return share * len(clips), (
-            f"{len(results)}/{len(clips)} rows  {tokens:,} tokens  "
-            f"{tokens / max(elapsed, 1e-3):.0f} tokens/s  "
-            f"{clock(elapsed)} elapsed  {left} left"
+    def _finish_if_done(self, opened: _OpenClip) -> None:
+        if not opened.is_read or opened.num_waiting:
+            return
+        reader, clip = opened.reader, opened.reader.clip
+        results = [result for _, parts in sorted(opened.results.items()) for result in parts]
+        language = reader.language_before() or self._language_of_silence
+        transcript = merge_windows(
+            results, language, offset=clip.offset if self._options.timestamps else None
         )
+        self._unreported.finished[opened.index] = replace(transcript, warning=reader.warning)
+        self._unreported.unfinished.pop(opened.index, None)
+        self._count_audio(opened, clip.duration)
 
-    # The mode is set once, so that no thread restores it under another.
-    with Progress(stage or "", len(clips), enabled=bool(stage), report=report), evaluating(model):
-        batcher = _Batcher(prepare(model, options.precision, options.compile), options, figures)
-        with closing(batcher.run(clips, earlier or {})) as steps:
-            for step in steps:
-                results |= step.finished
-                if on_step is not None:
-                    on_step(step)
-    figures.elapsed_seconds = time.perf_counter() - started
-    return [results[index] for index in range(len(clips))]
+    def _fail(self, index: int, problem: Problem) -> None:
+        if index not in self._failed:
+            self._failed.add(index)
+            self._waiting = [(opened, window) for opened, window in self._waiting if opened.index != index]
+            self._unreported.finished[index] = problem
+
+    @cached_property
+    def _language_of_silence(self) -> str:
+        """A transcript always has a language, so one with no speech gets the model's own guess."""
+        return detect_languages(self._model, [np.zeros(SAMPLE_RATE, dtype=np.float32)])[0]
+
+    def _count_audio(self, opened: _OpenClip, seconds_reached: float) -> None:
+        self._statistics.audio_seconds += max(seconds_reached - opened.seconds_done, 0.0)
+        opened.seconds_done = max(seconds_reached, opened.seconds_done)
+
+    def _count_batch(self, windows: Sequence[Window]) -> None:
+        lengths = torch.tensor([len(window.samples) for window in windows])
+        padded = self._model.network.encoder.padded_samples(
+            lengths, self._options.window or self._model.window
+        )
+        self._statistics.num_batches += 1
+        self._statistics.real_input_seconds += int(lengths.sum()) / SAMPLE_RATE
+        self._statistics.padded_input_seconds += len(windows) * int(padded.max()) / SAMPLE_RATE
 
 
 def _pays_to_prefetch(device: torch.device) -> bool:
-    # With fewer threads, reading is a small share of the time, and one more only holds up the network's.
+    # With fewer threads, reading takes little of the time, and one more only holds up the network's.
     return device.type != "cpu" or torch.get_num_threads() >= 4

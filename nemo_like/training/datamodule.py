@@ -21,7 +21,7 @@ from nemo_like.data.overlap import AudioIndex
 from nemo_like.data.sampler import BatchIndices, Feed, IndexedFeed, RankLayout, SamplerState, empty_step
 from nemo_like.errors import InputError, Problem, require_at_least, require_choice
 from nemo_like.files import PathLike
-from nemo_like.inference.encode import detect_languages
+from nemo_like.inference.language import detect_languages
 from nemo_like.inference.transcribe import default_batch_size
 from nemo_like.logging import notice
 from nemo_like.model import Model

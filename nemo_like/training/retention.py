@@ -25,11 +25,10 @@ from nemo_like.data.loader import SampledBatch
 from nemo_like.data.loading import load_audio
 from nemo_like.errors import Problem
 from nemo_like.inference.evaluate import Evaluation, as_utterance, evaluate_rows
-from nemo_like.inference.inputs import clip_of
+from nemo_like.inference.inputs import Clip, clip_of
 from nemo_like.inference.options import DecodeOptions
-from nemo_like.inference.results import Transcript
-from nemo_like.inference.statistics import Statistics
-from nemo_like.inference.transcribe import Clip, transcribe_clips
+from nemo_like.inference.results import Statistics, Transcript
+from nemo_like.inference.transcribe import transcribe_clips
 from nemo_like.model import Model
 from nemo_like.nn.sparse_window import cheapest_like
 from nemo_like.text.metrics import Utterance, count_errors, percent, score, words_of

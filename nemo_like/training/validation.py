@@ -10,9 +10,10 @@ from nemo_like.data.cuts import slots_of, text_of, where_is
 from nemo_like.data.dataset import PromptedAudioToTextMiniBatch
 from nemo_like.errors import InputError, Problem
 from nemo_like.inference.evaluate import as_utterance
+from nemo_like.inference.inputs import Clip
 from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.results import Transcript
-from nemo_like.inference.transcribe import Clip, transcribe_clips
+from nemo_like.inference.transcribe import transcribe_clips
 from nemo_like.model import Model
 from nemo_like.text.metrics import Utterance, score
 

@@ -78,7 +78,7 @@ def test_a_job_killed_five_times_ends_as_an_unbroken_one(job, tmp_path):
     # Each run is a fork, to spare the imports, and is killed in its second batch.
     script = f"""
 import os, signal, nemo_like
-from nemo_like.inference import transcriber
+from nemo_like.inference import transcribe
 model, decode, calls = nemo_like.load({str(manifest.parent / "model")!r}), transcribe._Batcher._decode, []
 def dying(self, batch):
     if calls:

@@ -31,15 +31,15 @@ def dictation(sentences):
 
 @pytest.fixture
 def damage(monkeypatch):
-    """`bias(draft, logits, tokens)` then has its say in every search."""
-    arguments = decode.Searcher._arguments
+    """`bias(hyp, logits, tokens)` then has its say in every search."""
+    arguments = decode.WindowDecoder._search_arguments
 
     def install(bias):
-        def biased(self, drafts, beam):
-            biases = [lambda logits, tokens, draft=draft: bias(draft, logits, tokens) for draft in drafts]
-            return arguments(self, drafts, beam) | {"biases": biases}
+        def biased(self, hyps, beam):
+            biases = [lambda logits, tokens, hyp=hyp: bias(hyp, logits, tokens) for hyp in hyps]
+            return arguments(self, hyps, beam) | {"biases": biases}
 
-        monkeypatch.setattr(decode.Searcher, "_arguments", biased)
+        monkeypatch.setattr(decode.WindowDecoder, "_search_arguments", biased)
 
     return install
 
@@ -68,8 +68,8 @@ def test_a_sentence_that_is_skipped_is_put_back(whisper_tiny, sentences, dictati
     tokenizer = whisper_tiny.tokenizer
     forced = [*tokenizer.encode(f"{sentences[0][1]} {sentences[2][1]}"), tokenizer.eos_id]
 
-    def skip(draft, logits, tokens):
-        if len(draft.window.samples) == len(dictation):
+    def skip(hyp, logits, tokens):
+        if len(hyp.window.samples) == len(dictation):
             logits[forced[len(tokens)]] = torch.inf
 
     damage(skip)
@@ -81,8 +81,8 @@ def test_a_sentence_that_is_skipped_is_put_back(whisper_tiny, sentences, dictati
 def test_speech_that_gets_no_words_is_flagged(whisper_tiny, sentences, dictation, damage, tmp_path, caplog):
     forced = [*whisper_tiny.tokenizer.encode(sentences[0][1]), whisper_tiny.tokenizer.eos_id]
 
-    def go_deaf(draft, logits, tokens):
-        logits[forced[-1 if draft.window.start else len(tokens)]] = torch.inf
+    def go_deaf(hyp, logits, tokens):
+        logits[forced[-1 if hyp.window.start else len(tokens)]] = torch.inf
 
     damage(go_deaf)
     [result] = nemo_like.transcribe(whisper_tiny, [write_wav(tmp_path / "a.wav", dictation)], language="en")
@@ -109,6 +109,6 @@ def test_chinese_at_a_low_token_limit_keeps_its_characters(test_data):
 
 @given(st.lists(st.integers(0, 9), max_size=8))
 def test_the_places_kept_are_the_most_that_are_in_order(places):
-    kept = hypothesis._in_order(places)
+    kept = hypothesis.longest_non_decreasing(places)
     assert kept == sorted(set(kept)) and [places[i] for i in kept] == sorted(places[i] for i in kept)
     assert not any(list(more) == sorted(more) for more in itertools.combinations(places, len(kept) + 1))

@@ -4,9 +4,9 @@ import nemo_like
 from nemo_like.data import corpus
 from nemo_like.data.index import RowIndex
 from nemo_like.inference import evaluate
-from nemo_like.inference.bulk import Result
+from nemo_like.inference.bulk import RowResult
+from nemo_like.inference.inputs import Clip
 from nemo_like.inference.results import Transcript
-from nemo_like.inference.transcribe import Clip
 from tests.helpers import make_rows, write_rows
 
 
@@ -26,7 +26,7 @@ def test_the_model_does_not_choose_the_normaliser(
     def transcribe_rows(model, rows, options, overrides, **others):
         [row] = rows
         clip = Clip(row.where, 1.0, list, evaluate.slots_of(row.cut, overrides))
-        return [Result(row, clip, Transcript("I can not say", detected, truncated=False))]
+        return [RowResult(row, clip, Transcript("I can not say", detected, truncated=False))]
 
     monkeypatch.setattr(evaluate, "transcribe_rows", transcribe_rows)
     data = write_rows(tmp_path / "test.jsonl", [make_rows(tmp_path, 1)[0] | {"text": text, "lang": own}])

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from nemo_like.audio.vad import boost_quiet_speech
+from nemo_like.inference.inputs import Clip
 from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.results import Transcript
-from nemo_like.inference.transcribe import Clip, transcribe_clips
+from nemo_like.inference.transcribe import transcribe_clips
 from nemo_like.text.metrics import Utterance, score
 from tests.audio.helpers import load
 from tests.helpers import RATE, read_jsonl
@@ -54,11 +55,11 @@ def test_speech_over_music_and_applause_is_kept(whisper_tiny, cases, speech):
 def test_each_part_is_in_its_own_language_also_when_resumed(whisper_tiny, cases):
     audio, steps = load(cases / "english-then-german.opus"), []
     clips, options = [Clip("a", len(audio) / RATE, lambda: audio, {})], DecodeOptions(batch_size=1)
-    [result] = transcribe_clips(whisper_tiny, clips, options, on_step=steps.append)
+    [result] = transcribe_clips(whisper_tiny, clips, options, on_batch=steps.append)
     assert result.text.startswith("He hoped there would be") and result.language == "de"
     assert "Dieses Fahrrad" in result.text and "Ein Werk von ihr" in result.text
-    earlier = {0: steps[0].passages[0] | steps[1].passages[0]}
-    assert transcribe_clips(whisper_tiny, clips, options, earlier=earlier) == [result]
+    earlier = {0: steps[0].unfinished[0] | steps[1].unfinished[0]}
+    assert transcribe_clips(whisper_tiny, clips, options, resumed=earlier) == [result]
 
 
 def test_a_change_within_a_window_and_back(whisper_tiny, cases):

@@ -31,7 +31,7 @@ def roomy(tmp_path_factory):
 def script(roomy, monkeypatch):
     """`say(seconds, beam)` is the text that the model then writes. Returns each search's window and beam."""
 
-    arguments = decode.Searcher._arguments
+    arguments = decode.WindowDecoder._search_arguments
 
     def install(say, by_window=False):
         searched = []
@@ -44,12 +44,12 @@ def script(roomy, monkeypatch):
 
             return apply
 
-        def scripted(self, drafts, beam):
-            searched.extend((round(draft.window.seconds), beam) for draft in drafts)
-            texts = [say(d.window) if by_window else say(d.window.seconds, beam) for d in drafts]
-            return arguments(self, drafts, beam) | {"biases": list(map(forced, texts))}
+        def scripted(self, hyps, beam):
+            searched.extend((round(hyp.window.seconds), beam) for hyp in hyps)
+            texts = [say(d.window) if by_window else say(d.window.seconds, beam) for d in hyps]
+            return arguments(self, hyps, beam) | {"biases": list(map(forced, texts))}
 
-        monkeypatch.setattr(decode.Searcher, "_arguments", scripted)
+        monkeypatch.setattr(decode.WindowDecoder, "_search_arguments", scripted)
         return searched
 
     return install
@@ -106,13 +106,13 @@ def hear_words(model, monkeypatch, words, seconds):
     def text_of(window):
         return "".join(word for word, _ in said(window)).strip()
 
-    def rescored(model, draft):
-        real = hypothesis.rescored(model, draft)
-        times = [middle for word, middle in said(draft.window) for _ in word.encode()]
+    def rescored(model, hyp):
+        real = hypothesis.rescored(model, hyp)
+        times = [middle for word, middle in said(hyp.window) for _ in word.encode()]
         # A text is encoded with a space before it, whether or not its words have them.
         times = times if words[0][0] == " " else times[:1] + times
-        times = [*times, *[draft.window.seconds] * len(real.attention)][: len(real.attention)]
-        frames = torch.arange(real.attention.shape[1]) * draft.encoded.frame_seconds
+        times = [*times, *[hyp.window.seconds] * len(real.attention)][: len(real.attention)]
+        frames = torch.arange(real.attention.shape[1]) * hyp.encoded.frame_seconds
         return dataclasses.replace(
             real, attention=(-(((frames - torch.tensor(times)[:, None]) * 20) ** 2)).softmax(-1)
         )

@@ -10,7 +10,7 @@ import nemo_like
 from nemo_like import InputError
 from nemo_like.audio.io import read_audio
 from nemo_like.audio.samples import from_array
-from nemo_like.inference.timestamps import _spoken_spans, attention_boundaries, ctc_spans
+from nemo_like.inference.timestamps import align_attention, align_ctc, snap_to_speech
 from tests.helpers import DEMO, RATE, read_jsonl, sound, write_rows, write_wav
 from tests.video_files import write_video
 
@@ -22,7 +22,7 @@ def words_of(transcript):
 @given(st.lists(st.integers(1, 6), min_size=1, max_size=8))
 def test_the_attention_path_finds_plain_blocks(lengths):
     attention = np.repeat(np.eye(len(lengths)), lengths, axis=1)
-    assert attention_boundaries(attention).tolist() == [0, *np.cumsum(lengths)[:-1]]
+    assert align_attention(attention).tolist() == [0, *np.cumsum(lengths)[:-1]]
 
 
 @given(st.lists(st.integers(0, 1), min_size=1, max_size=3), st.integers(1, 5), st.integers(0, 99))
@@ -32,7 +32,7 @@ def test_the_ctc_path_is_the_likeliest_of_all(tokens, num_frames, seed):
     valid = [
         path for path in paths if [label for label, _ in itertools.groupby(path) if label != 2] == tokens
     ]
-    spans, found = ctc_spans(log_probs, tokens), [2] * num_frames
+    spans, found = align_ctc(log_probs, tokens), [2] * num_frames
     assert (spans is None) == (not valid)
     if valid:
         for token, (start, end) in zip(tokens, spans, strict=True):
@@ -158,5 +158,5 @@ def test_a_written_amount_lasts_until_it_has_been_spoken(test_data, whisper_tiny
 )
 def test_only_shorthand_spans_the_pauses_inside_it(word, expected):
     speech = [(0.0, 0.7), (1.0, 1.5), (1.7, 3.0), (3.2, 3.5), (3.9, 4.5)]
-    spans = _spoken_spans(["So", word, " yes"], [(0.0, 0.6), (0.6, 2.6), (4.0, 4.5)], speech)
+    spans = snap_to_speech(["So", word, " yes"], [(0.0, 0.6), (0.6, 2.6), (4.0, 4.5)], speech)
     assert spans == [(0.0, 0.6), expected, (4.0, 4.5)]

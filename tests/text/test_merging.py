@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_like.inference.results import Passage, transcript_of
+from nemo_like.inference.results import WindowResult, merge_windows
 from nemo_like.text.merging import SEAM_WORDS
 from nemo_like.text.segments import Word, joined
 from nemo_like.text.words import cut_into_words
@@ -10,10 +10,10 @@ from nemo_like.text.words import cut_into_words
 
 def merged(*chunks):
     passages = [
-        Passage(span, "en", joined(words), opening=words[:SEAM_WORDS], closing=words[-SEAM_WORDS:])
+        WindowResult(span, "en", joined(words), opening=words[:SEAM_WORDS], closing=words[-SEAM_WORDS:])
         for span, words in chunks
     ]
-    return transcript_of(passages, "en", offset=None).text
+    return merge_windows(passages, "en", offset=None).text
 
 
 @given(

@@ -17,11 +17,12 @@ from nemo_like.audio.vad import VAD_FRAME, frame_levels, is_silent
 from nemo_like.data.dataset import collate
 from nemo_like.data.loading import load_audio
 from nemo_like.decoding.filters import suppress, timestamp_rules
-from nemo_like.decoding.search import Hypothesis, likeliest_next, search
+from nemo_like.decoding.search import Hypothesis, search
 from nemo_like.devices import has_fast_bf16
 from nemo_like.errors import InputError
 from nemo_like.inference.encode import decoding
 from nemo_like.inference.hypothesis import num_copied_words, outruns_audio
+from nemo_like.inference.language import likeliest_languages
 from nemo_like.inference.prepare import choose_precision, prepare
 from nemo_like.inference.transcribe import default_batch_size
 from nemo_like.logging import Progress, counted, notice, warn
@@ -273,8 +274,7 @@ class _Teacher:
         )
         detected: list[str | None] = [None] * len(questions)
         if probe is not None:
-            choices = likeliest_next(model.network.decoder, cross, probe.prefix, [*probe.tokens.values()])
-            detected = [list(probe.tokens)[choice] for choice in choices]
+            detected = [*likeliest_languages(model, cross)]
         asked = list(map(self._prompted, questions, detected, contexts))
         found = self._search(questions, asked, cross)
         lessons = [
