@@ -5,16 +5,20 @@ After a change here, `make settings-doc` writes docs/settings.md again.
 """
 
 import inspect
-from dataclasses import dataclass, fields
+import itertools
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from lightning import Trainer
 
 from nemo_like.data.config import DataSettings
-from nemo_like.errors import InputError, suggest
+from nemo_like.errors import InputError, require_choice, suggest
 from nemo_like.nn.spec_augment import SpecAugment
 from nemo_like.schema import OnResume, Section, info_of, setting
 from nemo_like.text.normalizers import NORMALIZERS
+
+METRICS = ("wer", "cer", "raw_wer", "loss")
 
 _FRACTION: dict[str, Any] = {"at_least": 0, "at_most": 1}
 _PROBABILITY: dict[str, Any] = {"at_least": 0, "below": 1}
@@ -338,9 +342,7 @@ class ValidationSettings(Section):
 
     prefix = "validation."
 
-    metric: str = setting(
-        "wer", "The figure that picks the best model.", choices=("wer", "cer", "raw_wer", "loss"), **_KEYWORD
-    )
+    metric: str = setting("wer", "The figure that picks the best model.", choices=METRICS, **_KEYWORD)
     normalizer: str = setting(
         "auto", "What is done to the text before it is [scored](scoring.md).", choices=NORMALIZERS, **_KEYWORD
     )
@@ -469,6 +471,36 @@ def on_resume(key: str) -> OnResume:
     while key and key not in FIELDS:
         key = key.rpartition(".")[0]
     return info_of(FIELDS[key]).on_resume if key else "fixed"
+
+
+def module_keywords(section: type[Section]) -> list[str]:
+    """The settings of a section that `SpeechModule` takes."""
+    return [entry.name for entry in fields(section) if info_of(entry).is_module_keyword]
+
+
+def from_module_keywords(given: Mapping[str, Any]) -> tuple[ModelSettings, OptimSettings, ValidationSettings]:
+    """Deals the keywords of `SpeechModule` to their sections, which check them."""
+    known = [module_keywords(section) for section in (ModelSettings, OptimSettings, ValidationSettings)]
+    for name in sorted(given.keys() - set(every := list(itertools.chain(*known)))):
+        raise TypeError(f"SpeechModule takes no keyword {name}.{suggest(name, every)}")
+    model, optim, validation = ({name: given[name] for name in names if name in given} for names in known)
+    if model.get("lora") is not None:
+        model["lora"] = {"rank": 16, **model["lora"]}  # A mapping asks for adapters, as `recipe=lora` does.
+    for name, section in (("lora", LoraSettings), ("spec_augment", SpecAugmentSettings)):
+        for key in (inner := model.get(name) or {}):
+            require_choice(f"A key of {name}", key, [entry.name for entry in fields(section)])
+        model[name] = section(**inner)
+    return ModelSettings(**model), OptimSettings(**optim), ValidationSettings(**validation)
+
+
+def to_module_keywords(
+    model: ModelSettings, optim: OptimSettings, validation: ValidationSettings
+) -> dict[str, Any]:
+    keywords = {}
+    for section in (model, optim, validation):
+        values = asdict(section)
+        keywords |= {name: values[name] for name in module_keywords(type(section))}
+    return keywords if model.lora.rank else keywords | {"lora": None}
 
 
 def finalize(settings: Settings) -> None:

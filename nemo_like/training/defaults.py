@@ -14,24 +14,9 @@ JOIN_SHARE = 0.33
 REPLAY_WEIGHT = 2.0
 TEACHER_HOURS = 10.0
 
-_TINY_PARAMETERS = 38e6
 # The steps to aim for, and the fewest and most passes over the data that may give them.
 _FINE_TUNING_LENGTH = (600, 2, 10)
 _NEW_MODEL_LENGTH = (3_000, 10, 100)
-
-
-def learning_rate(num_parameters: int) -> float:
-    """5e-5 for whisper-tiny, falling to 5e-6 for the large models. Higher rates forget much more."""
-    return float(f"{5e-5 * min(1.0, _TINY_PARAMETERS / num_parameters) ** 0.6:.1e}")
-
-
-def new_model_rate(num_parameters: int) -> float:
-    """1e-3 up to 10M parameters, falling to 3e-4 at 1B."""
-    return float(f"{1e-3 * min(1.0, 10e6 / num_parameters) ** 0.26:.1e}")
-
-
-def warmup_steps(total_steps: float, most: int = 500) -> int:
-    return math.ceil(min(total_steps / 10, most))
 
 
 def replay_strength(train_seconds: float) -> tuple[float, float]:

@@ -1,13 +1,18 @@
-"""What a batch costs: its own text or a teacher's, and any replay beside it."""
+"""What training minimises: the loss of a batch, and the mean of those losses over an optimiser step.
+
+`Objective` sums the loss over a batch's targets. Batches differ in size, so `GradientNormalizer` divides by
+the targets of the whole step, over all its batches and ranks.
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from lhotse import CutSet
-from lightning import Trainer
+from lightning import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -20,54 +25,152 @@ from nemo_like.inference.encode import decoding
 from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.nn.attention import length_mask
+from nemo_like.nn.dropout import Dropout
 from nemo_like.nn.loss import SoftTargets
 from nemo_like.nn.sparse_window import SAMPLED, can_sample, windows_of
 from nemo_like.nn.spec_augment import SpecAugment
 from nemo_like.training import ranks
+from nemo_like.training.config import ModelSettings
 from nemo_like.training.distill.dataset import SoftTargetBatch
-from nemo_like.training.parallelize import whole
-from nemo_like.training.validation import choosing_precision
+from nemo_like.training.lora import hold_frozen_statistics
+from nemo_like.training.parallelize import is_sharded, steady_statistics, whole
 
-# Of the clips in a sampled window: those padded as faster-whisper pads them.
+# Of the clips in a sampled window, the share that is padded as faster-whisper pads them.
 _BLANK_PADDED_SHARE = 0.3
+_MAX_BAD_STEPS = 10
 
 # A loss summed over its targets, and their number.
 Summed = tuple[Tensor, Tensor]
 
 
-def require_share(setting: str, value: float) -> None:
-    if not 0 <= value < 1:
-        raise InputError(f"{setting} cannot be {value}. Give a share from 0 to below 1.")
+class Objective:
+    """The loss of a batch: on its own text or a teacher's labels, and on any replay beside it.
+
+    Methods take the network to run, since what trains may be a copy of the model's own.
+    """
+
+    def __init__(self, model: Model, settings: ModelSettings) -> None:
+        self._model, self._settings = model, settings
+        self.window = _training_window(model, settings)
+        masks = settings.spec_augment
+        self._augment = SpecAugment(
+            int(masks.freq_masks), masks.freq_width, int(masks.time_masks), masks.time_width
+        )
+
+    def is_target(self, batch: PromptedAudioToTextMiniBatch) -> Tensor:
+        """Which tokens of `prompted_transcript` (rows, time) are trained on."""
+        tokens = batch.prompted_transcript
+        is_target = length_mask(batch.prompted_transcript_lens, tokens.shape[1])
+        if self._settings.loss_on_prompt:
+            return is_target
+        is_taught = torch.isin(tokens, tokens.new_tensor(self._model.prompt.taught_tokens))
+        return is_target & (~length_mask(batch.prompt_lens, tokens.shape[1]) | is_taught)
+
+    def logits(self, network: nn.Module, batch: PromptedAudioToTextMiniBatch) -> Tensor:
+        """(rows, time - 1, vocabulary). A network in training mode gets augmented audio."""
+        inputs = (batch.audio, batch.audio_lens, batch.prompted_transcript, None)
+        if not network.training:
+            return network(*inputs, self._model.window)
+        return network(*inputs, self.window, self._augment, is_blank_padded=self._blank_padded(batch.audio))
+
+    def training_loss(self, network: nn.Module, batch: PromptedAudioToTextMiniBatch) -> Tensor:
+        """The mean over the batch's own targets, without the replay."""
+        if (distilled := getattr(batch, "distilled", None)) is not None:
+            loss, num_targets = _distillation_loss(network, distilled, self.window, self._augment)
+            return loss / num_targets
+        audio, audio_lens, tokens, is_target = self._inputs(batch, list(range(len(batch.audio))))
+        loss = network(
+            *(audio, audio_lens, tokens, is_target, self.window),
+            *(self._augment, self._settings.token_dropout, self._blank_padded(audio)),
+            smoothing=self._settings.label_smoothing,
+        )
+        return loss / is_target[:, 1:].sum()
+
+    def batch_loss(
+        self, module: LightningModule, batch: Any, mean: Tensor | None, *, has_replay: bool
+    ) -> Summed:
+        """The whole loss of a batch, from the `mean` that the module's `training_step` returned, if any.
+
+        A batch of the caller's own kind counts as one target. `has_replay` is of the data as a whole.
+        """
+        network: Any = module.network
+        if mean is None:
+            loss, num_targets = self._zero_loss(module), torch.zeros((), device=module.device)
+        elif isinstance(batch, PromptedAudioToTextMiniBatch):
+            loss, num_targets = self._with_replay(network, batch, mean.float())
+        else:
+            loss, num_targets = mean, torch.ones((), device=module.device)
+        # Sharded ranks must all pass through the network a second time, if any does.
+        if has_replay and getattr(batch, "replayed", None) is None and is_sharded(network):
+            loss = loss + self._zero_loss(module)
+        return loss.reshape(()), num_targets
+
+    def validation_loss(
+        self, model: Model, batch: PromptedAudioToTextMiniBatch, window: str
+    ) -> tuple[float, int]:
+        """The summed loss of a model that decodes with `window`, on the rows that are short enough."""
+        reasons = why_rows_are_too_long(model, batch)
+        if not (rows := [row for row, reason in enumerate(reasons) if reason is None]):
+            return 0.0, 0
+        window = SAMPLED if (window, self.window) == ("full", SAMPLED) else window
+        audio, audio_lens, tokens, is_target = self._inputs(batch, rows)
+        with decoding(model, choosing_precision(model)):
+            loss = model.network(audio, audio_lens, tokens, is_target, window)
+        return float(loss), int(is_target[:, 1:].sum())
+
+    def dummy_loss(self, network: nn.Module, num_rows: int, num_samples: int, num_tokens: int) -> Tensor:
+        """The loss of a silent batch of this shape. It leaves no trace in the network."""
+        device = next(network.parameters()).device
+        audio = torch.zeros(num_rows, num_samples, device=device)
+        lengths = torch.full((num_rows,), num_samples, device=device)
+        tokens = torch.zeros(num_rows, num_tokens, dtype=torch.long, device=device)
+        hold_frozen_statistics(network)
+        with steady_statistics(network):
+            return network(audio, lengths, tokens, tokens == 0, self.window, self._augment)
+
+    def _inputs(self, batch: PromptedAudioToTextMiniBatch, rows: list[int]) -> tuple[Tensor, ...]:
+        """The audio, its lengths, the tokens and the target mask of some rows, with no spare padding."""
+        audio_lens, width = batch.audio_lens[rows], int(batch.prompted_transcript_lens[rows].max())
+        audio = batch.audio[rows, : int(audio_lens.max())]
+        return audio, audio_lens, batch.prompted_transcript[rows, :width], self.is_target(batch)[rows, :width]
+
+    def _blank_padded(self, audio: Tensor) -> Tensor | None:
+        is_sampled = self.window == SAMPLED
+        return torch.rand(len(audio), device=audio.device) < _BLANK_PADDED_SHARE if is_sampled else None
+
+    def _with_replay(self, network: nn.Module, batch: PromptedAudioToTextMiniBatch, mean: Tensor) -> Summed:
+        distilled = getattr(batch, "distilled", None)
+        num_targets = (self.is_target(batch) if distilled is None else distilled.is_target)[:, 1:].sum()
+        if (replayed := getattr(batch, "replayed", None)) is None:
+            return mean * num_targets, num_targets
+        # Other runtimes decode with the full window, so it stays in use whichever the run trains on.
+        is_sampled = (
+            self.window == "fit" and can_sample(self._model.network.encoder) and (batch.seed or 0) % 2
+        )
+        loss, num_replayed = _distillation_loss(
+            network, replayed, SAMPLED if is_sampled else self.window, None
+        )
+        return mean * num_targets + getattr(batch, "replay_weight", 1.0) * loss, num_targets + num_replayed
+
+    def _zero_loss(self, module: LightningModule) -> Tensor:
+        """Other ranks wait for a gradient of every parameter, and for shards at every layer."""
+        network: Any = module.network
+        if is_sharded(network):
+            return self.dummy_loss(network, 2, SAMPLE_RATE // 2, 2) * 0
+        return torch.stack([p.flatten()[0] * 0 for p in module.parameters() if p.requires_grad]).sum()
 
 
-def _spec_augment(settings: Mapping[str, float]) -> SpecAugment:
-    values: dict[str, Any] = dict(settings)
-    for name, value in settings.items():
-        require_choice("A key of spec_augment", name, vars(SpecAugment()))
-        is_count = name.endswith("masks")
-        if not (0 <= value <= 100 and value == int(value) if is_count else 0 <= value <= 1):
-            allowed = "a whole number from 0 to 100" if is_count else "a share from 0 to 1"
-            raise InputError(f"model.spec_augment.{name} cannot be {value}. Give {allowed}.")
-        values[name] = int(value) if is_count else value
-    return SpecAugment(**values)
-
-
-def _training_window(model: Model, window: str, decode_window: str) -> str:
+def _training_window(model: Model, settings: ModelSettings) -> str:
     encoder = model.network.encoder
-    require_choice("model.window", window, (*windows_of(encoder), "own"))
-    if window != "own":
-        return window
-    return "fit" if "fit" in (model.window, decode_window) else SAMPLED if can_sample(encoder) else "full"
+    require_choice("model.window", settings.window, (*windows_of(encoder), "own"))
+    if settings.window != "own":
+        return settings.window
+    if "fit" in (model.window, settings.decode_window):
+        return "fit"
+    return SAMPLED if can_sample(encoder) else "full"
 
 
-def why_rows_are_too_long(model: Model, batch: PromptedAudioToTextMiniBatch) -> list[str | None]:
-    if batch.chunk_cut_index is not None:
-        raise InputError("A chunk has no transcript of its own to train on. Set enable_chunking=False.")
-    lengths = zip(batch.audio_lens.tolist(), batch.prompted_transcript_lens.tolist(), strict=True)
-    return [why_too_long(model, samples / SAMPLE_RATE, tokens) for samples, tokens in lengths]
-
-
-def _lesson_loss(
+def _distillation_loss(
     network: nn.Module, batch: SoftTargetBatch, window: str, augment: SpecAugment | None
 ) -> Summed:
     audio, audio_lens, tokens, is_target, is_blank, *targets = batch
@@ -77,100 +180,30 @@ def _lesson_loss(
     return loss, is_target[:, 1:].sum()
 
 
-class Objective:
-    """The arguments are the `model.*` settings of the same names."""
-
-    def __init__(
-        self,
-        model: Model,
-        window: str,
-        decode_window: str,
-        spec_augment: Mapping[str, float],
-        token_dropout: float,
-        loss_on_prompt: bool,
-        label_smoothing: float,
-    ) -> None:
-        require_share("model.token_dropout", token_dropout)
-        require_share("model.label_smoothing", label_smoothing)
-        self._label_smoothing = label_smoothing
-        self.window, self.augment = (
-            _training_window(model, window, decode_window),
-            _spec_augment(spec_augment),
-        )
-        self._model, self._token_dropout, self._loss_on_prompt = model, token_dropout, loss_on_prompt
-
-    def is_target(self, batch: PromptedAudioToTextMiniBatch) -> Tensor:
-        """Which tokens of `prompted_transcript` (rows, time) are trained on."""
-        tokens = batch.prompted_transcript
-        is_target = length_mask(batch.prompted_transcript_lens, tokens.shape[1])
-        if self._loss_on_prompt:
-            return is_target
-        is_taught = torch.isin(tokens, tokens.new_tensor(self._model.prompt.taught_tokens))
-        return is_target & (~length_mask(batch.prompt_lens, tokens.shape[1]) | is_taught)
-
-    def _blank_padded(self, audio: Tensor) -> Tensor | None:
-        is_sampled = self.window == SAMPLED
-        return torch.rand(len(audio), device=audio.device) < _BLANK_PADDED_SHARE if is_sampled else None
-
-    def logits(self, network: nn.Module, batch: PromptedAudioToTextMiniBatch) -> Tensor:
-        inputs = (batch.audio, batch.audio_lens, batch.prompted_transcript, None)
-        if not network.training:
-            return network(*inputs, self._model.window)
-        return network(*inputs, self.window, self.augment, is_blank_padded=self._blank_padded(batch.audio))
-
-    def text_loss(
-        self,
-        network: nn.Module,
-        batch: PromptedAudioToTextMiniBatch,
-        rows: list[int],
-        window: str | None = None,
-    ) -> Summed:
-        """With a `window` to validate in, nothing is augmented."""
-        audio_lens, token_lens = batch.audio_lens[rows], batch.prompted_transcript_lens[rows]
-        audio, width = batch.audio[rows, : int(audio_lens.max())], int(token_lens.max())
-        tokens, is_target = batch.prompted_transcript[rows, :width], self.is_target(batch)[rows, :width]
-        if window is not None:
-            return network(audio, audio_lens, tokens, is_target, window), is_target[:, 1:].sum()
-        varied = (self.window, self.augment, self._token_dropout, self._blank_padded(audio))
-        loss = network(audio, audio_lens, tokens, is_target, *varied, smoothing=self._label_smoothing)
-        return loss, is_target[:, 1:].sum()
-
-    def validation_loss(
-        self, model: Model, batch: PromptedAudioToTextMiniBatch, window: str
-    ) -> tuple[float, int]:
-        """Of a model that decodes with `window`, on the rows that are short enough to have one."""
-        if not (
-            rows := [row for row, reason in enumerate(why_rows_are_too_long(model, batch)) if reason is None]
-        ):
-            return 0.0, 0
-        window = SAMPLED if (window, self.window) == ("full", SAMPLED) else window
-        with decoding(model, choosing_precision(model)):
-            loss, num_targets = self.text_loss(model.network, batch, rows, window)
-        return float(loss), int(num_targets)
-
-    def training_loss(self, network: nn.Module, batch: PromptedAudioToTextMiniBatch) -> Tensor:
-        """The mean over the batch's own targets."""
-        if (distilled := getattr(batch, "distilled", None)) is not None:
-            loss, num_targets = _lesson_loss(network, distilled, self.window, self.augment)
-        else:
-            loss, num_targets = self.text_loss(network, batch, list(range(len(batch.audio))))
-        return loss / num_targets
-
-    def with_replay(self, network: nn.Module, batch: PromptedAudioToTextMiniBatch, mean: Tensor) -> Summed:
-        """The whole batch's loss, from the `mean` over its own targets."""
-        distilled = getattr(batch, "distilled", None)
-        num_targets = (self.is_target(batch) if distilled is None else distilled.is_target)[:, 1:].sum()
-        if (replayed := getattr(batch, "replayed", None)) is None:
-            return mean * num_targets, num_targets
-        # Other runtimes decode with the full window, so it stays in use whichever the run trains on.
-        is_sampled = (
-            self.window == "fit" and can_sample(self._model.network.encoder) and (batch.seed or 0) % 2
-        )
-        loss, num_replayed = _lesson_loss(network, replayed, SAMPLED if is_sampled else self.window, None)
-        return mean * num_targets + getattr(batch, "replay_weight", 1.0) * loss, num_targets + num_replayed
+def why_rows_are_too_long(model: Model, batch: PromptedAudioToTextMiniBatch) -> list[str | None]:
+    """For each row, why the model cannot be trained on it, or None."""
+    if batch.chunk_cut_index is not None:
+        raise InputError("A chunk has no transcript of its own to train on. Set enable_chunking=False.")
+    lengths = zip(batch.audio_lens.tolist(), batch.prompted_transcript_lens.tolist(), strict=True)
+    return [why_too_long(model, samples / SAMPLE_RATE, tokens) for samples, tokens in lengths]
 
 
-_MAX_BAD_STEPS = 10
+def choosing_precision(model: Model) -> str:
+    """The precision of figures that pick a model. A processor's own would make the choice depend on it."""
+    return "fp32" if model.device.type == "cpu" else "auto"
+
+
+@contextmanager
+def dropout_set_to(network: nn.Module, p: float | None) -> Iterator[None]:
+    """Gives every dropout layer the probability `p` for a while. None leaves each its own."""
+    own = {layer: layer.p for layer in network.modules() if isinstance(layer, Dropout)}
+    for layer in own:
+        layer.p = layer.p if p is None else p
+    try:
+        yield
+    finally:
+        for layer, own_p in own.items():
+            layer.p = own_p
 
 
 def _are_plain(gradients: list[Tensor]) -> bool:

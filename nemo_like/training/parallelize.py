@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
@@ -104,8 +104,14 @@ def compile_layers(network: nn.Module, *, checkpointing: bool, backend: Any = "i
         vars(layer)["forward"] = partial(_compiled_forward, layer, compiled, _GRAPHS_PER_LAYER * len(layers))
 
 
-def sharded_copy(network: EncoderDecoder, mesh: DeviceMesh) -> EncoderDecoder:
-    """The original stays whole, on the host: decoding takes another number of steps on each rank."""
+def is_sharded(network: nn.Module) -> bool:
+    return isinstance(network, FSDPModule)
+
+
+def sharded(network: EncoderDecoder, mesh: DeviceMesh) -> EncoderDecoder:
+    """A sharded copy. The original stays whole, since each rank decodes for another number of steps."""
+    if is_sharded(network):
+        return network
     network = copy.deepcopy(network)
     for layer in layers_of(network):
         if isinstance(layer, DecoderLayer):

@@ -7,81 +7,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from nemo_like.data.corpus import Corpus
 from nemo_like.data.index import RowIndex
 from nemo_like.data.sources.reading import source_files
 from nemo_like.files import PathLike
-from nemo_like.formats.load import load_model, model_files
+from nemo_like.formats.load import model_files
 from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.training import defaults
-from nemo_like.training.build_model import (
-    add_languages,
-    new_model,
-    only_code,
-    sample_text,
-    warn_of_text_faults,
-)
-from nemo_like.training.compose import TARGET, partial_of
+from nemo_like.training.build_model import build_module, default_language, starting_model, warn_of_text_faults
 from nemo_like.training.config import Settings
 from nemo_like.training.datamodule import SpeechDataModule
 from nemo_like.training.distill.course import Distillation
 from nemo_like.training.identity import identify
-from nemo_like.training.lora import LoraOptions
 from nemo_like.training.module import SpeechModule
-
-
-def _default_language(settings: Settings) -> str | None:
-    return settings.data.language or only_code(settings.model.add_languages)
-
-
-def _starting_model(settings: Settings, rows: RowIndex | None) -> Model:
-    """With no `rows`, the text is the model's own to write."""
-    options, language = settings.model, _default_language(settings)
-    if options.pretrained is None:
-        assert rows is not None
-        return new_model(options, rows, language, settings.seed)
-    model = load_model(options.pretrained)
-    if rows is not None:
-        sample_of = lambda code: sample_text(rows, language, code).lines  # noqa: E731
-        add_languages(model, options.add_languages, sample_of, options.vocab_size)
-    return model
-
-
-def _build_module(model: Model, settings: Settings) -> SpeechModule:
-    optim, lora = settings.optim, settings.model.lora
-    by_size = defaults.learning_rate if settings.model.pretrained else defaults.new_model_rate
-    usual = (
-        optim.lr_scale * by_size(model.num_parameters) * (1 if lora.rank is None else LoraOptions.RATE_FACTOR)
-    )
-    scheduler = settings.scheduler
-    kind = partial_of("module", settings.module, SpeechModule) if settings.module else SpeechModule
-    return kind(
-        model,
-        optimizer=partial_of("optim", {TARGET: optim._target_, **optim.options}, Optimizer),
-        scheduler=partial_of("scheduler", {TARGET: scheduler._target_, **scheduler.options}, LRScheduler)
-        if scheduler._target_
-        else scheduler.name,
-        label_smoothing=settings.model.label_smoothing,
-        dropout=settings.model.dropout,
-        lr=float(f"{usual:.3g}") if optim.lr is None else optim.lr,
-        warmup_steps=optim.warmup_steps,
-        weight_decay=optim.weight_decay,
-        window=settings.model.window,
-        decode_window=settings.model.decode_window,
-        spec_augment=vars(settings.model.spec_augment),
-        token_dropout=settings.model.token_dropout,
-        loss_on_prompt=settings.model.loss_on_prompt,
-        activation_checkpointing=settings.model.activation_checkpointing,
-        compile=settings.model.compile,
-        metric=settings.validation.metric,
-        normalizer=settings.validation.normalizer,
-        freeze=settings.model.freeze,
-        lora=None if lora.rank is None else dataclasses.asdict(lora),
-    )
 
 
 def _build_data(
@@ -95,7 +35,7 @@ def _build_data(
     options: dict[str, Any] = dataclasses.asdict(settings.data)
     # The run does its labelling last, once all else has been checked.
     options |= {"replay": None, "style": "as_written"}
-    options |= {"train": rows, "val": val, "test": tested, "language": _default_language(settings)}
+    options |= {"train": rows, "val": val, "test": tested, "language": default_language(settings)}
     for name in ("probe_memory", "general"):
         del options[name]
     if settings.model.pretrained is None and options["speed_change"] is None:
@@ -123,7 +63,7 @@ class Prepared:
 
     def starting_model(self) -> Model:
         """A fresh copy, which is the same each time."""
-        return _starting_model(self.settings, self.rows)
+        return starting_model(self.settings, self.rows)
 
     def files(self) -> Iterator[PathLike]:
         """All that the run reads."""
@@ -152,8 +92,8 @@ def prepare(settings: Settings, device: torch.device, labels: Path | None, *, is
 
     rows, val = (None if settings.teacher.labels_train else open_sources(name) for name in ("train", "val"))
     tested = open_sources("test")
-    model = _starting_model(settings, rows)
-    module = _build_module(model, settings)
+    model = starting_model(settings, rows)
+    module = build_module(model, settings)
     course = Distillation(settings, model, device, labels, open_sources)
     if tested is not None:
         course.refuse_overlap(tested, "data.test")

@@ -39,7 +39,8 @@ from nemo_like.training.datamodule import SpeechDataModule
 from nemo_like.training.distill.course import Distillation
 from nemo_like.training.distill.replay import shipped_test_rows
 from nemo_like.training.module import SpeechModule
-from nemo_like.training.validation import Validation, by_source, choosing_precision
+from nemo_like.training.objective import choosing_precision
+from nemo_like.training.validation import Validation, by_source
 
 # A loss is taken on this many validation batches at most.
 _NUM_LOSS_BATCHES = 16

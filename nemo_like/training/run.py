@@ -169,8 +169,6 @@ class _Run:
         feed.last_step = total
         self.steering.schedule = Schedule.of(options, feed, total, pace["accumulation"])
         self.module.progress = lambda: (self.data.sampler_state.step, total)
-        if self.settings.model.pretrained is None and self.settings.optim.warmup_steps is None:
-            self.module.warmup_steps = defaults.warmup_steps(total, most=5_000)
         return feed
 
     def _finished_report(self) -> dict[str, Any] | None:

@@ -1,14 +1,17 @@
-"""Decodes validation batches, scores them, and chooses the window to decode with."""
+"""Validation by decoding: transcribes batches, scores them over all ranks, and chooses the window."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning import Trainer
+
 from nemo_like.audio import SAMPLE_RATE
+from nemo_like.data.corpus import Corpus
 from nemo_like.data.cuts import slots_of, text_of, where_is
 from nemo_like.data.dataset import PromptedAudioToTextMiniBatch
-from nemo_like.errors import InputError, Problem
+from nemo_like.errors import InputError, Problem, require_choice
 from nemo_like.inference.evaluate import as_utterance
 from nemo_like.inference.inputs import Clip
 from nemo_like.inference.options import DecodeOptions
@@ -16,36 +19,101 @@ from nemo_like.inference.results import Transcript
 from nemo_like.inference.transcribe import transcribe_clips
 from nemo_like.model import Model
 from nemo_like.text.metrics import Utterance, score
+from nemo_like.training import ranks
+from nemo_like.training.config import METRICS, ModelSettings, ValidationSettings
+from nemo_like.training.objective import Objective, choosing_precision
 
-METRICS = ("wer", "cer", "raw_wer", "loss")
+
+@dataclass(frozen=True)
+class Validation:
+    """The result of one validation, in the window that it chose."""
+
+    # The error rates, with `step`, `window`, `loss`, `wer_by_window` and any `sources`.
+    scores: dict[str, Any]
+    utterances: list[Utterance]
 
 
 @dataclass
-class Tally:
-    """One rank's share of a validation, in one window."""
+class _Tally:
+    """One rank's part of a validation, in one window."""
 
     utterances: list[Utterance] = field(default_factory=list)
-    # The number of each one's source.
+    # The number of each utterance's source.
     sources: list[int] = field(default_factory=list)
     summed_loss: float = 0.0
     num_targets: int = 0
 
 
-@dataclass(frozen=True)
-class Validation:
-    # The figures in the chosen window, with `step`, `window`, `loss`, `wer_by_window` and any `sources`.
-    scores: dict[str, Any]
-    utterances: list[Utterance]
+class Validator:
+    """Scores a model on validation or test batches, in one window or several.
+
+    Each rank counts alone and all meet once at the end, since they may have unequal batches.
+    """
+
+    def __init__(self, model: Model, objective: Objective, settings: ValidationSettings) -> None:
+        self._model, self._objective, self._settings = model, objective, settings
+        self._tallies: dict[str, _Tally] = {}
+
+    def start(self, windows: Sequence[str]) -> None:
+        self._tallies = {window: _Tally() for window in windows}
+
+    def add(self, batch: PromptedAudioToTextMiniBatch) -> None:
+        for window, tally in self._tallies.items():
+            loss, num_targets = self._objective.validation_loss(self._model, batch, window)
+            tally.summed_loss += loss
+            tally.num_targets += num_targets
+            tally.utterances += self._decode(batch, window)
+            tally.sources += getattr(batch, "sources", [0] * len(batch.audio))
+
+    def _decode(self, batch: PromptedAudioToTextMiniBatch, window: str) -> list[Utterance]:
+        utterances, transcribed = [], transcribe_batch(self._model, batch, window)
+        for index, cut in enumerate(batch.cuts or ()):
+            if (text := text_of(cut)) is None:
+                tokens = batch.transcript[index, : batch.transcript_lens[index]]
+                text = self._model.tokenizer.decode(tokens.tolist())
+            clip, transcript = transcribed[index]
+            utterances.append(as_utterance(self._model, clip, text, transcript))
+        return utterances
+
+    def finish(self, trainer: Trainer, corpus: Corpus | None) -> Validation:
+        """Every rank must call it, and gets the same result. `corpus` names the batches' sources."""
+        metric, normalizer = self._settings.metric, self._settings.normalizer
+        gathered = ranks.gather(trainer, self._tallies)
+        totals = {window: _joined([rank[window] for rank in gathered]) for window in self._tallies}
+        if not all(total.utterances for total in totals.values()):
+            raise InputError("No validation row could be loaded. Mend the rows named above, or set data.val.")
+        scores = {
+            window: score(total.utterances, normalizer, always_raw=metric == "raw_wer")
+            for window, total in totals.items()
+        }
+        total = totals[window := choose_window(scores, metric)]
+        if metric == "loss" and not total.num_targets:
+            raise InputError("Every validation row is too long to have a loss. Set validation.metric=wer.")
+        loss = total.summed_loss / total.num_targets if total.num_targets else math.nan
+        names = [] if corpus is None else [source.name for source in corpus.index.sources]
+        summary = {
+            "step": trainer.global_step,
+            "window": window,
+            "loss": loss if math.isfinite(loss) else None,
+            "wer_by_window": {name: figures["wer"] for name, figures in scores.items()},
+            **by_source(total.utterances, total.sources, names, normalizer),
+        }
+        return Validation(summary | scores[window], total.utterances)
 
 
-def choosing_precision(model: Model) -> str:
-    """For figures that pick a model. A processor's own precision would make the choice depend on it."""
-    return "fp32" if model.device.type == "cpu" else "auto"
+def _joined(tallies: Sequence[_Tally]) -> _Tally:
+    return _Tally(
+        [utterance for tally in tallies for utterance in tally.utterances],
+        [source for tally in tallies for source in tally.sources],
+        sum(tally.summed_loss for tally in tallies),
+        sum(tally.num_targets for tally in tallies),
+    )
 
 
 def transcribe_batch(
     model: Model, batch: PromptedAudioToTextMiniBatch, window: str
-) -> tuple[list[Clip], list[Transcript]]:
+) -> list[tuple[Clip, Transcript]]:
+    """Decodes the batch greedily, by the same code as `evaluate`."""
     if batch.cuts is None:
         raise InputError("Decoding needs the batch's cuts, for their references and languages.")
     clips = []
@@ -57,16 +125,18 @@ def transcribe_batch(
         if isinstance(outcome, Problem):
             raise InputError(str(outcome))
         transcripts.append(outcome)
-    return clips, transcripts
+    return list(zip(clips, transcripts, strict=True))
 
 
-def decode_batch(model: Model, batch: PromptedAudioToTextMiniBatch, window: str) -> list[Utterance]:
-    utterances, (clips, transcripts) = [], transcribe_batch(model, batch, window)
-    for index, cut in enumerate(batch.cuts or ()):
-        if (text := text_of(cut)) is None:
-            text = model.tokenizer.decode(batch.transcript[index, : batch.transcript_lens[index]].tolist())
-        utterances.append(as_utterance(model, clips[index], text, transcripts[index]))
-    return utterances
+def candidate_windows(model: Model, settings: ModelSettings) -> Sequence[str]:
+    """The windows that the trained model may decode with. Validation chooses among them."""
+    windows = model.network.encoder.windows
+    require_choice("model.decode_window", settings.decode_window, ("auto", *windows))
+    if settings.decode_window != "auto":
+        return [settings.decode_window]
+    if settings.window == "own":
+        return [model.window]
+    return windows if settings.window == "fit" else ["full"]
 
 
 def choose_window(scores: dict[str, dict[str, Any]], metric: str) -> str:
@@ -80,7 +150,7 @@ def choose_window(scores: dict[str, dict[str, Any]], metric: str) -> str:
 def by_source(
     utterances: Sequence[Utterance], sources: Sequence[int], names: Sequence[str], normalizer: str
 ) -> dict[str, Any]:
-    """`sources`, with the figures of each, if there are several."""
+    """The `sources` entry of a set of scores, which has the figures of each if there are several."""
     figures = {}
     for index, name in enumerate(names if len(names) > 1 else []):
         if own := [u for u, source in zip(utterances, sources, strict=True) if source == index]:
@@ -90,6 +160,7 @@ def by_source(
 
 
 def logged_figures(scores: dict[str, Any], stage: str = "val") -> dict[str, float]:
+    """The scores under the names that loggers get, such as `val_wer` and `val_wer/calls`."""
     figures = {f"{stage}_{name}": scores[name] for name in METRICS if scores.get(name) is not None}
     for source, own in scores.get("sources", {}).items():
         figures |= {f"{stage}_{name}/{source}": own[name] for name in ("wer", "cer")}
@@ -97,31 +168,5 @@ def logged_figures(scores: dict[str, Any], stage: str = "val") -> dict[str, floa
 
 
 def merit(scores: dict[str, Any], metric: str) -> float:
-    """Lower is better. A loss that overflowed is None, and the worst."""
+    """The figure that ranks models, where lower is better. A loss that overflowed is None, and the worst."""
     return math.inf if scores[metric] is None else scores[metric]
-
-
-def conclude(
-    ranks: Sequence[dict[str, Tally]], names: Sequence[str], *, step: int, metric: str, normalizer: str
-) -> Validation:
-    utterances = {window: [u for rank in ranks for u in rank[window].utterances] for window in ranks[0]}
-    if not all(utterances.values()):
-        raise InputError("No validation row could be loaded. Mend the rows named above, or set data.val.")
-    scores = {
-        window: score(spoken, normalizer, always_raw=metric == "raw_wer")
-        for window, spoken in utterances.items()
-    }
-    window = choose_window(scores, metric)
-    num_targets = sum(rank[window].num_targets for rank in ranks)
-    if metric == "loss" and not num_targets:
-        raise InputError("Every validation row is too long to have a loss. Set validation.metric=wer.")
-    loss = sum(rank[window].summed_loss for rank in ranks) / num_targets if num_targets else math.nan
-    sources = [source for rank in ranks for source in rank[window].sources]
-    summary = {
-        "step": step,
-        "window": window,
-        "loss": loss if math.isfinite(loss) else None,
-        "wer_by_window": {name: figures["wer"] for name, figures in scores.items()},
-        **by_source(utterances[window], sources, names, normalizer),
-    }
-    return Validation(summary | scores[window], utterances[window])

@@ -39,7 +39,7 @@ def make_batch(model, manifest, indices=None):
 
 def mean_loss(model, batch, **options):
     module = nemo_like.SpeechModule(model, **options).eval()
-    loss, count = module.objective.text_loss(module.network, batch, list(range(len(batch.audio))), "fit")
+    loss, count = module.objective.validation_loss(model, batch, "fit")
     return loss / count
 
 

@@ -72,13 +72,13 @@ def test_a_full_disk_on_a_mount_without_links_leaves_the_last_checkpoint(
 
 
 def test_early_stopping_the_best_few_and_their_average(train, at_step, tmp_path, monkeypatch, capsys):
-    conclude, rates = validation.conclude, iter([90, 50, 20, 40, 30, 60, 10, 9, 8, 7])
+    finish, rates = validation.Validator.finish, iter([90, 50, 20, 40, 30, 60, 10, 9, 8, 7])
 
     def scripted(*arguments, **options):
-        result = conclude(*arguments, **options)
+        result = finish(*arguments, **options)
         return validation.Validation(result.scores | {"wer": next(rates)}, result.utterances)
 
-    monkeypatch.setattr(validation, "conclude", scripted)
+    monkeypatch.setattr(validation.Validator, "finish", scripted)
     options = ["trainer.val_check_interval=1", "validation.patience=3", "checkpoint.keep_best=2"]
     report = train(options, "checkpoint.average=true")
     assert (report["steps"], report["best_step"], report["stopped_by"]) == (5, 2, "patience")

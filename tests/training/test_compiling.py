@@ -81,7 +81,9 @@ def test_a_compiler_that_fails_is_named_with_the_remedy():
 
 def test_a_compiled_run_has_the_losses_of_a_plain_one(train, tmp_path, monkeypatch):
     counter = CompileCounterWithBackend("eager")
-    monkeypatch.setattr("nemo_like.training.module.compile_layers", partial(compile_layers, backend=counter))
+    monkeypatch.setattr(
+        "nemo_like.training.parallelize.compile_layers", partial(compile_layers, backend=counter)
+    )
     losses = []
     for is_on in (False, True):
         train(f"model.compile={is_on}", "model.lora.rank=2", "trainer.max_steps=3", out=str(is_on))

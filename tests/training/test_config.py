@@ -1,15 +1,11 @@
-import dataclasses
-import inspect
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_like import InputError, SpeechDataModule, SpeechModule
-from nemo_like.nn.spec_augment import SpecAugment
+from nemo_like import InputError
 from nemo_like.training.compose import conf_folder, read_config_file
-from nemo_like.training.lora import LoraOptions
 from tests.training.runs import compose_settings
 
 REQUIRED = ["model.pretrained=m", "data.train=t", "out=o"]
@@ -19,19 +15,6 @@ REQUIRED = ["model.pretrained=m", "data.train=t", "out=o"]
 def test_every_config_composes(path):
     composed = compose_settings(REQUIRED, f"{path.parent.name}={path.stem}")
     assert composed.trainer["accelerator"] == (path.stem if path.stem in ("cpu", "gpu") else "auto")
-
-
-def test_the_classes_have_the_same_defaults_as_the_command():
-    composed = dataclasses.asdict(compose_settings(REQUIRED))
-    flat = composed | composed["model"] | composed["data"] | composed["optim"] | composed["validation"]
-    flat["scheduler"] = composed["scheduler"]["name"]
-    assert SpecAugment(**flat["spec_augment"]) == SpecAugment()
-    for kind in (SpeechModule, SpeechDataModule):
-        for name, parameter in inspect.signature(kind).parameters.items():
-            if name not in ("model", "train", "spec_augment", "freeze", "lora", "optimizer"):
-                assert flat[name] == parameter.default, name
-    lora = compose_settings(REQUIRED, "recipe=lora").model.lora
-    assert vars(lora) == vars(LoraOptions()) | {"layers": list(LoraOptions().layers)}
 
 
 @settings(max_examples=25)

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 import nemo_like
 from nemo_like import InputError, PromptedAudioToTextLhotseDataset, SpeechModule
 from nemo_like.data.sources import read_rows
-from nemo_like.training.optim import rate_factor
+from nemo_like.training.optim import lr_factor
 from tests.helpers import ROOT, assert_close, held_out_manifest, plain_data, read_metrics, same_weights
 from tests.training.runs import assert_same_run, crash, last
 from tests.training.test_module import NO_AUGMENTATION, batches, make_trainer
@@ -78,7 +78,7 @@ def test_a_sampler_with_no_length_gets_a_whole_schedule_and_its_cuts_their_trans
     assert_close(dataset[cuts].audio, 2 * plain[cuts].audio)
     loader = DataLoader(dataset, sampler=kind(cuts, max_cuts=1), batch_size=None)
     make_trainer(max_epochs=2, callbacks=[seen := Watching()]).fit(SpeechModule(model, lr=1e-4), loader)
-    assert seen.rates == pytest.approx([1e-4 * rate_factor(step, 4, 40) for step in range(40)])
+    assert seen.rates == pytest.approx([1e-4 * lr_factor(step, 4, 40) for step in range(40)])
 
 
 def test_any_other_loader_with_no_length_is_measured_by_its_first_epoch(model, manifest):
@@ -109,7 +109,7 @@ def test_a_module_tests_predicts_and_loads_from_its_checkpoint(model, manifest, 
 
 def test_the_schedules():
     factors = {
-        name: rate_factor(40, 10, 100, name) for name in ("linear", "cosine", "constant", "inverse_sqrt")
+        name: lr_factor(40, 10, 100, name) for name in ("linear", "cosine", "constant", "inverse_sqrt")
     }
     assert factors == pytest.approx(
         {"linear": 2 / 3, "cosine": 0.75, "constant": 1.0, "inverse_sqrt": 1 / math.sqrt(41 / 11)}

@@ -61,7 +61,7 @@ def test_recomputing_and_half_precision_weights_change_nothing(tiny, manifest, m
     models = [nemo_like.load(tiny) for _ in range(2)]
     module = fit(models[0], manifest, "bf16-mixed", lora={"rank": 4}, activation_checkpointing=True)
     assert module.network.decoder.layers[0].feed_forward.up.weight.dtype == torch.bfloat16
-    monkeypatch.setattr("nemo_like.training.module._HALF_TYPES", {})
+    monkeypatch.setattr("nemo_like.training.lora._HALF_TYPES", {})
     fit(models[1], manifest, "bf16-mixed", lora={"rank": 4})
     assert same_weights(*models) and changed(nemo_like.load(tiny), models[0])
 

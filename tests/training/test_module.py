@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import lightning
 import pytest
 import torch
@@ -6,8 +8,7 @@ from torch.utils.data import DataLoader
 import nemo_like
 from nemo_like import InputError, PromptedAudioToTextLhotseDataset, SpeechModule
 from nemo_like.data.sources import read_rows
-from nemo_like.training import defaults
-from nemo_like.training.optim import rate_factor
+from nemo_like.training.optim import default_lr, lr_factor
 from nemo_like.training.validation import choose_window
 from tests.helpers import (
     RATE,
@@ -148,11 +149,12 @@ def test_workers_do_not_change_the_result(tiny, manifest):
 
 
 def test_the_rate_follows_the_size_and_the_schedule_the_length():
-    rates = [defaults.learning_rate(int(size)) for size in (1e6, 37e6, 240e6, 1540e6)]
+    sizes = (1e6, 37e6, 240e6, 1540e6)
+    rates = [default_lr(SimpleNamespace(origin="pretrained", num_parameters=size)) for size in sizes]
     assert rates[0] == rates[1] > rates[2] > rates[3] and 4e-6 < rates[3] < 1e-5
-    factors = [rate_factor(step, defaults.warmup_steps(100), 100) for step in range(101)]
+    factors = [lr_factor(step, 10, 100) for step in range(101)]
     assert factors[0] == 0.1 and factors[9] == factors[10] == 1 and factors[99] > 0 == factors[100]
-    assert rate_factor(0, defaults.warmup_steps(1), 1) == 1
+    assert lr_factor(0, 1, 1) == 1
 
 
 @pytest.mark.parametrize(("fit", "expected"), [(2.0, "fit"), (7.0, "fit"), (7.1, "full")])
