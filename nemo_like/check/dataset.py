@@ -1,7 +1,8 @@
 """The faults that show only across rows or sets, and what a set holds."""
 
 import itertools
-from collections import Counter, defaultdict
+from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,12 +12,19 @@ from lhotse.cut import Cut
 from nemo_like.check.text import Writing
 from nemo_like.data.cuts import slots_of, text_of
 from nemo_like.data.faults import KINDS, Examined, Finding, audio_name
-from nemo_like.data.overlap import overlap_keys
+from nemo_like.data.overlap import KINDS_SHARED, find_shared, overlap_keys
 from nemo_like.data.sampler import BucketedBatches, default_batch_duration
 from nemo_like.logging import counted
 from nemo_like.text.languages import language_code
 
 UNKNOWN = "unknown"
+# The fault and the message for what a row shares with the row of another set.
+_SHARED = {
+    "clip": ("shared_audio", "its audio is also that of {}. Remove it from one set."),
+    "copy": ("shared_audio", "its audio is a copy of that of {}. Remove it from one set."),
+    "recording": ("shared_audio", "its audio is from the same recording as {}. Remove it from one set."),
+    "sentence": ("shared_sentence", "its sentence is also that of {}, which flatters a score there."),
+}
 
 
 def languages_of(cut: Cut) -> tuple[str, str]:
@@ -27,28 +35,27 @@ def languages_of(cut: Cut) -> tuple[str, str]:
 
 
 def _keys(examined: Examined) -> dict[str, int]:
-    """What it could share with a row of another set. 0 is nothing."""
-    identity = overlap_keys(examined.row.cut)
-    # The same stretch, a copy of it, or at least the same recording.
-    audio = {"clip": identity.clip, "copy": examined.digest, "recording": identity.recording}
-    return audio | {"speaker": identity.speaker, "sentence": identity.sentence}
+    """The row's hash of each kind that `find_shared` compares."""
+    if examined.row.cut is None:
+        return dict.fromkeys(KINDS_SHARED, 0)
+    return overlap_keys(examined.row.cut)._asdict() | {"copy": examined.digest}
 
 
 class DatasetChecks:
     """Give it every row in order. It keeps a few hundred bytes of each."""
 
     def __init__(self, against: Iterable[Examined] = ()) -> None:
-        self._others: dict[str, dict[int, str]] = defaultdict(dict)
+        self._keys, self._other_keys = ({kind: array("Q") for kind in KINDS_SHARED} for _ in range(2))
+        self._other_places: list[str] = []
         for other in against:
-            for name, key in _keys(other).items() if other.row.cut is not None else ():
-                if key:
-                    self._others[name].setdefault(key, other.row.where)
+            self._other_places.append(other.row.where)
+            for kind, key in _keys(other).items():
+                self._other_keys[kind].append(key)
         self._places: list[tuple[str, str | None]] = []
         self._faults: list[tuple[int, str, str]] = []
         self._first_with_audio: dict[int, tuple[int, int]] = {}
         self._writing: dict[str, Writing] = defaultdict(Writing)
-        self._shared_speakers: dict[int, tuple[int, str]] = {}
-        self._num_rows_of_shared = Counter[int]()
+        self._speaker_names: dict[int, str] = {}
         self._totals: dict[str, dict[str, list[float]]] = {"languages": {}, "speakers": {}}
 
     def add(self, examined: Examined) -> int:
@@ -56,13 +63,15 @@ class DatasetChecks:
         row, index = examined.row, len(self._places)
         self._places.append((row.where, audio_name(row)))
         self._faults += [(index, found.kind, found.message) for found in examined.findings]
+        for kind, key in (keys := _keys(examined)).items():
+            self._keys[kind].append(key)
         if (cut := row.cut) is not None:
             spoken, written = languages_of(cut)
-            keys = _keys(examined)
             if text := text_of(cut):
                 self._writing[written].add(index, text)
             self._note_duplicate(index, keys, written)
-            self._note_shared(index, keys, cut)
+            if keys["speaker"]:
+                self._speaker_names[keys["speaker"]] = str(cut.supervisions[0].speaker)
             self._count(cut, spoken)
         return index
 
@@ -81,23 +90,23 @@ class DatasetChecks:
             )
             self.note(index, "duplicate", f"it has the same audio as {self._places[first][0]}, with {text}.")
 
-    def _note_shared(self, index: int, keys: dict[str, int], cut: Cut) -> None:
-        shared = {name: self._others[name][key] for name, key in keys.items() if key in self._others[name]}
-        audio = {
-            "clip": "is also that of",
-            "copy": "is a copy of that of",
-            "recording": "is from the same recording as",
-        }
-        if name := next((name for name in audio if name in shared), None):
-            self.note(
-                index, "shared_audio", f"its audio {audio[name]} {shared[name]}. Remove it from one set."
-            )
-        if "sentence" in shared:
-            message = f"its sentence is also that of {shared['sentence']}, which flatters a score there."
-            self.note(index, "shared_sentence", message)
-        if "speaker" in shared:
-            self._shared_speakers.setdefault(keys["speaker"], (index, str(cut.supervisions[0].speaker)))
-            self._num_rows_of_shared[keys["speaker"]] += 1
+    def _shared_faults(self) -> Iterator[tuple[int, str, str]]:
+        shared = find_shared(
+            lambda kind: np.array(self._keys[kind]), lambda kind: np.array(self._other_keys[kind])
+        )
+        for kind, (fault, message) in _SHARED.items():
+            for index in np.flatnonzero(shared[kind] >= 0).tolist():
+                yield index, fault, message.format(self._other_places[shared[kind][index]])
+        # A speaker is named once, at their first row.
+        others, firsts, counts = np.unique(shared["speaker"], return_index=True, return_counts=True)
+        for other, index, count in zip(others.tolist(), firsts.tolist(), counts.tolist(), strict=True):
+            if other >= 0:
+                name = self._speaker_names[self._keys["speaker"][index]]
+                speaker = f"its speaker, {name} ({counted(count, 'row')} here),"
+                message = (
+                    f"{speaker} is also that of {self._other_places[other]}, which flatters a score there."
+                )
+                yield index, "shared_speaker", message
 
     def _count(self, cut: Cut, language: str) -> None:
         by_speaker: dict[str, float] = defaultdict(float)
@@ -111,13 +120,10 @@ class DatasetChecks:
 
     def _all_faults(self) -> Iterator[tuple[int, str, str]]:
         yield from self._faults
+        if self._other_places:
+            yield from self._shared_faults()
         for writing in self._writing.values():
             yield from writing.faults()
-        for key, (index, name) in self._shared_speakers.items():
-            count, other = self._num_rows_of_shared[key], self._others["speaker"][key]
-            speaker = f"its speaker, {name} ({counted(count, 'row')} here),"
-            message = f"{speaker} is also that of {other}, which flatters a score there."
-            yield index, "shared_speaker", message
 
     def indexed_findings(self) -> list[tuple[int, Finding]]:
         """In the order of the rows, with each one's errors first."""

@@ -96,9 +96,8 @@ def find_shared(rows: Keys, others: Keys) -> dict[str, np.ndarray]:
         wanted, known = rows(kind), others(kind)
         # Not np.isin, which would sort `known`. It can be a large corpus, and `wanted` is seldom so.
         ordered = np.union1d(wanted, np.zeros(1, wanted.dtype))
-        matches = np.flatnonzero(
-            (ordered.take(np.searchsorted(ordered, known), mode="clip") == known) & (known != 0)
-        )
+        nearest = ordered.take(np.searchsorted(ordered, known), mode="clip")
+        matches = np.flatnonzero((nearest == known) & (known != 0))
         keys, firsts = np.unique(known[matches], return_index=True)
         is_shared = np.isin(wanted, keys)
         if kind in ("copy", "recording"):
