@@ -1,5 +1,6 @@
 """Three clips, which each kind of source lays out in its own way."""
 
+import gzip
 import json
 import pickle
 
@@ -69,3 +70,8 @@ def assert_reads_the_clips(data, scratch):
     for seed, row in enumerate(rows):
         np.testing.assert_allclose(load_audio(row.cut), sound(row.cut.duration, seed), atol=1e-4)
     return rows
+
+
+def compress(path):
+    path.with_name(f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes()))
+    path.unlink()

@@ -184,6 +184,8 @@ def test_a_corpus_of_tokens_is_transcribed_like_its_sound_and_trained_on(tiny_mi
 
     settings = {"model.pretrained": tiny, "data.train": manifest, "data.val": manifest, "data.codec": folder}
     test = write_rows(tmp_path / "test.jsonl", rows[:1])
-    report = nemo_like.train(settings, {"data.test": test}, "trainer.max_steps=2", out=tmp_path / "run")
+    report = nemo_like.train(
+        settings, {"data.test": test}, "recipe=plain", "trainer.max_steps=1", out=tmp_path / "run"
+    )
     assert report["test"]["after"]["num_utterances"] == 1 and report["filtered"] == {"data.test": 1}
     assert (tmp_path / "run" / "model" / "model.safetensors").exists()

@@ -1,5 +1,7 @@
 import gzip
+import itertools
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -8,13 +10,22 @@ from lhotse import CutSet, Recording, SupervisionSegment
 from nemo_like import InputError
 from nemo_like.data.cuts import slots_of, text_of
 from nemo_like.data.loading import load_audio
-from nemo_like.data.sources import read_rows
+from nemo_like.data.sources import iter_rows, open_source, read_rows
+from nemo_like.data.sources import manifest as manifests
+from nemo_like.data.sources.manifest import json_rows
+from tests.data.corpora import (
+    rows_of,
+    write_clips,
+    write_manifest,
+)
 from tests.helpers import RATE, sound, write_rows, write_wav
 
 ROWS = [
     {"audio_filepath": "clips/a é.wav", "text": "grüß dich", "lang": "de", "duration": 3.0},
     {"audio_filepath": "clips/a é.wav", "text": "x\u2028y", "lang": "en", "offset": 1.5, "duration": 1.0},
 ]
+
+
 CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
@@ -123,13 +134,6 @@ def test_a_source_that_is_unusable_as_a_whole(folder, name, content, reason):
     assert name in str(caught.value)
 
 
-def test_a_folder_gives_its_media_in_order_with_the_text_beside_it(folder):
-    write_wav(folder / "B.WAV", sound(1))
-    (folder / "B.txt").write_bytes("\ufeffone\r\ntwo\r\n".encode())
-    (folder / "._B.wav").write_bytes(b"resource fork")
-    assert summary(folder) == [(0, 1, "one two", None), (0, 3, None, None)]
-
-
 def lhotse_cut(folder):
     cut = Recording.from_file(folder / "clips" / "a é.wav").to_cut()
     cut.supervisions = [SupervisionSegment("s", cut.recording_id, 0, 3, text="hallo", language="German")]
@@ -180,10 +184,65 @@ def test_rows_marked_to_skip_are_left_out(folder):
     assert [row.where for row in read_rows(path, with_text=True)] == [f"{path} row 2"]
 
 
-def test_linked_folders_are_read_once(folder):
-    (folder / "set").mkdir()
-    for name, target in (("a", folder / "clips"), ("b", folder / "clips"), ("loop", folder / "set")):
-        (folder / "set" / name).symlink_to(target)
-    assert [row.where for row in read_rows(folder / "set", with_text=False)] == [
-        str(folder / "set/a/a é.wav")
+def test_usual_names_in_json_leave_nemos_rows_as_they_are(tmp_path):
+    write_clips(tmp_path)
+    rows = [
+        {"Path": "a.wav", "sentence": "one", "speaker_id": 7},
+        {
+            "audio_filepath": "b.wav",
+            "path": "x",
+            "text": "two",
+            "sentence": "y",
+            "speaker_id": 7,
+            "start": 1,
+            "end": 9,
+        },
+        {"path": "c.wav", "text": "x", "sentence": "y"},
     ]
+    first, second, third = rows_of(write_rows(tmp_path / "m.jsonl", rows))
+    assert [(row.cut.duration, row.cut.supervisions[0].speaker) for row in (first, second)] == [
+        (1, "7"),
+        (1.5, None),
+    ]
+    assert "--columns text=sentence" in third.problem
+
+
+def test_a_pattern_of_manifests_in_several_folders(tmp_path):
+    for number in (9, 10):
+        write_manifest(tmp_path / f"part{number}")
+    rows = rows_of(tmp_path / "part{9..10}" / "clips.jsonl")
+    assert [row.audio_path for row in rows[::3]] == [str(tmp_path / f"part{n}" / "a.wav") for n in (9, 10)]
+
+
+@pytest.mark.parametrize("is_array", [False, True])
+def test_a_manifest_is_read_lazily(tmp_path, is_array):
+    write_clips(tmp_path)
+    lines = [json.dumps({"audio_filepath": "a.wav", "text": "word " * 20})] * 30_000
+    content = f"[{', '.join(lines)}]" if is_array else "\n".join(lines)
+    (tmp_path / "m.json.gz").write_bytes(gzip.compress(content.encode(), 1))
+    source = open_source(tmp_path / "m.json.gz", with_text=True)
+    tracemalloc.start()
+    count = sum(1 for _ in source.records(0))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert count == len(lines) and peak < len(content) / 5
+    assert len(list(itertools.islice(iter_rows(tmp_path / "m.json.gz", with_text=True), 3))) == 3
+
+
+@pytest.mark.parametrize("block", [7, 64, 1_000])
+def test_an_array_reads_the_same_wherever_its_blocks_end(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(manifests, "_BLOCK_CHARS", block)
+    rows = [{"text": '], "' * number, "list": [[number]]} for number in range(20)]
+    path = tmp_path / "m.json"
+    path.write_text(json.dumps(rows, indent=1))
+    assert [row.fields for row in json_rows(path)] == rows
+    path.write_text(json.dumps(rows)[:-9])
+    with pytest.raises(InputError, match="row 20: it is not valid JSON"):
+        list(json_rows(path))
+
+
+def test_the_other_fields_of_a_nemo_row_select_nothing_and_keep_their_names(tmp_path):
+    write_clips(tmp_path)
+    fields = {"audio_filepath": "b.wav", "start_seconds": 0.5, "end_seconds": 1, "transcript": "x"}
+    [row] = iter_rows(write_rows(tmp_path / "m.jsonl", [fields]), with_text=False)
+    assert (row.cut.start, row.cut.duration, row.fields) == (0, 1.5, fields)

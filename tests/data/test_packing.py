@@ -2,14 +2,16 @@ import re
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from lhotse import MonoCut, Recording, SupervisionSegment
 
 import nemo_like
-from nemo_like import InputError
-from nemo_like.data.cuts import Row, text_of
-from nemo_like.data.packing import into_windows
+from nemo_like import InputError, PromptedAudioToTextLhotseDataset
+from nemo_like.data.cuts import Row, slots_of, text_of, with_fields
+from nemo_like.data.packing import concatenate_clips, into_windows
+from nemo_like.data.sources import read_rows
+from nemo_like.text.prompt import TIMED_SLOT
 from tests.helpers import (
     DEMO,
     RATE,
@@ -51,9 +53,9 @@ def test_a_chapter_with_subtitles_trains_in_windows_of_its_own_sound(whisper_tin
     batch = nemo_like.PromptedAudioToTextLhotseDataset(whisper_tiny.tokenizer, whisper_tiny.prompt)[
         [rows[3].cut]
     ]
-    heard = whisper_tiny.transcribe(batch.audio[0], RATE, language="en").text.lower()
+    said = whisper_tiny.transcribe(batch.audio[0], RATE, language="en").text.lower()
     words = text_of(rows[3].cut).lower().split()
-    assert np.mean([word in heard for word in words]) > 0.8
+    assert np.mean([word in said for word in words]) > 0.8
 
 
 def test_a_long_recording_with_untimed_text_points_to_align(model, tmp_path):
@@ -120,3 +122,50 @@ def test_packed_clips_do_not_hide_from_validation(whisper_tiny, model, manifest,
     assert "3 their audio" in caplog.text and "3 their sentence" in caplog.text
     with pytest.raises(InputError, match="no time tokens up to 30 s"):
         plain_data(model, timed)
+
+
+@pytest.fixture
+def cuts(manifest):
+    return [row.cut for row in read_rows(manifest, with_text=True)]
+
+
+def sounding(batch):
+    """The samples that are not pauses or padding."""
+    return np.sort(batch.audio[batch.audio != 0].numpy())
+
+
+@settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.lists(st.sampled_from(["en", "de"]), min_size=2, max_size=20), st.integers(1, 8), st.integers(12, 48)
+)
+def test_joining_keeps_every_clip_with_its_words_and_stays_within_the_limits(
+    model, cuts, languages, seconds, max_tokens
+):
+    own = [with_fields(cut, source_lang=code) for cut, code in zip(cuts, languages, strict=False)]
+    batch = PromptedAudioToTextLhotseDataset(model.tokenizer, model.prompt)[own]
+    joined = concatenate_clips(
+        batch, model.prompt, seconds * RATE, max_tokens, np.random.default_rng(len(own))
+    )
+    assert np.array_equal(sounding(joined), sounding(batch))
+    assert joined.audio.shape[1] <= seconds * RATE and joined.prompted_transcript.shape[1] <= max_tokens
+    assert sum(len(cut.supervisions) for cut in joined.cuts) == len(own)
+    for row, cut in enumerate(joined.cuts):
+        prompt = model.prompt.encode(model.prompt.resolve(slots_of(cut)))
+        expected = [*prompt, *model.tokenizer.encode(text_of(cut)), model.tokenizer.eos_id]
+        assert joined.prompted_transcript[row, : joined.prompted_transcript_lens[row]].tolist() == expected
+        assert cut.duration == pytest.approx(int(joined.audio_lens[row]) / RATE, abs=1e-3)
+        assert len({slots_of(track.cut)["source_lang"] for track in getattr(cut, "tracks", [])}) <= 1
+
+
+def test_groups_of_many_sizes_come_up_and_timed_rows_stay_alone(model, cuts):
+    dataset = PromptedAudioToTextLhotseDataset(model.tokenizer, model.prompt)
+
+    def counts(cuts):
+        generators = map(np.random.default_rng, range(30))
+        return {
+            len(concatenate_clips(dataset[cuts], model.prompt, 30 * RATE, 448, own).audio)
+            for own in generators
+        }
+
+    assert counts(cuts[:12]) == {1, 2, 3, 4, 6}
+    assert counts([with_fields(cut, **{TIMED_SLOT: True}) for cut in cuts[:3]]) == {3}

@@ -1,5 +1,3 @@
-"""The real client, in a process of its own since it reads its endpoint on import, against a stand-in Hub."""
-
 import json
 import os
 import subprocess
@@ -10,10 +8,77 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from tests.data.corpora import CLIPS, EXPECTED, write_clips
+from nemo_like import InputError
+from nemo_like.data.cuts import slots_of
+from nemo_like.data.sources import hf, open_source
+from tests.data.corpora import CLIPS, EXPECTED, assert_reads_the_clips, read, write_clips
 from tests.data.hub_stand_in import serving
-from tests.helpers import ROOT
+from tests.helpers import RATE, ROOT, sound
 
+
+def write_parquet(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    return path
+
+
+@pytest.mark.parametrize("form", ["struct", "bytes", "array", "path"])
+def test_parquet(tmp_path, form):
+    rows = []
+    for seed, (path, (_, seconds, text)) in enumerate(zip(write_clips(tmp_path), CLIPS, strict=True)):
+        forms = {
+            "struct": {"audio": {"bytes": path.read_bytes(), "path": path.name}, "file": "/gone.wav"},
+            "bytes": {"sound": path.read_bytes(), "start": 100.0, "end": 101.0, "language": 3},
+            "array": {"audio": {"array": sound(seconds, seed).tolist(), "sampling_rate": RATE}},
+            "path": {"path": path.name},
+        }
+        rows.append(forms[form] | {"Sentence": text, "score": float("nan")})
+    [first, *_] = assert_reads_the_clips(write_parquet(tmp_path / "t.parquet", rows), tmp_path)
+    assert slots_of(first.cut)["source_lang"] is None
+
+
+def test_a_folder_of_parquet_splits(tmp_path, monkeypatch):
+    rows = [
+        {"audio": path.read_bytes(), "text": clip[2]}
+        for path, clip in zip(write_clips(tmp_path), CLIPS, strict=True)
+    ]
+    folder = tmp_path / "set"
+    for name, part in {
+        "train-00000-of-00002": rows[:2],
+        "train-00001-of-00002": rows[2:],
+        "test-00000-of-00001": rows[:1],
+    }.items():
+        last = write_parquet(folder / "data" / f"{name}.parquet", part)
+    assert (read(folder, for_training=True), read(folder)) == (EXPECTED, EXPECTED[:1])
+    assert not open_source(folder, with_text=True).is_sequential
+    monkeypatch.setattr(hf, "MAX_INDEXED_BYTES", 1_000)
+    assert open_source(folder, with_text=True).is_sequential
+    last.write_bytes(last.read_bytes()[:-100])
+    with pytest.raises(InputError, match=f"{last.name} is damaged"):
+        read(folder)
+    write_parquet(folder / "de" / "test" / "0000.parquet", rows[2:])
+    with pytest.raises(InputError, match=r"subsets: default, de.*--subset"):
+        read(folder)
+    assert read({"path": folder, "subset": "de"}) == EXPECTED[2:]
+
+
+def test_times_beside_embedded_audio_are_ignored_when_its_column_is_named_too(tmp_path):
+    audio = write_clips(tmp_path)[0].read_bytes()
+    row = {"clean": audio, "noisy": audio, "start": 0.25, "end": 0.5, "text": "x"}
+    data = {"path": write_parquet(tmp_path / "t.parquet", [row]), "columns": {"audio": "noisy"}}
+    assert read(data) == [(1, "x")]
+
+
+def test_partly_converted_splits_are_not_merged(tmp_path):
+    audio = write_clips(tmp_path)[0].read_bytes()
+    for split in ("train", "test"):
+        write_parquet(
+            tmp_path / "set" / f"partial-{split}" / "0000.parquet", [{"audio": audio, "text": split}]
+        )
+    assert read(tmp_path / "set", for_training=True) == [(1, "train")]
+
+
+# The real client runs against a stand-in Hub, in a process of its own since it reads its endpoint on import.
 READER = """
 import json, pickle, sys
 
@@ -47,12 +112,16 @@ for name, (data, for_training) in json.loads(sys.argv[2]).items():
         results[name] = str(error)
 print(json.dumps(results))
 """
+
+
 CARD = """---
 configs:
 - {config_name: de, data_files: [{split: test, path: de/*}]}
 - {config_name: en, data_files: [{split: test, path: en/*}]}
 ---
 """
+
+
 ASKED = {
     "train": ("hf://us/packed", True),
     "named": ({"path": "hf://datasets/us/packed@main", "split": "test"}, True),
