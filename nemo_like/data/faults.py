@@ -53,7 +53,7 @@ _WARNINGS = (
 )
 KINDS = dict.fromkeys(_ERRORS, "error") | dict.fromkeys(_WARNINGS, "warning")
 # A kind and a message.
-Fault = tuple[str, str]
+_Fault = tuple[str, str]
 _MAX_CLIPPED_FRACTION = 0.001
 # From peak to peak: -70 dB, which is above dither and the idle pattern of a telephone codec.
 _SILENCE = 6e-4
@@ -146,7 +146,7 @@ def audio_name(row: Row) -> str | None:
     return written if isinstance(written, str) else row.audio_path
 
 
-def _faults(row: Row, decode: Callable[[Cut], AudioStats]) -> tuple[list[Fault], AudioStats | None]:
+def _faults(row: Row, decode: Callable[[Cut], AudioStats]) -> tuple[list[_Fault], AudioStats | None]:
     cut, sound = row.cut, None
     if cut is None:
         return _problem_faults(row), None
@@ -162,7 +162,7 @@ def _faults(row: Row, decode: Callable[[Cut], AudioStats]) -> tuple[list[Fault],
     return faults, sound
 
 
-def _problem_faults(row: Row) -> list[Fault]:
+def _problem_faults(row: Row) -> list[_Fault]:
     """The faults of a row that has no cut."""
     problem = str(row.problem)
     kind = row.problem_kind or "bad_row"
@@ -171,7 +171,7 @@ def _problem_faults(row: Row) -> list[Fault]:
     return [(kind, problem)]
 
 
-def _cut_off_faults(sources: list[str | bytes]) -> list[Fault]:
+def _cut_off_faults(sources: list[str | bytes]) -> list[_Fault]:
     why = next(filter(None, map(_why_cut_off, sources)), None)
     return [("cut_off_audio", f"its audio is cut off: {why}. Copy or export it again.")] if why else []
 
@@ -218,7 +218,7 @@ def _num_clipped(block: np.ndarray) -> int:
     return int(((top[:, :-2] & top[:, 1:-1] & top[:, 2:]) | (size[:, 1:-1] > 1.0)).sum())
 
 
-def _level_faults(cut: Cut, sound: AudioStats) -> Iterator[Fault]:
+def _level_faults(cut: Cut, sound: AudioStats) -> Iterator[_Fault]:
     # An empty text says that silence is meant.
     if sound.swing < _SILENCE and text_of(cut) != "":
         yield "silent_audio", "its audio is all silence. Record it again, or remove the row."
@@ -229,7 +229,7 @@ def _level_faults(cut: Cut, sound: AudioStats) -> Iterator[Fault]:
         )
 
 
-def _load_fault(cut: Cut, error: InputError) -> Fault:
+def _load_fault(cut: Cut, error: InputError) -> _Fault:
     """Why a cut did not load. A Lhotse cut is taken at its word until then."""
     if error.kind == "bad_samples":
         return "unreadable_audio", str(error)
@@ -246,7 +246,7 @@ def _load_fault(cut: Cut, error: InputError) -> Fault:
     return error.kind or "unreadable_audio", str(error)
 
 
-def _duration_faults(row: Row, cut: Cut) -> Iterator[Fault]:
+def _duration_faults(row: Row, cut: Cut) -> Iterator[_Fault]:
     """Compares the row's stated duration with its file's."""
     if not isinstance(cut, DataCut) or is_cut(row.fields):
         return
@@ -313,7 +313,7 @@ def _text_runs_on(cut: DataCut, *, is_segment: bool) -> bool:
     return num_letters > (_SLOW_PACE if is_midway else _BRISK_PACE) * math.sqrt(kept * (kept + rest))
 
 
-def _text_faults(cut: Cut, sound: AudioStats | None) -> Iterator[Fault]:
+def _text_faults(cut: Cut, sound: AudioStats | None) -> Iterator[_Fault]:
     try:
         text = require_reference(cut)
     except InputError as error:

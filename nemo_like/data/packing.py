@@ -237,7 +237,7 @@ def _clip_groups(
             (max_tokens - int(batch.prompt_lens[rows[0]]) - 1)
             // max(int(batch.transcript_lens[rows].max()), 1),
         )
-        groups += [part.tolist() for part in np.array_split(rows, _num_groups(len(rows), most, generator))]
+        groups += [some.tolist() for some in np.array_split(rows, _num_groups(len(rows), most, generator))]
     return groups
 
 

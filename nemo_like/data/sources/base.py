@@ -208,7 +208,7 @@ class Source:
     def choose_among_files(self, default: str | None = None) -> list[str]:
         """For `prepare`, where each split has files of its own. Gives the splits to read."""
         self.has_splits_apart, available = True, self.splits()
-        self.split = choose_split(self.spec.path, self.spec.split or default, available, self.purpose)
+        self.split = _choose_split(self.spec.path, self.spec.split or default, available, self.purpose)
         return [self.split] if self.split in available else available
 
     def choose_among_rows(self, *, are_folders: bool) -> None:
@@ -303,7 +303,7 @@ def _no_split_for(name: object, available: Sequence[str], purpose: str) -> Input
     )
 
 
-def choose_split(name: object, asked: str | None, available: Sequence[str], purpose: str | None) -> str:
+def _choose_split(name: object, asked: str | None, available: Sequence[str], purpose: str | None) -> str:
     """Among splits that are stored apart, the one asked for, or the one that is named for the purpose."""
     if asked is not None:
         require_split(name, asked, available)
@@ -332,7 +332,7 @@ def _splits_to_keep(name: object, sizes: Mapping[str, int], purpose: str, *, are
         return set(sizes)
     if len(sizes) == 1:
         if are_folders:
-            return {choose_split(name, None, named, purpose)}
+            return {_choose_split(name, None, named, purpose)}
         # A file with one split was itself the choice, and `check` reads it as training would.
         say = warn_once if purpose_of(named[0]) == "training" else notice_once
         say(f"Every row of {name} is in the split {named[0]}. It is read all the same.")

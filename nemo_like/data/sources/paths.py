@@ -13,7 +13,7 @@ from nemo_like.data.cuts import composed, file_of
 from nemo_like.errors import InputError
 from nemo_like.files import stamp
 
-MAX_SHARDS = 1_000_000
+_MAX_SHARDS = 1_000_000
 # Common Voice and LJSpeech name their files without these folders.
 AUDIO_FOLDERS = ("clips", "wavs", "audio", "audios")
 _MAX_PATH_CHARS = 1_000
@@ -137,8 +137,8 @@ def expand(path: Path, *, must_exist: bool = False) -> list[Path]:
     names = [str(path)]
     while match := _RANGE.search(names[0]):
         first, last = int(match[1]), int(match[2])
-        if not 0 < (last - first + 1) * len(names) <= MAX_SHARDS:
-            raise InputError(f"{path} must stand for 1 to {MAX_SHARDS:,} shards. Correct its range.")
+        if not 0 < (last - first + 1) * len(names) <= _MAX_SHARDS:
+            raise InputError(f"{path} must stand for 1 to {_MAX_SHARDS:,} shards. Correct its range.")
         width = len(match[1]) if match[1].startswith("0") else 0
         numbers = [f"{number:0{width}}" for number in range(first, last + 1)]
         names = [_RANGE.sub(number, name, count=1) for name in names for number in numbers]

@@ -15,7 +15,7 @@ from nemo_like.data.sources.columns import ROLES, SLOT_FIELDS
 from nemo_like.errors import InputError, require_choice, suggest
 from nemo_like.files import PathLike
 
-PIPELINES = ("plain", "timestamped")
+_PIPELINES = ("plain", "timestamped")
 
 _TEXT_KEYS = {"name", "language", "codec", "split", "kind", "subset", "tars"}
 _TEXT_KEYS |= {"encoding", "separator", "time_unit"}
@@ -89,7 +89,7 @@ def parse_source(data: Data, setting: str = "DATA") -> SourceSpec:
         entry[key] = str(entry[key])
     if "weight" in entry:
         entry["weight"] = _weight(entry["weight"], what)
-    require_choice(f"{what}: pipeline", entry.get("pipeline", "plain"), PIPELINES)
+    require_choice(f"{what}: pipeline", entry.get("pipeline", "plain"), _PIPELINES)
     _check_reading(entry, what)
     slots = {name: entry.pop(name) for name in SLOT_FIELDS if name in entry}
     entry["fields"] = _mapping(entry, "fields", what, "{pnc: yes}") | slots

@@ -76,7 +76,7 @@ class TableFile:
 
 
 @dataclass(frozen=True)
-class TableLayout:
+class _TableLayout:
     """How a table's file is laid out: its separator and its header."""
 
     separator: str
@@ -146,7 +146,7 @@ class Table(Source):
         return with_times_checked(path, self._rows(path, may_be_empty), self.spec.columns)
 
     def _standard_names(
-        self, path: Path, layout: TableLayout, start: list[list[str]]
+        self, path: Path, layout: _TableLayout, start: list[list[str]]
     ) -> tuple[list[str], Path | None]:
         """The columns' standard names, and the recording beside the table if its rows name none."""
         as_written = [dict(zip(layout.names, cells, strict=False)) for cells in start]
@@ -289,7 +289,7 @@ def _time_reader(
     return read
 
 
-def _comma_is_decimal(rows: list[dict[str, str]], layout: TableLayout) -> bool | None:
+def _comma_is_decimal(rows: list[dict[str, str]], layout: _TableLayout) -> bool | None:
     """What 1,500 means, going by the table's other times. None if nothing tells."""
     times = [row[name] for row in rows for name in TIME_FIELDS if row.get(name)]
     clear = [time for time in times if not _AMBIGUOUS_COMMA.fullmatch(time)]
@@ -317,7 +317,7 @@ def _as_seconds(cell: str, comma_is_decimal: bool | None) -> float | str | None:
     return cell
 
 
-def find_layout(table: TableFile, separator: str | None, columns: Columns) -> TableLayout:
+def find_layout(table: TableFile, separator: str | None, columns: Columns) -> _TableLayout:
     """Finds the separator and the header, which may lie below a title, from the first lines."""
     separator = "\t" if table.is_workbook else separator
     filled = ((number, line) for number, line in _numbered_lines(table) if re.search(r"\w", line))
@@ -335,7 +335,7 @@ def find_layout(table: TableFile, separator: str | None, columns: Columns) -> Ta
 
 def _known_header(
     lines: list[tuple[int, str]], separator: str | None, columns: Columns
-) -> TableLayout | None:
+) -> _TableLayout | None:
     """The line that best names the usual columns, if any does."""
     best, most = None, 0
     for number, line in lines:
@@ -356,11 +356,11 @@ def _known_header(
                 score = 4 * len(roles) + 2 * (len(names) > 1) + bool(is_usual)
                 # Of two lines that are alike, the first is a title.
                 if score > most or (score == most and best is not None and number > best.header_line):
-                    best, most = TableLayout(candidate, names, number, is_quoted=line.startswith('"')), score
+                    best, most = _TableLayout(candidate, names, number, is_quoted=line.startswith('"')), score
     return best
 
 
-def _unknown_header(lines: list[tuple[int, str]], separator: str | None) -> TableLayout:
+def _unknown_header(lines: list[tuple[int, str]], separator: str | None) -> _TableLayout:
     """The header is the line before the first that names a file, if it has as many cells."""
     first = next((index for index, (_, line) in enumerate(lines) if _NAMES_MEDIA.search(line)), None)
 
@@ -372,17 +372,17 @@ def _unknown_header(lines: list[tuple[int, str]], separator: str | None) -> Tabl
     number, line = lines[first or 0]
     cells = _split(line, separator)
     if first and len(names := _split(lines[first - 1][1], separator)) == len(cells) and any(names[1:]):
-        return TableLayout(separator, names, lines[first - 1][0])
+        return _TableLayout(separator, names, lines[first - 1][0])
     # LJSpeech's rows have an id in place of a file.
     if first is None and separator != "|":
-        return TableLayout(separator, cells, number)
-    return TableLayout(
+        return _TableLayout(separator, cells, number)
+    return _TableLayout(
         separator, [str(index + 1) for index in range(len(cells))], number - 1, has_header=False
     )
 
 
 def cells_of(
-    table: TableFile, layout: TableLayout, *, has_bare_quotes: bool = False
+    table: TableFile, layout: _TableLayout, *, has_bare_quotes: bool = False
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not empty, with its line's number. `has_bare_quotes`: the writer did not quote."""
     rest = itertools.islice(_numbered_lines(table), layout.header_line, None)

@@ -28,9 +28,9 @@ from nemo_like.logging import counted, notice_once
 _MANIFESTS = ("tarred_audio_manifest.json", "tarred_audio_manifest.jsonl")
 # Further rows of one recording are written as a-sub1.wav, a-sub2.wav and so on.
 _SUB_ROW = re.compile(r"-sub\d+(?=(\.\w+)?$)")
-TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 # A compressed member is held in memory, and a small archive can claim any size.
-MAX_MEMBER_BYTES = 1 << 31
+_MAX_MEMBER_BYTES = 1 << 31
 _OPENERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 
 
@@ -40,8 +40,8 @@ class Tarred(Source):
     @classmethod
     def detects(cls, path: Path) -> bool:
         if path.is_dir():
-            return any(map(is_tar, path.glob("*.t*"))) and bool(_manifests_in(path))
-        if is_tar(path):
+            return any(map(_is_tar, path.glob("*.t*"))) and bool(_manifests_in(path))
+        if _is_tar(path):
             return True
         if not Manifest.detects(path):
             return False
@@ -52,11 +52,11 @@ class Tarred(Source):
 
     def prepare(self) -> None:
         given = expand(self.path)
-        self._is_chosen = self.spec.tars is not None or is_tar(self.path)
+        self._is_chosen = self.spec.tars is not None or _is_tar(self.path)
         folder = self.path if self.path.is_dir() else given[0].parent
         if self.spec.tars is None and len({path.parent for path in given}) > 1:
             raise InputError(f"{self.path} covers several tarred sets. Give each folder as a source.")
-        self._manifests = _manifests_in(folder) if self.path.is_dir() or is_tar(self.path) else given
+        self._manifests = _manifests_in(folder) if self.path.is_dir() or _is_tar(self.path) else given
         if self.spec.tars is not None:
             pattern = Path(self.spec.tars).expanduser()
             try:
@@ -64,7 +64,7 @@ class Tarred(Source):
             except InputError:
                 self._tars = expand(pattern, must_exist=True)
         else:
-            self._tars = expand(self.path, must_exist=True) if is_tar(self.path) else _tars_near(folder)
+            self._tars = expand(self.path, must_exist=True) if _is_tar(self.path) else _tars_near(folder)
         if not self._manifests or not self._tars:
             raise InputError(
                 f"{self.path} has no {'tars' if self._manifests else _MANIFESTS[0]} beside it. Give the "
@@ -172,7 +172,7 @@ class Tarred(Source):
 def _tars_near(folder: Path) -> list[Path]:
     """Sharded manifests lie in a subfolder."""
     for place in (folder, folder.absolute().parent):
-        tars = [path for path in place.glob("*.t*") if is_tar(path) and path.name[0] != "."]
+        tars = [path for path in place.glob("*.t*") if _is_tar(path) and path.name[0] != "."]
         if tars:
             return sorted(
                 [path for path in tars if path.name.startswith("audio_")] or tars, key=natural_order
@@ -241,8 +241,8 @@ def members_of(
         ) from None
 
 
-def is_tar(path: Path) -> bool:
-    return path.name.lower().endswith(TAR_SUFFIXES)
+def _is_tar(path: Path) -> bool:
+    return path.name.lower().endswith(_TAR_SUFFIXES)
 
 
 def _opener(path: Path) -> Callable[..., Any] | None:
@@ -282,8 +282,8 @@ def _members(path: Path, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str
         return
     with opener(path, "rb") as stream, tarfile.open(fileobj=stream, mode="r|") as archive:
         for entry in _entries(archive):
-            if entry.size > MAX_MEMBER_BYTES:
-                raise tarfile.ReadError(f"{entry.name} is over the limit of {MAX_MEMBER_BYTES:,} bytes")
+            if entry.size > _MAX_MEMBER_BYTES:
+                raise tarfile.ReadError(f"{entry.name} is over the limit of {_MAX_MEMBER_BYTES:,} bytes")
             content = archive.extractfile(entry) if is_wanted(entry.name) else None
             yield entry.name, b"" if content is None else content.read()
         stream.read(1 << 20)  # The checksum is at the end.
