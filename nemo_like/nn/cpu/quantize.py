@@ -81,7 +81,7 @@ class _FusedAttention(Attention):
 
 def is_ours(module: nn.Module) -> bool:
     """Others' modules are left whole, since they may use their layers in any way."""
-    return type(module).__module__.startswith(f"{__package__}.")
+    return type(module).__module__.startswith("nemo_like.nn.")
 
 
 def _widen_inputs(layer: DecoderLayer) -> None:
