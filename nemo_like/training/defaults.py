@@ -10,22 +10,11 @@ from nemo_like.devices import has_fast_bf16
 NEW_MODEL_SPEED_CHANGE = 0.15
 SHUFFLE_BUFFER = 1_000
 JOIN_SHARE = 0.33
-# A replayed token counts as this many of the user's, since a small corpus pulls harder than it should.
-REPLAY_WEIGHT = 2.0
 TEACHER_HOURS = 10.0
 
 # The steps to aim for, and the fewest and most passes over the data that may give them.
 _FINE_TUNING_LENGTH = (600, 2, 10)
 _NEW_MODEL_LENGTH = (3_000, 10, 100)
-
-
-def replay_strength(train_seconds: float) -> tuple[float, float]:
-    """The ratio and the weight of the shipped replay.
-
-    A small corpus is learnt by heart, which takes more replay to offset. A larger one gains nothing by more.
-    """
-    smallness = min(max((900 - train_seconds) / 300, 0.0), 1.0)
-    return round(0.4 + 0.6 * smallness, 2), round(REPLAY_WEIGHT * (1 + smallness), 2)
 
 
 def batch_tokens(batch_duration: float) -> float:

@@ -16,10 +16,11 @@ from nemo_like.logging import is_first_process, notice, warn
 from nemo_like.model import Model
 from nemo_like.training.config import Settings
 from nemo_like.training.distill.dataset import EXAMPLE_FIELD
+from nemo_like.training.distill.examples import Plan, crop_requests, whole_clip_requests
 from nemo_like.training.distill.labels import Example, LabelStore, PseudoLabels
 from nemo_like.training.distill.replay import SHIPPED, Replay, is_users_own, own_replay, shipped_replay
 from nemo_like.training.distill.speech import Span, UnlabelledSpeech
-from nemo_like.training.distill.teacher import Plan, crop_requests, pseudo_label, whole_clip_requests
+from nemo_like.training.distill.teacher import pseudo_label
 
 _NUM_WARNINGS = 10
 

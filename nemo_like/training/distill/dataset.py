@@ -1,4 +1,4 @@
-"""Adds the teacher's lessons to the batches of training. Each is still a pure function of its order."""
+"""Adds the teacher's soft targets to training batches, which stay pure functions of their indices."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -16,33 +16,37 @@ from nemo_like.data.sampler import BatchIndices
 from nemo_like.errors import InputError
 from nemo_like.logging import warn
 from nemo_like.model import Model
-from nemo_like.training.distill.labels import PseudoLabels, target_mask
+from nemo_like.training.distill.labels import PseudoLabels, collate_tokens
 from nemo_like.training.distill.replay import Replay
 
-# On the cut of a row that is itself a lesson: that lesson's number.
+# A field of a student's training cut: the number of the example that the cut was made from.
 EXAMPLE_FIELD = "nemo_like_lesson"
 
 
 class SoftTargetBatch(NamedTuple):
-    audio: Tensor
-    audio_lens: Tensor
-    tokens: Tensor
-    is_target: Tensor
-    is_blank_padded: Tensor
-    # Of the soft targets.
+    """Labelled examples as tensors, for the loss against the teacher's distributions."""
+
+    audio: Tensor  # (rows, samples)
+    audio_lens: Tensor  # (rows,)
+    tokens: Tensor  # (rows, time)
+    is_target: Tensor  # (rows, time)
+    is_blank_padded: Tensor  # (rows,)
+    # The teacher's likeliest tokens for each target: both (targets, choices).
     ids: Tensor
     log_probs: Tensor
 
     @classmethod
-    def of(cls, lessons: PseudoLabels, numbers: Sequence[int], audio: Tensor, audio_lens: Tensor) -> Self:
-        chosen = [lessons[number] for number in numbers]
-        is_blank_padded = torch.tensor([lesson.is_blank_padded for lesson in chosen])
-        return cls(audio, audio_lens, *target_mask(chosen), is_blank_padded, *lessons.targets(numbers))
+    def of(cls, labels: PseudoLabels, numbers: Sequence[int], audio: Tensor, audio_lens: Tensor) -> Self:
+        chosen = [labels[number] for number in numbers]
+        is_blank_padded = torch.tensor([example.is_blank_padded for example in chosen])
+        return cls(audio, audio_lens, *collate_tokens(chosen), is_blank_padded, *labels.targets(numbers))
 
 
 @dataclass
 class DistillationBatch(SampledBatch):
-    # The batch's own rows with the teacher's targets, which then replace their text.
+    """A training batch with soft targets: for its own rows, for replayed speech beside them, or both."""
+
+    # A student's: the batch's own rows with the teacher's targets, which replace their text.
     distilled: SoftTargetBatch | None = None
     replayed: SoftTargetBatch | None = None
     replay_weight: float = 1.0
@@ -55,6 +59,8 @@ class DistillationBatch(SampledBatch):
 
 
 class DistillationDataset(Dataset):
+    """Wraps the dataset of training `batches`. `distilled` has the labels of a student's own rows."""
+
     def __init__(
         self,
         batches: Dataset,
@@ -72,21 +78,22 @@ class DistillationDataset(Dataset):
         self._warned: set[int] = set()
 
     def _replayed(self, index: int) -> SoftTargetBatch | None:
+        """The replay's batch of this index, less any example that cannot be read."""
         assert self._replay is not None and self._stream is not None
-        speech, lessons, audio = self._replay.speech, self._replay.labels, {}
+        speech, labels, audio = self._replay.speech, self._replay.labels, {}
         for number in self._stream[index]:
             try:
-                audio[number] = lessons[number].audio(speech)[: self._max_samples]
+                audio[number] = labels[number].load_audio(speech)[: self._max_samples]
             except InputError as error:
                 if number not in self._warned:
                     self._warned.add(number)
-                    warn(f"skipped {speech.where(lessons[number].spans[0])}: {error}")
+                    warn(f"skipped {speech.where(labels[number].spans[0])}: {error}")
         if not audio:
             return None
-        return SoftTargetBatch.of(lessons, list(audio), *collate(list(audio.values()), 0.0, torch.float32))
+        return SoftTargetBatch.of(labels, list(audio), *collate(list(audio.values()), 0.0, torch.float32))
 
-    def __getitem__(self, order: BatchIndices) -> DistillationBatch:
-        batch = DistillationBatch(**vars(self._batches[order]))
+    def __getitem__(self, indices: BatchIndices) -> DistillationBatch:
+        batch = DistillationBatch(**vars(self._batches[indices]))
         if not len(batch.audio):
             return batch
         if self._distilled is not None:
@@ -94,6 +101,6 @@ class DistillationDataset(Dataset):
             batch.distilled = SoftTargetBatch.of(self._distilled, numbers, batch.audio, batch.audio_lens)
         if self._replay is not None:
             # A sequential source's batches have no place in one stream, so theirs are drawn at random.
-            batch.replayed = self._replayed((order.seed or 0) if order.index is None else order.index)
+            batch.replayed = self._replayed((indices.seed or 0) if indices.index is None else indices.index)
             batch.replay_weight = self._replay.weight
         return batch

@@ -1,4 +1,4 @@
-"""What the teacher said of each example, and the folder that keeps it."""
+"""The teacher's pseudo-labels: what they hold, their files, and the store that saves making them twice."""
 
 import dataclasses
 import hashlib
@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,27 +26,35 @@ from nemo_like.nn.loss import SoftTargets
 from nemo_like.training.distill.speech import Span, UnlabelledSpeech
 
 FORMAT_VERSION = 1
-_LESSONS_FILE, _TARGETS_FILE = "lessons.json", "targets.safetensors"
-STYLES_FILE = "styles.json"
-LABEL_FILES = (_LESSONS_FILE, _TARGETS_FILE, STYLES_FILE)
+_EXAMPLES_FILE, _TARGETS_FILE, STYLES_FILE = "lessons.json", "targets.safetensors", "styles.json"
+LABEL_FILES = (_EXAMPLES_FILE, _TARGETS_FILE, STYLES_FILE)
+# Raise it when the teacher would label the same speech in another way. A run keeps the labels that it has.
+_REVISION = 2
 
 
 @dataclass(frozen=True)
 class Example:
-    # Laid end to end. With none, the sound is white noise at `noise_level`.
+    """A piece of audio, and the tokens that the teacher gave it. The fields' names are stored."""
+
+    # The stretches of speech that are laid end to end. With none, the sound is white noise at `noise_level`.
     spans: Sequence[Span]
     seconds: float
     noise_level: float = 0.0
+    # Whether its features are padded with zeros, as other runtimes do, and not its audio with silence.
     is_blank_padded: bool = False
-    # The rest is the teacher's.
+    # The teacher fills in the rest. The tokens are the prompt, the text and the end token.
     language: str = ""
-    # The prompt, the text and the end token.
     tokens: Sequence[int] = ()
     prompt_length: int = 0
+    # The index of the first token that is trained on, which may be in the prompt.
     first_target: int = 0
 
-    def audio(self, speech: UnlabelledSpeech) -> np.ndarray:
-        """Raises InputError."""
+    @property
+    def num_targets(self) -> int:
+        return len(self.tokens) - self.first_target
+
+    def load_audio(self, speech: UnlabelledSpeech) -> np.ndarray:
+        """Raises InputError if a file cannot be read."""
         pieces = [load_audio(speech.sound(span)) for span in self.spans]
         return np.concatenate(pieces) if pieces else self.noise()
 
@@ -55,115 +63,123 @@ class Example:
         return self.noise_level * np.random.default_rng(num_samples).standard_normal(num_samples, np.float32)
 
 
-def _read_listing(path: Path) -> dict[str, Any]:
-    with reading(path):  # It may be longer than a file of the user's is allowed to be.
-        return json.loads(path.read_bytes())
+class LabelledExample(NamedTuple):
+    """An example, with the teacher's distribution for each of its targets."""
+
+    example: Example
+    targets: SoftTargets
 
 
-def target_mask(lessons: Sequence[Example]) -> tuple[Tensor, Tensor]:
-    """The lessons' tokens (rows, time), and which of them are targets."""
-    tokens, lengths = collate([lesson.tokens for lesson in lessons], 0, torch.long)
-    firsts = torch.tensor([lesson.first_target for lesson in lessons])
+def collate_tokens(examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
+    """The examples' padded tokens (rows, time), and which of them are targets (rows, time)."""
+    tokens, lengths = collate([example.tokens for example in examples], 0, torch.long)
+    firsts = torch.tensor([example.first_target for example in examples])
     return tokens, length_mask(lengths, tokens.shape[1]) & ~length_mask(firsts, tokens.shape[1])
 
 
+def write_labels(
+    folder: Path, labelled: Sequence[LabelledExample], problems: dict[str, str], num_dropped: int
+) -> None:
+    """Writes the folder that `PseudoLabels` reads."""
+    targets = [one.targets for one in labelled] or [SoftTargets(torch.empty(0, 0), torch.empty(0, 0))]
+    write_tensors(folder / _TARGETS_FILE, SoftTargets(*map(torch.cat, zip(*targets, strict=True)))._asdict())
+    content = {
+        "format_version": FORMAT_VERSION,
+        "problems": problems,
+        "num_dropped": num_dropped,
+        "lessons": [dataclasses.asdict(one.example) for one in labelled],
+    }
+    write_lines(folder / _EXAMPLES_FILE, [to_json(content)])
+
+
+def read_label_file(path: Path, newest_version: int) -> dict[str, Any]:
+    with reading(path):  # `read_json` would refuse it, as longer than a file of the user's may be.
+        content = json.loads(path.read_bytes())
+        require_version(content, newest_version, path)
+        return content
+
+
 class PseudoLabels:
-    """Those that one teacher made of some speech, by one plan."""
+    """The sequence of examples that a teacher labelled, with their soft targets, read from a folder."""
 
     def __init__(self, folder: Path) -> None:
-        stored = _read_listing(folder / _LESSONS_FILE)
-        require_version(stored, FORMAT_VERSION, folder / _LESSONS_FILE)
+        stored = read_label_file(folder / _EXAMPLES_FILE, FORMAT_VERSION)
         with reading(folder):
-            self._lessons = [
+            self._examples = [
                 Example(**fields | {"spans": [Span(*span) for span in fields["spans"]]})
                 for fields in stored["lessons"]
             ]
-            # Each unreadable clip's place, and the reason.
+            # Where each unreadable clip is, and the reason.
             self.problems: dict[str, str] = stored["problems"]
             self.num_dropped: int = stored["num_dropped"]
+            # All the examples' targets in turn: (targets, choices).
             self._targets = SoftTargets(**read_tensors(folder / _TARGETS_FILE))
-        self._starts = [0, *itertools.accumulate(len(one.tokens) - one.first_target for one in self._lessons)]
+        self._first_rows = [0, *itertools.accumulate(example.num_targets for example in self._examples)]
 
     def __len__(self) -> int:
-        return len(self._lessons)
+        return len(self._examples)
 
     def __getitem__(self, number: int) -> Example:
-        return self._lessons[number]
+        return self._examples[number]
 
     def __iter__(self) -> Iterator[Example]:
-        return iter(self._lessons)
+        return iter(self._examples)
 
-    def lean_towards_languages(self, tokens: Collection[int], share: float) -> None:
-        """Where a lesson's first target is one of these language `tokens`, gives it `share` of the weight."""
+    def targets(self, numbers: Sequence[int]) -> SoftTargets:
+        """Those of the examples with these numbers, in turn: (targets, choices)."""
+        rows = [row for n in numbers for row in range(self._first_rows[n], self._first_rows[n + 1])]
+        return SoftTargets(*(tensor[rows] for tensor in self._targets))
+
+    def mix_in_true_language(self, language_tokens: Collection[int], alpha: float) -> None:
+        """Where an example's first target is its language, mixes `alpha` of it into the soft target."""
         ids, log_probs = (tensor.clone() for tensor in self._targets)
-        for lesson, row in zip(self._lessons, self._starts, strict=False):
-            if lesson.spans and (token := lesson.tokens[lesson.first_target]) in tokens:
+        for example, row in zip(self._examples, self._first_rows, strict=False):
+            if example.spans and (token := example.tokens[example.first_target]) in language_tokens:
                 if token not in ids[row]:
                     ids[row, -1] = token
-                mixed = (1 - share) * log_probs[row].float().exp() + share * (ids[row] == token)
+                mixed = (1 - alpha) * log_probs[row].float().exp() + alpha * (ids[row] == token)
                 log_probs[row] = mixed.log().clamp(min=-1e4, max=0)
         self._targets = SoftTargets(ids, log_probs)
 
-    def targets(self, numbers: Sequence[int]) -> SoftTargets:
-        rows = [row for n in numbers for row in range(self._starts[n], self._starts[n + 1])]
-        return SoftTargets(*(tensor[rows] for tensor in self._targets))
-
-
-def write_lessons(
-    folder: Path, taught: Sequence[tuple[Example, SoftTargets]], problems: dict[str, str], num_dropped: int
-) -> None:
-    lessons, targets = [lesson for lesson, _ in taught], [own for _, own in taught]
-    targets = targets or [SoftTargets(torch.empty(0, 0), torch.empty(0, 0))]
-    joined = SoftTargets(*map(torch.cat, zip(*targets, strict=True)))
-    write_tensors(folder / _TARGETS_FILE, joined._asdict())
-    content = {
-        "problems": problems,
-        "num_dropped": num_dropped,
-        "lessons": [*map(dataclasses.asdict, lessons)],
-    }
-    write_lines(folder / _LESSONS_FILE, [to_json({"format_version": FORMAT_VERSION, **content})])
-
-
-# Raise it when the teacher would label the same speech in another way. A run keeps the labels that it has.
-_REVISION = 2
-
 
 class LabelStore:
-    """`model` labels on `device`. Labels differ a little by processor, so a run's `own` come first."""
+    """Finds the labels that `model` has made, or has it make them on `device` and caches them.
 
-    def __init__(self, model: Model, device: torch.device, own: Path | None = None) -> None:
-        self.model, self.device, self._own = model, device, own
+    `run_labels` is a resumed run's own copy. It comes first, since labels differ a little by processor.
+    """
+
+    def __init__(self, model: Model, device: torch.device, run_labels: Path | None = None) -> None:
+        self.model, self.device, self._run_labels = model, device, run_labels
         self._cached: dict[str, Path] = {}
 
     def folder(
-        self, question: Sequence[object], details: Callable[[], object], label: Callable[[Path], None]
+        self, key_parts: Sequence[object], details: Callable[[], object], write: Callable[[Path], None]
     ) -> Path:
-        """The one that `label` fills.
+        """The folder of some labels. If there is none yet, `write` is called to fill one.
 
-        `question` tells apart the labels of one run. The cache serves all runs, so it also needs the
+        `key_parts` tell apart the labels of one run. The cache serves all runs, so it also needs the
         `details`: everything else that the labels depend on.
         """
         model = self.model
         tokenizer = hashlib.sha256(b"".join(model.tokenizer.files().values())).hexdigest()
-        decodes = [model.window, model.suppressed_tokens, model.suppressed_first_tokens]
-        key = digest_of([model.digest(), tokenizer, decodes, *question])
-        if self._own is not None and (self._own / key).is_dir():
-            return self._own / key
+        decoding = [model.window, model.suppressed_tokens, model.suppressed_first_tokens]
+        key = digest_of([model.digest(), tokenizer, decoding, *key_parts])
+        if self._run_labels is not None and (self._run_labels / key).is_dir():
+            return self._run_labels / key
 
         def build(folder: Path) -> None:
             home = model.device
             model.network.to(self.device)
-            label(folder)
+            write(folder)
             model.network.to(home)
 
-        self._cached[key] = cached_folder(
-            ["labels", _REVISION, key, model.prompt.settings(), details()], build
-        )
+        cache_key = ["labels", _REVISION, key, model.prompt.settings(), details()]
+        self._cached[key] = cached_folder(cache_key, build)
         return self._cached[key]
 
-    def keep(self, labels: Path) -> None:
-        """Copies what came from the cache into a run's folder of them."""
+    def keep(self, run_labels: Path) -> None:
+        """Copies the labels that came from the cache into a run's folder."""
         for key, folder in self._cached.items():
-            with staged_folder(labels / key) as staging:
+            with staged_folder(run_labels / key) as staging:
                 for file in folder.iterdir():
                     shutil.copyfile(file, staging / file.name)

@@ -1,9 +1,12 @@
-"""Gives the words of a corpus that has no style the case and punctuation that the starting model would."""
+"""Gives bare transcripts the case and punctuation that the starting model would write (`data.style`).
+
+A model that trains on text with neither learns to write that way. So the starting model decodes each such
+clip, under a constraint that lets it choose only the case of each given word, and the mark after it.
+"""
 
 import copy
 import dataclasses
 import itertools
-import json
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -28,7 +31,7 @@ from nemo_like.data.dataset import collate, tokenize
 from nemo_like.data.loading import load_each
 from nemo_like.data.overlap import digest_audio
 from nemo_like.decoding.search import search
-from nemo_like.files import require_version, to_json, write_lines
+from nemo_like.files import to_json, write_lines
 from nemo_like.formats.weights import reading
 from nemo_like.inference.encode import decoding
 from nemo_like.inference.prepare import prepare
@@ -40,7 +43,7 @@ from nemo_like.parallel import chunked
 from nemo_like.text.prompt import TIMED_SLOT, Slots
 from nemo_like.text.style import bare_words, casings, has_case, is_bare, is_bare_corpus
 from nemo_like.text.tokenizer import Tokenizer
-from nemo_like.training.distill.labels import STYLES_FILE, LabelStore
+from nemo_like.training.distill.labels import STYLES_FILE, LabelStore, read_label_file
 
 STYLES = ("auto", "as_written", "model")
 FORMAT_VERSION = 1
@@ -58,8 +61,8 @@ _OPENING_BONUS, _CAPITAL_COST, _SPELLING_BONUS, _CLOSING_BONUS = 6.0, 1.0, 3.0, 
 Texts = list[str] | None
 
 
-class _Dictation:
-    """A bias under which a greedy search can write only these words, but in any case and with any marks."""
+class _ForcedWords:
+    """A logit bias under which a greedy search writes just these words, in any case and with any marks."""
 
     def __init__(self, words: Sequence[str], tokenizer: Tokenizer, language: str) -> None:
         def spellings(word: str) -> dict[str, list[int]]:
@@ -83,22 +86,24 @@ class _Dictation:
         self._may_mark = False
 
     def _mark(self, logits: Tensor) -> list[int]:
-        """The marks compete with all other tokens together, so a word that was misheard sways nothing."""
+        """Chooses any mark after a word from the logits (vocabulary,), and returns its token."""
+        # The marks compete with all other tokens together, so a word that was misheard sways nothing.
         if not self._marks:
             return []
-        chances = logits.softmax(dim=0)[list(self._marks.values())]
+        probabilities = logits.softmax(dim=0)[list(self._marks.values())]
         bonus = _CLOSING_BONUS * (len(self.written) == len(self._words))
-        if float(chances.sum().clamp(max=1).logit()) + bonus <= 0:
+        if float(probabilities.sum().clamp(max=1).logit()) + bonus <= 0:
             return []
-        mark = list(self._marks)[int(chances.argmax())]
+        mark = list(self._marks)[int(probabilities.argmax())]
         self.written[-1] += mark
         return [self._marks[mark]]
 
     def _word(self, logits: Tensor) -> list[int]:
+        """Chooses the case of the next word from the logits (vocabulary,), and returns its tokens."""
         spellings = self._words[len(self.written)]
         previous = self.written[-1] if self.written else "."
 
-        def merit(form: str) -> float:
+        def preference(form: str) -> float:
             if previous.endswith((".", "?", "!")):
                 bonus = _OPENING_BONUS * form[:1].isupper() - _CAPITAL_COST * sum(map(str.isupper, form[1:]))
             elif len(previous) == len(form) == 1 and previous.isupper():
@@ -108,7 +113,7 @@ class _Dictation:
             first = float(logits[spellings[form][0]]) if spellings[form] else 0.0
             return first - _LATER_TOKEN_COST * len(spellings[form]) + bonus
 
-        self.written.append(max(spellings, key=merit))
+        self.written.append(max(spellings, key=preference))
         self._may_mark = self.written[-1][-1].isalnum()
         return list(spellings[self.written[-1]])
 
@@ -121,7 +126,7 @@ class _Dictation:
 
 
 def _with_opening_marks(words: Sequence[str], language: str) -> list[str]:
-    """Spanish opens a question or an exclamation too."""
+    """Spanish opens a key_parts or an exclamation too."""
     words, start = list(words), 0
     for place, word in enumerate(words if language == "es" else ()):
         if word.endswith((".", "?", "!")):
@@ -139,8 +144,8 @@ def _slots(model: Model, cut: Cut) -> Slots:
 def _restyled_batch(model: Model, cuts: Sequence[Cut], audio: Sequence[np.ndarray]) -> Iterator[Texts]:
     slots = [_slots(model, cut) for cut in cuts]
     words = [[bare_words(composed(s.text or "")) for s in in_time_order(cut)] for cut in cuts]
-    dictations = [
-        _Dictation([*itertools.chain(*own)], model.tokenizer, given["target_lang"])
+    constraints = [
+        _ForcedWords([*itertools.chain(*own)], model.tokenizer, given["target_lang"])
         for own, given in zip(words, slots, strict=True)
     ]
     samples, lengths = (tensor.to(model.device) for tensor in collate(audio, 0.0, torch.float32))
@@ -150,17 +155,17 @@ def _restyled_batch(model: Model, cuts: Sequence[Cut], audio: Sequence[np.ndarra
         model.network.encode(samples, lengths, window),
         [*map(model.prompt.encode, slots)],
         eos_id=model.tokenizer.eos_id,
-        biases=dictations,
+        biases=constraints,
     )
-    for cut, own, given, dictation, hypothesis in zip(cuts, words, slots, dictations, found, strict=True):
-        written = iter(_with_opening_marks(dictation.written, given["target_lang"]))
+    for cut, own, given, constraint, hypothesis in zip(cuts, words, slots, constraints, found, strict=True):
+        written = iter(_with_opening_marks(constraint.written, given["target_lang"]))
         texts = [" ".join(itertools.islice(written, len(part))) for part in own]
         tokens = tokenize(with_styled_texts(cut, texts), model.tokenizer, model.prompt).prompted_transcript
         yield None if hypothesis.truncated or len(tokens) > model.max_tokens else texts
 
 
 def restyled(model: Model, cuts: Sequence[Cut]) -> list[Texts]:
-    """Of one batch. A cut that does not load stays as written, and is reported when it is trained on."""
+    """The texts of one batch. A cut that does not load stays as written, and is reported when it is trained on."""
     loaded = {
         place: samples[: model.network.encoder.max_samples]
         for place, samples in enumerate(load_each(cuts))
@@ -173,12 +178,15 @@ def restyled(model: Model, cuts: Sequence[Cut]) -> list[Texts]:
 
 
 class Restyler:
-    """The texts that a corpus is trained with under `data.style`. It is false if no row changes."""
+    """Gives the restyled texts of a corpus's rows, under a `data.style`. It is false if no row changes.
+
+    A small corpus is restyled ahead, and its texts are stored as labels. Any other is done batch by batch.
+    """
 
     def __init__(self, corpus: Corpus, style: str, store: LabelStore) -> None:
         self._corpus, self._model, self._is_forced = corpus, store.model, style == "model"
-        # Each source's number, with a language in which its rows are restyled.
-        self._kinds = set() if style == "as_written" else set(self._bare_kinds())
+        # Pairs of a source's number and a language, whose rows are restyled.
+        self._groups = set() if style == "as_written" else set(self._bare_groups())
         self._texts: dict[int, Texts] = {}
         self._teacher: Model | None = None
         if not self:
@@ -193,10 +201,10 @@ class Restyler:
             self._texts = self._label_ahead(store)
 
     def __bool__(self) -> bool:
-        return bool(self._kinds)
+        return bool(self._groups)
 
     def _language(self, cut: Cut | None) -> str | None:
-        """That of its text, if the model may restyle it."""
+        """The language of the cut's text, or None if the model may not restyle it."""
         model = self._model
         if cut is None or is_tokenized(cut) or "pnc" in slots_of(cut) or cut.duration > model.max_seconds:
             return None
@@ -205,7 +213,8 @@ class Restyler:
         is_plain = has_case(text := text_of(cut) or "") and model.prompt.plain_text(text, slots) == text
         return slots["target_lang"] if is_plain and slots["target_lang"] not in model.new_languages else None
 
-    def _bare_kinds(self) -> Iterator[tuple[int, str]]:
+    def _bare_groups(self) -> Iterator[tuple[int, str]]:
+        """The sources and languages whose text is bare, to judge by a sample."""
         corpus = self._corpus
         for source, own in enumerate(np.split(corpus.usable, np.cumsum(corpus.counts(corpus.usable))[:-1])):
             texts = defaultdict(list)
@@ -218,14 +227,14 @@ class Restyler:
         language = self._language(cut)
         if self._is_forced:
             return language is not None
-        return (source, language) in self._kinds and is_bare(text_of(cut) or "")
+        return (source, language) in self._groups and is_bare(text_of(cut) or "")
 
     def _label_ahead(self, store: LabelStore) -> dict[int, Texts]:
         corpus = self._corpus
         cuts = {number: corpus[number].cut for number in corpus.usable.tolist()}
         chosen = [n for n, cut in cuts.items() if self._applies(corpus.index.source_of(n), cut)]
 
-        def label(folder: Path) -> None:
+        def write(folder: Path) -> None:
             model, texts = prepare(self._model, "auto"), dict[int, Texts]()
             durations = corpus.index.column("duration")
             by_length = sorted(chosen, key=lambda number: -durations[number])
@@ -237,15 +246,14 @@ class Restyler:
             write_lines(folder / STYLES_FILE, [to_json(content)])
 
         digests, places = corpus.digests, np.searchsorted(corpus.usable, chosen).tolist()
-        question = ["styles", digests["text"], digests["audio"], places]
-        path = store.folder(question, lambda: digest_audio(map(cuts.get, chosen)), label) / STYLES_FILE
+        key_parts = ["styles", digests["text"], digests["audio"], places]
+        path = store.folder(key_parts, lambda: digest_audio(map(cuts.get, chosen)), write) / STYLES_FILE
+        stored = read_label_file(path, FORMAT_VERSION)
         with reading(path):
-            stored = json.loads(path.read_bytes())
-            require_version(stored, FORMAT_VERSION, path)
             return dict(zip(chosen, stored["texts"], strict=True))
 
     def texts(self, rows: Sequence[int] | Sequence[tuple[int, Row]]) -> list[Texts]:
-        """For the rows of one batch: numbers, or streamed rows with the number of their source."""
+        """The texts of one batch's rows: their numbers, or streamed rows with their source's number."""
         if self._teacher is None:
             return [self._texts.get(row) if isinstance(row, int) else None for row in rows]
         corpus = self._corpus

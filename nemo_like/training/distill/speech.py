@@ -1,4 +1,4 @@
-"""Speech that needs no text, as a bounded number of clips that each fit the model's window."""
+"""Cuts speech that needs no text into a bounded number of clips, each of which fits the model's window."""
 
 import math
 from collections import defaultdict
@@ -29,7 +29,7 @@ class Span(NamedTuple):
 
 
 def _clips_of(durations: np.ndarray, max_seconds: float, budget: float, seed: int) -> list[Span]:
-    """Rows in order, the long ones in equal parts. Over `budget` seconds, a random sample of them."""
+    """The rows in order, with long ones in equal parts. If they exceed `budget` seconds, a random sample."""
     counts = np.ceil(durations / max_seconds).astype(int)
     rows = np.repeat(np.arange(len(durations)), counts)
     lengths, firsts = durations[rows] / counts[rows], (np.cumsum(counts) - counts)[rows]
@@ -42,7 +42,10 @@ def _clips_of(durations: np.ndarray, max_seconds: float, budget: float, seed: in
 
 
 class UnlabelledSpeech:
-    """`language` is for rows that name none. Without it, the model detects each clip's."""
+    """The rows of one data setting as `clips` for the teacher to label, and any that are `held_out` to score.
+
+    `language` is for rows that name none. Without it, the model detects each clip's.
+    """
 
     def __init__(
         self, index: RowIndex, model: Model, language: str | None, *, max_hours: float, seed: int
@@ -69,14 +72,16 @@ class UnlabelledSpeech:
 
     @property
     def seconds(self) -> float:
+        """The length of the clips, less those held out."""
         return round(sum(clip.duration for clip in self.clips), 1)
 
     def hold_some_out(self, seed: int) -> None:
+        """Moves some clips to `held_out`, by speaker or by recording where it can."""
         if len(self.clips) < 2:
             raise InputError(f"{self.setting} has one clip, so none can be held out. Add more speech.")
         rows = [clip.row for clip in self.clips]
-        keys = (self.index.column(name)[rows] for name in ("speaker", "recording"))
-        held = set(hold_out(next(keys), next(keys), seed)[0].tolist())
+        speakers, recordings = (self.index.column(name)[rows] for name in ("speaker", "recording"))
+        held = set(hold_out(speakers, recordings, seed)[0].tolist())
         self.held_out = [clip for place, clip in enumerate(self.clips) if place in held]
         self.clips = [clip for place, clip in enumerate(self.clips) if place not in held]
 
@@ -86,6 +91,7 @@ class UnlabelledSpeech:
         return cut
 
     def slots(self, number: int) -> Slots:
+        """The prompt slots of the row with this number."""
         slots = slots_of(self._whole(number))
         return {**slots, "source_lang": slots["source_lang"] or self.language}
 
@@ -95,6 +101,7 @@ class UnlabelledSpeech:
         return row.where if is_whole else f"{row.where} at {span.offset:.2f} s"
 
     def sound(self, span: Span) -> Cut:
+        """The span as a cut with no text."""
         cut = without_text(self._whole(span.row))
         if math.isclose(span.duration, cut.duration):
             return cut
@@ -105,26 +112,27 @@ class UnlabelledSpeech:
         return {**self.slots(span.row), **dict.fromkeys(TOKEN_FIELDS), WHERE_FIELD: self.where(span)}
 
     def rows(self, clips: Sequence[Span]) -> list[Row]:
-        """As they are scored: the rows with text, if they are most of these clips, or else the clips."""
+        """What to score: their whole rows with text, if those are most of them, or else each clip."""
         seconds: dict[int, float] = defaultdict(float)
         for clip in clips:
             seconds[clip.row] += clip.duration
         cuts = {number: self._whole(number) for number in seconds}
-        told = [n for n, cut in cuts.items() if text_of(cut) and math.isclose(seconds[n], cut.duration)]
-        if 2 * sum(seconds[number] for number in told) <= sum(seconds.values()):
+        with_text = [n for n, cut in cuts.items() if text_of(cut) and math.isclose(seconds[n], cut.duration)]
+        if 2 * sum(seconds[number] for number in with_text) <= sum(seconds.values()):
             return [Row(self.where(c), {}, with_fields(self.sound(c), **self.fields(c))) for c in clips]
         return [
             Row(self.index[n].where, {}, with_fields(cuts[n], source_lang=self.slots(n)["source_lang"]))
-            for n in told
+            for n in with_text
         ]
 
     @cached_property
     def _contents(self) -> dict[int, tuple[str, float]]:
+        """For each row in use, a digest of its recording, and its start in that."""
         rows = dict.fromkeys(clip.row for clip in (*self.clips, *self.held_out))
         return {number: (recording_digest(self._whole(number)), self._whole(number).start) for number in rows}
 
     def digest(self) -> str:
-        """Of the sound and the languages, wherever the files lie."""
+        """Identifies the clips by their sound and their languages, wherever the files lie."""
 
         def described(clip: Span) -> list[object]:
             slots = self.slots(clip.row)
@@ -140,10 +148,11 @@ class UnlabelledSpeech:
         return digest_of([[slots.get(name) for name in names] for slots in asked])
 
     def audio_digest(self) -> str:
+        """A digest of every byte of the audio, for the cache that all runs share."""
         return digest_audio(map(self._whole, self._contents))
 
     def refuse_overlap(self, others: Iterable[Row], setting: str, remedy: str) -> None:
-        """Copies of a file, and segments of one recording, count too."""
+        """Refuses speech that has the audio of `others`, even as a copy or as another segment of it."""
         index = AudioIndex(others)
         for clip in (*self.clips, *self.held_out):
             if where := index.find(self.sound(clip)):
