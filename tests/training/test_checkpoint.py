@@ -15,22 +15,24 @@ from tests.helpers import (
 from tests.training.runs import assert_same_run, crash
 
 
-@pytest.mark.parametrize("damage", ["cut", "flipped", "missing"])
-def test_a_damaged_checkpoint_falls_back_to_the_one_before(train, at_step, tmp_path, caplog, capsys, damage):
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(train, at_step, tmp_path, caplog, capsys):
     options = ["trainer.val_check_interval=2", "validation.metric=loss", "checkpoint.keep_best=1"]
+    options.append("trainer.max_steps=6")
     train(options, out="unbroken")
-    at_step(7, crash)
-    with pytest.raises(ZeroDivisionError):
-        train(options)
-    path = tmp_path / "run/checkpoints/last.ckpt"
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
-    path.unlink() if damage == "missing" else path.write_bytes(content[: 1000 if damage == "cut" else None])
     at_step(5, crash)
     with pytest.raises(ZeroDivisionError):
         train(options)
-    assert "Continuing from step 4" in capsys.readouterr().err
-    assert ("last.ckpt is damaged" in caplog.text) == (damage != "missing")
+    path = tmp_path / "run/checkpoints/last.ckpt"
+    flipped = bytearray(path.read_bytes())
+    flipped[len(flipped) // 2] ^= 1
+    for content in (None, flipped[:1000], flipped):
+        path.unlink() if content is None else path.write_bytes(content)
+        caplog.clear()
+        at_step(3, crash)
+        with pytest.raises(ZeroDivisionError):
+            train(options)
+        assert "Continuing from step 2" in capsys.readouterr().err
+        assert ("last.ckpt is damaged" in caplog.text) == (content is not None)
     # The best model is again the one that this checkpoint knows of.
     assert same_weights(
         *(nemo_like.load(tmp_path / "run" / name) for name in ("model", "checkpoints/previous.ckpt"))
@@ -40,7 +42,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(train, at_step, tmp_p
 
 
 def test_with_no_whole_checkpoint_nothing_is_overwritten(train, tmp_path):
-    train()
+    train("trainer.max_steps=1")
     (tmp_path / "run/checkpoints/last.ckpt").write_bytes(b"torn")
     with pytest.raises(InputError, match="no whole checkpoint"):
         train("trainer.max_steps=9")

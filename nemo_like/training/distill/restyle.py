@@ -165,7 +165,7 @@ def _restyled_batch(model: Model, cuts: Sequence[Cut], audio: Sequence[np.ndarra
 
 
 def restyled(model: Model, cuts: Sequence[Cut]) -> list[Texts]:
-    """The texts of one batch. A cut that does not load stays as written, and is reported when it is trained on."""
+    """The texts of one batch. A cut that does not load stays as written, and training reports it."""
     loaded = {
         place: samples[: model.network.encoder.max_samples]
         for place, samples in enumerate(load_each(cuts))
