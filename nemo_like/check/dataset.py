@@ -1,4 +1,4 @@
-"""The faults that show only across rows or sets, and what a set holds."""
+"""The checks across rows: duplicates, overlap with another set, and how much of what a set holds."""
 
 import itertools
 from array import array
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from lhotse.cut import Cut
 
-from nemo_like.check.text import Writing
+from nemo_like.check.text import RowFault, TextChecks
 from nemo_like.data.cuts import slots_of, text_of
 from nemo_like.data.faults import KINDS, Examined, Finding, audio_name
 from nemo_like.data.overlap import KINDS_SHARED, find_shared, overlap_keys
@@ -17,127 +17,65 @@ from nemo_like.data.sampler import BucketedBatches, default_batch_duration
 from nemo_like.logging import counted
 from nemo_like.text.languages import language_code
 
-UNKNOWN = "unknown"
-# The fault and the message for what a row shares with the row of another set.
-_SHARED = {
-    "clip": ("shared_audio", "its audio is also that of {}. Remove it from one set."),
-    "copy": ("shared_audio", "its audio is a copy of that of {}. Remove it from one set."),
-    "recording": ("shared_audio", "its audio is from the same recording as {}. Remove it from one set."),
-    "sentence": ("shared_sentence", "its sentence is also that of {}, which flatters a score there."),
+_UNKNOWN = "unknown"
+_HISTOGRAM_EDGES = (0, 1, 2, 3, 5, 7, 10, 15, 20, 25, 30, 40, 60, 300, np.inf)
+_SHARED_AUDIO = {
+    "clip": "is also that of",
+    "copy": "is a copy of that of",
+    "recording": "is from the same recording as",
 }
 
 
-def languages_of(cut: Cut) -> tuple[str, str]:
-    """Spoken and written."""
-    slots = slots_of(cut)
-    spoken, written = (language_code(slots[name]) or slots[name] for name in ("source_lang", "target_lang"))
-    return str(spoken or UNKNOWN), str(written or spoken or UNKNOWN)
-
-
-def _keys(examined: Examined) -> dict[str, int]:
-    """The row's hash of each kind that `find_shared` compares."""
-    if examined.row.cut is None:
-        return dict.fromkeys(KINDS_SHARED, 0)
-    return overlap_keys(examined.row.cut)._asdict() | {"copy": examined.digest}
-
-
 class DatasetChecks:
-    """Give it every row in order. It keeps a few hundred bytes of each."""
+    """Collects the findings and totals of a set whose rows are added in order. It keeps no audio or text.
+
+    `against` is another set, such as the test set, with which no audio, speaker or sentence should be shared.
+    """
 
     def __init__(self, against: Iterable[Examined] = ()) -> None:
-        self._keys, self._other_keys = ({kind: array("Q") for kind in KINDS_SHARED} for _ in range(2))
-        self._other_places: list[str] = []
+        self._rows, self._others = _RowKeys(), _RowKeys()
         for other in against:
-            self._other_places.append(other.row.where)
-            for kind, key in _keys(other).items():
-                self._other_keys[kind].append(key)
-        self._places: list[tuple[str, str | None]] = []
-        self._faults: list[tuple[int, str, str]] = []
-        self._first_with_audio: dict[int, tuple[int, int]] = {}
-        self._writing: dict[str, Writing] = defaultdict(Writing)
+            self._others.add(other)
+        self._audio_names: list[str | None] = []
+        self._faults: list[RowFault] = []
+        self._first_with_audio: dict[tuple[int, str], int] = {}
         self._speaker_names: dict[int, str] = {}
+        self._text_by_language: dict[str, TextChecks] = defaultdict(TextChecks)
+        # For each language and each speaker, the number of rows and their seconds.
         self._totals: dict[str, dict[str, list[float]]] = {"languages": {}, "speakers": {}}
 
     def add(self, examined: Examined) -> int:
         """Returns the row's index."""
-        row, index = examined.row, len(self._places)
-        self._places.append((row.where, audio_name(row)))
+        row, index = examined.row, len(self._audio_names)
+        self._rows.add(examined)
+        self._audio_names.append(audio_name(row))
         self._faults += [(index, found.kind, found.message) for found in examined.findings]
-        for kind, key in (keys := _keys(examined)).items():
-            self._keys[kind].append(key)
         if (cut := row.cut) is not None:
-            spoken, written = languages_of(cut)
+            spoken, written = _languages(cut)
             if text := text_of(cut):
-                self._writing[written].add(index, text)
-            self._note_duplicate(index, keys, written)
-            if keys["speaker"]:
-                self._speaker_names[keys["speaker"]] = str(cut.supervisions[0].speaker)
-            self._count(cut, spoken)
+                self._text_by_language[written].add(index, text)
+            if speaker := self._rows.keys["speaker"][index]:
+                self._speaker_names.setdefault(speaker, str(cut.supervisions[0].speaker))
+            self._faults += self._duplicates(index, written)
+            self._add_to_totals(cut, spoken)
         return index
-
-    def note(self, index: int, kind: str, message: str) -> None:
-        self._faults.append((index, kind, message))
-
-    def _note_duplicate(self, index: int, keys: dict[str, int], written: str) -> None:
-        if not keys["copy"]:
-            return
-        # A transcript and a translation share their audio by right.
-        key = hash((keys["copy"], written))
-        first, sentence = self._first_with_audio.setdefault(key, (index, keys["sentence"]))
-        if first != index:
-            text = (
-                "the same text. Remove one" if sentence == keys["sentence"] else "another text. Correct one"
-            )
-            self.note(index, "duplicate", f"it has the same audio as {self._places[first][0]}, with {text}.")
-
-    def _shared_faults(self) -> Iterator[tuple[int, str, str]]:
-        shared = find_shared(
-            lambda kind: np.array(self._keys[kind]), lambda kind: np.array(self._other_keys[kind])
-        )
-        for kind, (fault, message) in _SHARED.items():
-            for index in np.flatnonzero(shared[kind] >= 0).tolist():
-                yield index, fault, message.format(self._other_places[shared[kind][index]])
-        # A speaker is named once, at their first row.
-        others, firsts, counts = np.unique(shared["speaker"], return_index=True, return_counts=True)
-        for other, index, count in zip(others.tolist(), firsts.tolist(), counts.tolist(), strict=True):
-            if other >= 0:
-                name = self._speaker_names[self._keys["speaker"][index]]
-                speaker = f"its speaker, {name} ({counted(count, 'row')} here),"
-                message = (
-                    f"{speaker} is also that of {self._other_places[other]}, which flatters a score there."
-                )
-                yield index, "shared_speaker", message
-
-    def _count(self, cut: Cut, language: str) -> None:
-        by_speaker: dict[str, float] = defaultdict(float)
-        for supervision in cut.supervisions:
-            by_speaker[str(supervision.speaker or UNKNOWN)] += supervision.duration
-        speakers = by_speaker if len(by_speaker) > 1 else {next(iter(by_speaker), UNKNOWN): cut.duration}
-        for table, amounts in (("languages", {language: cut.duration}), ("speakers", speakers)):
-            for name, seconds in amounts.items():
-                total = self._totals[table].setdefault(name, [0, 0.0])
-                total[:] = total[0] + 1, total[1] + seconds
-
-    def _all_faults(self) -> Iterator[tuple[int, str, str]]:
-        yield from self._faults
-        if self._other_places:
-            yield from self._shared_faults()
-        for writing in self._writing.values():
-            yield from writing.faults()
-
-    def indexed_findings(self) -> list[tuple[int, Finding]]:
-        """In the order of the rows, with each one's errors first."""
-        faults = sorted(self._all_faults(), key=lambda fault: (fault[0], KINDS[fault[1]]))
-        return [
-            (index, Finding(*self._places[index], KINDS[kind], kind, message))
-            for index, kind, message in faults
-        ]
 
     def findings(self) -> list[Finding]:
         return [found for _, found in self.indexed_findings()]
 
+    def indexed_findings(self, more: Iterable[RowFault] = ()) -> list[tuple[int, Finding]]:
+        """Each finding so far, and `more`, with its row's index. A row's errors come before its warnings."""
+        shared = find_shared(self._rows.column, self._others.column)
+        faults = [*self._faults, *self._shared_rows(shared), *more]
+        faults += [fault for checks in self._text_by_language.values() for fault in checks.faults()]
+        faults += self._shared_speakers(shared["speaker"])
+        return [
+            (index, Finding(self._rows.wheres[index], self._audio_names[index], KINDS[kind], kind, message))
+            for index, kind, message in sorted(faults, key=lambda fault: (fault[0], KINDS[fault[1]]))
+        ]
+
     def totals(self) -> dict[str, dict[str, Any]]:
-        """Rows and hours for each language and speaker, the most first."""
+        """The rows and hours of each language and speaker, the most first."""
         return {
             table: {
                 name: {"num_rows": num_rows, "hours": seconds / 3600}
@@ -146,23 +84,95 @@ class DatasetChecks:
             for table, totals in self._totals.items()
         }
 
+    def _duplicates(self, index: int, written_language: str) -> Iterator[RowFault]:
+        digest, sentences = self._rows.keys["copy"][index], self._rows.keys["sentence"]
+        # A transcript and a translation have the same audio by right.
+        if (
+            digest
+            and (first := self._first_with_audio.setdefault((digest, written_language), index)) != index
+        ):
+            is_same = sentences[first] == sentences[index]
+            text = "the same text. Remove one" if is_same else "another text. Correct one"
+            yield index, "duplicate", f"it has the same audio as {self._rows.wheres[first]}, with {text}."
 
-_EDGES = (0, 1, 2, 3, 5, 7, 10, 15, 20, 25, 30, 40, 60, 300, np.inf)
+    def _shared_rows(self, shared: dict[str, np.ndarray]) -> Iterator[RowFault]:
+        def pairs(kind: str) -> Iterator[tuple[int, str]]:
+            for index in np.flatnonzero(shared[kind] >= 0).tolist():
+                yield index, self._others.wheres[shared[kind][index]]
+
+        for kind, relation in _SHARED_AUDIO.items():
+            for index, other in pairs(kind):
+                yield index, "shared_audio", f"its audio {relation} {other}. Remove it from one set."
+        for index, other in pairs("sentence"):
+            yield (
+                index,
+                "shared_sentence",
+                f"its sentence is also that of {other}, which flatters a score there.",
+            )
+
+    def _shared_speakers(self, others: np.ndarray) -> Iterator[RowFault]:
+        """Once for each speaker, on their first row. `others` has each row's match in the other set, or -1."""
+        for other, index, count in zip(
+            *np.unique(others, return_index=True, return_counts=True), strict=True
+        ):
+            if other >= 0:
+                name, where = (
+                    self._speaker_names[self._rows.keys["speaker"][index]],
+                    self._others.wheres[other],
+                )
+                speaker = f"its speaker, {name} ({counted(int(count), 'row')} here),"
+                message = f"{speaker} is also that of {where}, which flatters a score there."
+                yield int(index), "shared_speaker", message
+
+    def _add_to_totals(self, cut: Cut, language: str) -> None:
+        by_speaker: dict[str, float] = defaultdict(float)
+        for supervision in cut.supervisions:
+            by_speaker[str(supervision.speaker or _UNKNOWN)] += supervision.duration
+        speakers = by_speaker if len(by_speaker) > 1 else {next(iter(by_speaker), _UNKNOWN): cut.duration}
+        for table, amounts in (("languages", {language: cut.duration}), ("speakers", speakers)):
+            for name, seconds in amounts.items():
+                total = self._totals[table].setdefault(name, [0, 0.0])
+                total[:] = total[0] + 1, total[1] + seconds
 
 
-def histogram(seconds: np.ndarray) -> list[dict[str, Any]]:
+class _RowKeys:
+    """The name of each row of a set, and the hashes by which it can match another row."""
+
+    def __init__(self) -> None:
+        self.wheres: list[str] = []
+        self.keys = {kind: array("Q") for kind in KINDS_SHARED}
+
+    def add(self, examined: Examined) -> None:
+        cut = examined.row.cut
+        own = {} if cut is None else overlap_keys(cut)._asdict() | {"copy": examined.digest}
+        self.wheres.append(examined.row.where)
+        for kind, column in self.keys.items():
+            column.append(own.get(kind, 0))
+
+    def column(self, kind: str) -> np.ndarray:
+        return np.array(self.keys[kind], dtype=np.uint64)
+
+
+def _languages(cut: Cut) -> tuple[str, str]:
+    """The one spoken, and the one written."""
+    slots = slots_of(cut)
+    spoken, written = (language_code(slots[name]) or slots[name] for name in ("source_lang", "target_lang"))
+    return str(spoken or _UNKNOWN), str(written or spoken or _UNKNOWN)
+
+
+def duration_histogram(seconds: np.ndarray) -> list[dict[str, Any]]:
     """From the shortest row's bin to the longest's. A bin holds its upper edge, and the last has none."""
-    counts = np.bincount(np.searchsorted(_EDGES[1:], seconds), minlength=len(_EDGES) - 1)
+    counts = np.bincount(np.searchsorted(_HISTOGRAM_EDGES[1:], seconds), minlength=len(_HISTOGRAM_EDGES) - 1)
     bins = [
         {"from": low, "to": None if high == np.inf else high, "num_rows": int(count)}
-        for (low, high), count in zip(itertools.pairwise(_EDGES), counts, strict=True)
+        for (low, high), count in zip(itertools.pairwise(_HISTOGRAM_EDGES), counts, strict=True)
     ]
     filled = np.flatnonzero(counts)
     return bins[filled[0] : filled[-1] + 1] if len(filled) else []
 
 
 def padding_percent(seconds: np.ndarray) -> float | None:
-    """In one pass of the batches that training would make by default."""
+    """How much of the audio would be padding, in one pass of the batches that training makes by default."""
     if not len(seconds):
         return None
     stream = BucketedBatches(seconds, default_batch_duration(seconds), seed=0)

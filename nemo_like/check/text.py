@@ -1,4 +1,4 @@
-"""How one language's transcripts are written, and the rows that differ from the rest."""
+"""The checks of how a set is written: rows whose casing or characters differ from the rest."""
 
 import unicodedata
 from array import array
@@ -8,6 +8,9 @@ from collections.abc import Iterator
 import regex
 
 from nemo_like.text.style import has_case, is_bare, lacks_style
+
+# A row's index, and the kind and message of what is wrong with it.
+RowFault = tuple[int, str, str]
 
 _STYLES = {"lower": "all in lower case", "upper": "all in capitals", "mixed": "in mixed case"}
 # "OK" and "I" are in no style.
@@ -25,21 +28,9 @@ _USUAL_SIGNS = frozenset(".,?!'\"-:;’“”„«»–—…¿¡।、。，？
 _SCRIPT_ALIASES = dict.fromkeys(("HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA", "IDEOGRAPHIC", "HANGUL"), "CJK")
 
 
-def _script(character: str) -> str | None:
-    if unicodedata.category(character)[0] not in "LM":
-        return None
-    name = unicodedata.name(character, "").split(" ")[0]
-    return _SCRIPT_ALIASES.get(name, name)
+class TextChecks:
+    """Counts the casing and characters of one language's transcripts, to find the rows that stand out."""
 
-
-def _style(text: str) -> str | None:
-    num_upper, num_lower = sum(map(str.isupper, text)), sum(map(str.islower, text))
-    if num_upper + num_lower < _MIN_CASED_LETTERS:
-        return None
-    return "mixed" if num_upper and num_lower else "upper" if num_upper else "lower"
-
-
-class Writing:
     def __init__(self) -> None:
         self._rows_by_style: dict[str, array[int]] = defaultdict(lambda: array("i"))
         self._num_rows_with = Counter[str]()
@@ -60,7 +51,12 @@ class Writing:
             if self._num_rows_with[character] <= _MOST_RARE_ROWS or _NEVER_MEANT.match(character):
                 self._first_rows_with[character].append(index)
 
-    def _odd_casing(self) -> Iterator[tuple[int, str, str]]:
+    def faults(self) -> Iterator[RowFault]:
+        yield from self._no_style()
+        yield from self._odd_casing()
+        yield from self._rare_characters()
+
+    def _odd_casing(self) -> Iterator[RowFault]:
         styles = sorted(self._rows_by_style.items(), key=lambda item: -len(item[1]))
         for style, rows in styles[1:]:
             usual = (
@@ -69,7 +65,7 @@ class Writing:
             message = f"its text is {_STYLES[style]}, and {usual}. A model learns both, so write all one way."
             yield from ((index, "mixed_casing", message) for index in rows)
 
-    def _no_style(self) -> Iterator[tuple[int, str, str]]:
+    def _no_style(self) -> Iterator[RowFault]:
         """Once for the whole language, on its first such row."""
         if lacks_style(len(self._bare_rows), self._num_with_case):
             message = (
@@ -90,18 +86,12 @@ class Writing:
         # Most of the thousands of ideographs and syllables are rare.
         if script == "CJK" or character.isascii():
             return False
-        is_only_accent = (
-            script == "LATIN"
-            and sum(
-                count
-                for other, count in self._num_rows_with.items()
-                if other.isalpha() and not other.isascii()
-            )
-            <= 3 * most
-        )
+        counts = self._num_rows_with.items()
+        num_accented = sum(count for other, count in counts if other.isalpha() and not other.isascii())
+        is_only_accent = script == "LATIN" and num_accented <= 3 * most
         return is_only_accent or self._num_chars >= _ENOUGH_CHARS
 
-    def _rare_characters(self) -> Iterator[tuple[int, str, str]]:
+    def _rare_characters(self) -> Iterator[RowFault]:
         scripts = Counter[str | None]()
         for character, count in self._num_rows_with.items():
             scripts[_script(character)] += count
@@ -114,8 +104,16 @@ class Writing:
             message = f"its text has {', '.join(shown[:8])}, which is rare here or unprintable. Check it."
             yield index, "rare_character", message
 
-    def faults(self) -> Iterator[tuple[int, str, str]]:
-        """Each row's index, and the kind and message."""
-        yield from self._no_style()
-        yield from self._odd_casing()
-        yield from self._rare_characters()
+
+def _script(character: str) -> str | None:
+    if unicodedata.category(character)[0] not in "LM":
+        return None
+    name = unicodedata.name(character, "").split(" ")[0]
+    return _SCRIPT_ALIASES.get(name, name)
+
+
+def _style(text: str) -> str | None:
+    num_upper, num_lower = sum(map(str.isupper, text)), sum(map(str.islower, text))
+    if num_upper + num_lower < _MIN_CASED_LETTERS:
+        return None
+    return "mixed" if num_upper and num_lower else "upper" if num_upper else "lower"

@@ -16,7 +16,7 @@ from lhotse import SupervisionSegment
 from lhotse.cut import Cut
 from markupsafe import Markup
 
-from nemo_like.check.run import rows_file
+from nemo_like.check.manifest import rows_file
 from nemo_like.data.cuts import TOKEN_FIELDS, WHERE_FIELD, Row, is_cut, leaves
 from nemo_like.errors import InputError
 from nemo_like.files import WriteError

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nemo_like
-from nemo_like.align import cut_excerpts
+from nemo_like.align import cut_into_spans
 from nemo_like.audio.io import read_audio
 from nemo_like.audio.samples import from_array
 from nemo_like.text.alignment import match_words
@@ -33,7 +33,7 @@ def excerpts(written, spoken, longest=6, language="en"):
             time += 0.3
         time += 0.6
     matches = match_words(" ".join(written), heard, language)
-    return cut_excerpts(matches, (0, time), lambda words: words[-1].end - words[0].start <= longest)
+    return cut_into_spans(matches, (0, time), lambda words: words[-1].end - words[0].start <= longest)
 
 
 def kept(found):
