@@ -204,7 +204,7 @@ def _manifest_row(row: Row, language: str, window: AlignedSpan) -> dict[str, Any
 def cut_into_spans(
     matches: Sequence[TranscriptMatch], bounds: tuple[float, float], is_short_enough: _IsShortEnough
 ) -> list[AlignedSpan]:
-    """All of a transcript, in order, as windows to keep and spans to drop, within the recording's `bounds`."""
+    """All of a transcript, in order, as windows to keep and spans to drop. `bounds` are the audio's."""
     spans: list[AlignedSpan] = []
     for is_kept, group in itertools.groupby(zip(_keepable(matches), matches, strict=True), itemgetter(0)):
         run = [match for _, match in group]
@@ -233,7 +233,7 @@ def _keepable(matches: Sequence[TranscriptMatch]) -> list[bool]:
 
 
 def _pauses(matches: Sequence[TranscriptMatch]) -> list[float]:
-    """The seconds before each match, and after the last. Text that was not spoken stands in the next pause."""
+    """The seconds before each match, and after the last. Unspoken text stands in the next pause."""
     own, reached = [], -math.inf
     for match in matches:
         own.append(match.recognized[0].start - reached if match.recognized else None)

@@ -1,10 +1,11 @@
-"""The Python face of `transcribe` and `evaluate`, and the model that `load` returns.
+"""The public `load`, `transcribe` and `evaluate`, and the model that `load` returns.
 
-`settings` are the other fields of `DecodeOptions`, such as `hotwords` and `vad`, and prompt slots.
+Each takes the fields of `DecodeOptions` as keywords, such as `beam`, `batch_size`, `precision`, `hotwords`
+and `vad`. Any other keyword in `settings` is a prompt slot, such as Canary's `pnc`.
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Self, overload
 
@@ -24,11 +25,8 @@ from nemo_like.inference.outputs import (
     SUBTITLES,
     Destination,
     choose_format,
-    claim_sheets,
     claim_text_file,
     files_read,
-    format_lines,
-    save_sheets,
     write_results,
 )
 from nemo_like.inference.prepare import ready_model
@@ -43,7 +41,7 @@ from nemo_like.text.normalizers import NORMALIZERS
 
 
 class SpeechModel(Model):
-    """A model that is ready to use. Get one from `nemo_like.load`."""
+    """A speech-to-text model to transcribe with, train or save. Get one from `nemo_like.load`."""
 
     @overload
     def transcribe(
@@ -60,19 +58,13 @@ class SpeechModel(Model):
         *,
         language: str | None = None,
         target_language: str | None = None,
-        beam: int = 1,
-        batch_size: int | None = None,
-        precision: str = "auto",
-        timestamps: str | None = None,
         **settings: Any,
     ) -> Transcript | list[Transcript]:
         """Takes a path, samples and their rate, or a list of either. Raises InputError if any fails."""
-        options = take_options(
-            settings, beam=beam, batch_size=batch_size, precision=precision, timestamps=timestamps
-        )
+        options = take_options(settings)
         asked = requested_slots(self, language, target_language, settings)
         named = (
-            {f"audio[{i}]": item for i, item in enumerate(audio)}
+            {f"audio[{i}]": one for i, one in enumerate(audio)}
             if isinstance(audio, list)
             else {"audio": audio}
         )
@@ -98,9 +90,8 @@ class SpeechModel(Model):
         """Yields the text in pieces, as it is generated. `-` is standard input."""
         options = take_options(settings)
         asked = requested_slots(self, language, target_language, settings)
-        return TextStream(
-            streaming_decoder(self, options), as_clip(audio, sample_rate, options, asked, "audio")
-        )
+        clip = as_clip(audio, sample_rate, options, asked, "audio")
+        return TextStream(streaming_decoder(self, options), clip)
 
     def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
         """Without `overwrite`, `folder` must be new, empty, or hold an unchanged earlier `save`."""
@@ -129,9 +120,11 @@ def load(
 
 
 class Results(list[dict[str, Any]]):
-    """Result rows in input order, with the job's closing figures."""
+    """The result rows of `transcribe` in input order. `statistics` has the figures that `--stats` writes."""
 
-    statistics: dict[str, Any]
+    def __init__(self, rows: Iterable[dict[str, Any]], statistics: dict[str, Any]) -> None:
+        super().__init__(rows)
+        self.statistics = statistics
 
 
 def transcribe(
@@ -146,10 +139,7 @@ def transcribe(
     overwrite: bool = False,
     language: str | None = None,
     target_language: str | None = None,
-    beam: int = 1,
-    batch_size: int | None = None,
     device: str | None = None,
-    precision: str = "auto",
     on_batch: Callable[[dict[int, dict[str, Any]]], None] | None = None,
     quiet: bool = False,
     distributed: bool = False,
@@ -163,29 +153,26 @@ def transcribe(
     format, is_timed = choose_format(format, output), timestamps is not None
     timestamps = "word" if format in SUBTITLES else timestamps or ("segment" if frames else None)
     named = named_files(settings)
-    options = take_options(
-        settings, beam=beam, batch_size=batch_size, precision=precision, timestamps=timestamps
-    )
+    options = take_options(settings, timestamps=timestamps)
     sources = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
     if stats and output and Path(stats).expanduser().resolve() == Path(output).expanduser().resolve():
         raise InputError(f"--stats and --output are both {stats}. Give each a file of its own.")
 
-    def shaped(result: RowResult) -> dict[str, Any]:
+    def as_dict(result: RowResult) -> dict[str, Any]:
         return result.to_dict(with_words=timestamps == "word")
 
     def report(done: dict[int, RowResult]) -> None:
         if on_batch is not None:
-            on_batch({index: shaped(result) for index, result in done.items()})
+            on_batch({index: as_dict(result) for index, result in done.items()})
 
     with quietly(quiet), joined_ranks(distributed) as ranks, input_rows(sources, with_text=False) as rows:
         read = itertools.chain(named, files_read(model, sources, rows, with_text=False))
         outputs = Outputs("transcribe", read, overwrite=overwrite or ranks.rank > 0)
-        destination = Destination(outputs, output, format, rows)
-        sheets = None if frames is None else claim_sheets(outputs, frames, rows)
+        destination = Destination(outputs, rows, output, format, frames)
         stats_path = None if stats is None else claim_text_file(outputs, stats)
         loaded, statistics = ready_model(model, ranks.device(device)), Statistics()
         overrides = requested_slots(loaded, language, target_language, settings)
-        destination.prepare()
+        destination.make_folder()
         with open_journal(destination.path, loaded, options, overrides, ranks) as journal:
             outcomes = transcribe_rows(
                 loaded,
@@ -197,12 +184,9 @@ def transcribe(
                 ranks=ranks,
                 on_batch=report,
             )
-            results = Results(map(shaped, outcomes))
+            results = Results(map(as_dict, outcomes), statistics.to_dict())
             if ranks.rank == 0:
-                if sheets is not None:
-                    save_sheets(outputs, sheets, rows, results)
                 destination.write(results, is_timed=is_timed)
-    results.statistics = statistics.to_dict()
     if stats_path is not None and ranks.rank == 0:
         with keeping(results):
             outputs.write_lines(stats_path, [to_json(results.statistics, indent=2)])
@@ -219,17 +203,14 @@ def evaluate(
     normalizer: str = "auto",
     language: str | None = None,
     target_language: str | None = None,
-    beam: int = 1,
-    batch_size: int | None = None,
     device: str | None = None,
-    precision: str = "auto",
     quiet: bool = False,
     distributed: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
     """The object that `nemo-like evaluate --json` prints. `output` receives each row's result."""
     named = [*named_files(settings), *filter(None, [terms])]
-    options = take_options(settings, beam=beam, batch_size=batch_size, precision=precision)
+    options = take_options(settings)
     require_choice("normalizer", normalizer, NORMALIZERS)
     term_list = None if terms is None else read_terms(Path(terms).expanduser())
     with quietly(quiet), joined_ranks(distributed) as ranks, input_rows([data], with_text=True) as rows:
@@ -247,5 +228,5 @@ def evaluate(
     if path is not None and ranks.rank == 0:
         results = [result.to_dict() for result in evaluation.results]
         with keeping(scores):
-            write_results(outputs, path, results, format_lines(results, "jsonl"))
+            write_results(outputs, path, results, "jsonl")
     return scores

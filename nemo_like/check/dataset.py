@@ -111,7 +111,7 @@ class DatasetChecks:
             )
 
     def _shared_speakers(self, others: np.ndarray) -> Iterator[RowFault]:
-        """Once for each speaker, on their first row. `others` has each row's match in the other set, or -1."""
+        """Once for each speaker, on their first row. `others` is each row's match in the other set."""
         for other, index, count in zip(
             *np.unique(others, return_index=True, return_counts=True), strict=True
         ):

@@ -12,7 +12,7 @@ from rapidfuzz.distance import Levenshtein
 
 from nemo_like.check.text import RowFault
 from nemo_like.data.cuts import Row, slots_of, text_of, with_fields
-from nemo_like.data.faults import Fault, audio_name
+from nemo_like.data.faults import audio_name
 from nemo_like.data.loading import load_audio
 from nemo_like.data.screening import screen
 from nemo_like.errors import InputError, Problem
@@ -32,8 +32,8 @@ _POOR, _ABOVE_USUAL = 0.45, 0.25
 _SHOWN_CHARS = 300
 
 
-def model_faults(model: Model, cut: Cut, windows: list[Cut]) -> Iterator[Fault]:
-    """Why `model` cannot train on a cut as it is. `windows` are the pieces that training cuts it into."""
+def model_faults(model: Model, cut: Cut, windows: list[Cut]) -> Iterator[tuple[str, str]]:
+    """The kind and message of each reason not to train on a cut. `windows` are the pieces it is cut into."""
     given = slots_of(cut)
     try:
         slots = model.prompt.resolve(given)

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import re
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -45,7 +45,7 @@ def check(
 ) -> dict[str, Any]:
     """Decodes every row of `data`, and returns the object that `nemo-like check --json` prints.
 
-    With a `model`, it also finds the rows that it cannot train on, and ranks the labels that it most disagrees
+    With a `model`, it also finds the rows that it cannot train on, and ranks the labels that it disagrees
     with. `against` is a set with which nothing should be shared. `output` receives the rows with no error.
     """
     spec = parse_source(data)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import nemo_like
-from nemo_like.cli import data_options, options
+from nemo_like.cli import options
 from nemo_like.files import to_json
 from nemo_like.logging import clock, counted, printable
 
@@ -16,17 +16,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     parser.add_argument("data", metavar="DATA", help="a manifest, or audio with a .txt file beside each file")
     parser.add_argument("out", metavar="OUT", help="the manifest to write, such as train.jsonl")
-    parser.add_argument(
-        "--max-seconds", type=float, default=20.0, metavar="S", help="the longest window (default: 20)"
-    )
+    parser.add_argument("--max-seconds", type=float, metavar="S", help="the longest window (default: 20)")
     parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
     options.add_overwrite(parser)
     options.add_decoding(parser, aligning=True)
-    data_options.add_source(parser)
+    options.add_source(parser)
 
 
-def _quoted(text: str) -> str:
-    return text if len(text) <= _MAX_QUOTE else f"{text[: _MAX_QUOTE // 2]} ... {text[-_MAX_QUOTE // 2 :]}"
+def run(arguments: argparse.Namespace) -> int:
+    data = options.source_of(arguments, arguments.data)
+    keywords = options.decoding_keywords(arguments, nemo_like.align)
+    report = nemo_like.align(arguments.model, data, arguments.out, distributed=True, **keywords)
+    if options.prints_results():
+        lines = [to_json(report)] if arguments.json else map(printable, _describe(report, arguments.out))
+        print(*lines, sep="\n", flush=True)
+    return 1 if report["num_failed"] else 0
 
 
 def _describe(report: dict[str, Any], out: str) -> Iterator[str]:
@@ -45,17 +49,5 @@ def _describe(report: dict[str, Any], out: str) -> Iterator[str]:
         yield f"{report['num_failed']} of {counted(report['num_recordings'], 'recording')} gave nothing."
 
 
-def run(arguments: argparse.Namespace) -> int:
-    report = nemo_like.align(
-        arguments.model,
-        data_options.source_of(arguments, arguments.data),
-        arguments.out,
-        max_seconds=arguments.max_seconds,
-        overwrite=arguments.overwrite,
-        distributed=True,
-        **options.decoding_settings(arguments),
-    )
-    if options.prints_results():
-        lines = [to_json(report)] if arguments.json else map(printable, _describe(report, arguments.out))
-        print(*lines, sep="\n", flush=True)
-    return 1 if report["num_failed"] else 0
+def _quoted(text: str) -> str:
+    return text if len(text) <= _MAX_QUOTE else f"{text[: _MAX_QUOTE // 2]} ... {text[-_MAX_QUOTE // 2 :]}"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import nemo_like
-from nemo_like.cli import data_options, options
+from nemo_like.cli import options
 from nemo_like.files import to_json
 from nemo_like.logging import clock, counted, printable
 
@@ -18,7 +18,7 @@ _NAME_WIDTH, _BAR_WIDTH = 20, 40
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", help=data_options.DATA_HELP)
+    parser.add_argument("data", metavar="DATA", help=options.DATA_HELP)
     parser.add_argument(
         "--model", help="also check lengths and languages for it, and rank the rows whose text fits least"
     )
@@ -27,15 +27,55 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", metavar="FILE", help="write the rows that have no error, as a manifest")
     parser.add_argument("--json", action="store_true", help="print one JSON object, with every finding")
     parser.add_argument("--language", metavar="CODE", help="what is spoken (default: each row's own)")
-    parser.add_argument("--device", default="auto", help="for the model: auto, cpu, cuda or cuda:N")
+    parser.add_argument("--device", help="for the model: auto, cpu, cuda or cuda:N")
     options.add_overwrite(parser)
-    data_options.add_source(parser)
+    options.add_source(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    keywords = options.keywords(arguments, nemo_like.check) | {"against": _against(arguments)}
+    report = nemo_like.check(options.source_of(arguments, arguments.data), arguments.model, **keywords)
+    print(to_json(report) if arguments.json else "\n".join(map(printable, _describe(report))), flush=True)
+    return 1 if report["num_errors"] else 0
+
+
+def _against(arguments: argparse.Namespace) -> dict[str, Any] | None:
+    if arguments.against is None:
+        return None
+    other = {"codec": arguments.codec, "allow_commands": arguments.allow_commands}
+    # Flags that describe one kind of file hold for another of its kind.
+    given = options.source_of(arguments, arguments.against)
+    is_same_kind = Path(arguments.against).suffix.lower() == Path(arguments.data).suffix.lower()
+    if isinstance(given, dict) and is_same_kind:
+        other = given | {"tars": None}
+    return other | {"path": arguments.against, "split": arguments.against_split}
+
+
+def _describe(report: dict[str, Any]) -> Iterator[str]:
+    if report["durations"]:
+        yield from _describe_totals("Language", report["languages"])
+        yield from _describe_totals("Speaker", report["speakers"])
+        yield from _describe_lengths(report)
+    if ranked := [entry for entry in report.get("least_fitting", ())[:_NUM_RANKED_SHOWN] if entry["misfit"]]:
+        yield "Rows whose text least fits their audio:"
+        for entry in ranked:
+            yield f"  {entry['where']}: misfit {entry['misfit']:.2f}"
+            yield f"    text:  {entry['text']}"
+            yield f"    heard: {entry['pred_text']}"
+        yield ""
+    yield from _describe_findings(report["findings"])
+    yield (
+        f"{counted(report['num_rows'], 'row')}, {clock(3600 * report['hours'])} of audio: "
+        f"{counted(report['num_errors'], 'error')}, {counted(report['num_warnings'], 'warning')}. "
+        f"Good rows: {report['num_good_rows']:,}."
+    )
 
 
 def _describe_totals(title: str, totals: dict[str, Any]) -> Iterator[str]:
     yield f"{title:{_NAME_WIDTH + 2}} {'rows':>9} {'hours':>9}"
     items = list(totals.items())
-    if rest := [total for _, total in items[_NUM_NAMES_SHOWN + 1 :] and items[_NUM_NAMES_SHOWN:]]:
+    if len(items) > _NUM_NAMES_SHOWN + 1:
+        rest = [total for _, total in items[_NUM_NAMES_SHOWN:]]
         summed = {key: sum(total[key] for total in rest) for key in ("num_rows", "hours")}
         items[_NUM_NAMES_SHOWN:] = [(f"{len(rest):,} more", summed)]
     for name, total in items:
@@ -69,51 +109,3 @@ def _describe_findings(findings: list[dict[str, Any]]) -> Iterator[str]:
         if len(group) > _NUM_SHOWN[severity]:
             yield f"  and {len(group) - _NUM_SHOWN[severity]:,} more, which --json lists."
         yield ""
-
-
-def _describe(report: dict[str, Any]) -> Iterator[str]:
-    if report["durations"]:
-        yield from _describe_totals("Language", report["languages"])
-        yield from _describe_totals("Speaker", report["speakers"])
-        yield from _describe_lengths(report)
-    if ranked := [entry for entry in report.get("least_fitting", ())[:_NUM_RANKED_SHOWN] if entry["misfit"]]:
-        yield "Rows whose text least fits their audio:"
-        for entry in ranked:
-            yield f"  {entry['where']}: misfit {entry['misfit']:.2f}"
-            yield f"    text:  {entry['text']}"
-            yield f"    heard: {entry['pred_text']}"
-        yield ""
-    yield from _describe_findings(report["findings"])
-    yield (
-        f"{counted(report['num_rows'], 'row')}, {clock(3600 * report['hours'])} of audio: "
-        f"{counted(report['num_errors'], 'error')}, {counted(report['num_warnings'], 'warning')}. "
-        f"Good rows: {report['num_good_rows']:,}."
-    )
-
-
-def _against(arguments: argparse.Namespace) -> dict[str, Any] | None:
-    if arguments.against is None:
-        return None
-    other = {"codec": arguments.codec, "allow_commands": arguments.allow_commands}
-    # Flags that describe one kind of file hold for another of its kind.
-    given = data_options.source_of(arguments, arguments.against)
-    if (
-        isinstance(given, dict)
-        and Path(arguments.against).suffix.lower() == Path(arguments.data).suffix.lower()
-    ):
-        other = given | {"tars": None}
-    return other | {"path": arguments.against, "split": arguments.against_split}
-
-
-def run(arguments: argparse.Namespace) -> int:
-    report = nemo_like.check(
-        data_options.source_of(arguments, arguments.data),
-        arguments.model,
-        against=_against(arguments),
-        output=arguments.output,
-        overwrite=arguments.overwrite,
-        language=arguments.language,
-        device=arguments.device,
-    )
-    print(to_json(report) if arguments.json else "\n".join(map(printable, _describe(report))), flush=True)
-    return 1 if report["num_errors"] else 0

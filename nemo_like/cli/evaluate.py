@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import nemo_like
-from nemo_like.cli import data_options, options
+from nemo_like.cli import options
 from nemo_like.errors import InputError
 from nemo_like.files import to_json
 from nemo_like.logging import clock, counted, printable
@@ -15,7 +15,7 @@ _NUM_TERMS_SHOWN = 10
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    parser.add_argument("data", metavar="DATA", help=data_options.DATA_HELP)
+    parser.add_argument("data", metavar="DATA", help=options.DATA_HELP)
     parser.add_argument("--output", metavar="FILE", help="also write each row's result, as JSON Lines")
     parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
     parser.add_argument(
@@ -23,26 +23,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--normalizer",
-        default="auto",
         help="auto (any way to write the same speech is right), english (Whisper's, as in papers), "
         "basic (lower case, no punctuation) or none",
     )
     options.add_overwrite(parser)
     options.add_decoding(parser)
-    data_options.add_source(parser)
+    options.add_source(parser)
 
 
-def _describe_terms(terms: dict[str, Any]) -> Iterator[str]:
-    if not terms["num_occurrences"]:
-        yield "Terms    none of them is in the references"
-        return
-    yield (
-        f"Terms    {terms['error_rate']:6.2f}%  {terms['num_missed']} of {terms['num_occurrences']} missed, "
-        f"{terms['num_false_alarms']} written where not spoken"
-    )
-    missed = terms["missed"][:_NUM_TERMS_SHOWN]
-    if missed:
-        yield " " * 18 + ", ".join(f"{t['term']} {t['num_missed']}/{t['num_occurrences']}" for t in missed)
+def run(arguments: argparse.Namespace) -> int:
+    data = options.source_of(arguments, arguments.data)
+    keywords = options.decoding_keywords(arguments, nemo_like.evaluate)
+    try:
+        scores = nemo_like.evaluate(arguments.model, data, distributed=True, **keywords)
+    except InputError as error:
+        if error.result is not None:  # The output could not be written, but the scores are not lost.
+            _show(arguments, error.result)
+        raise
+    if not options.prints_results():
+        return 0
+    _show(arguments, scores)
+    return 1 if scores["num_failed"] else 0
+
+
+def _show(arguments: argparse.Namespace, scores: dict[str, Any]) -> None:
+    print(to_json(scores) if arguments.json else "\n".join(map(printable, _describe(scores))), flush=True)
 
 
 def _describe(scores: dict[str, Any]) -> Iterator[str]:
@@ -79,27 +84,14 @@ def _describe(scores: dict[str, Any]) -> Iterator[str]:
         yield f"    {utterance['diff']}"
 
 
-def _show(arguments: argparse.Namespace, scores: dict[str, Any]) -> None:
-    print(to_json(scores) if arguments.json else "\n".join(map(printable, _describe(scores))), flush=True)
-
-
-def run(arguments: argparse.Namespace) -> int:
-    try:
-        scores = nemo_like.evaluate(
-            arguments.model,
-            data_options.source_of(arguments, arguments.data),
-            output=arguments.output,
-            overwrite=arguments.overwrite,
-            terms=arguments.terms,
-            normalizer=arguments.normalizer,
-            distributed=True,
-            **options.decoding_settings(arguments),
-        )
-    except InputError as error:
-        if error.result is not None:
-            _show(arguments, error.result)
-        raise
-    if not options.prints_results():
-        return 0
-    _show(arguments, scores)
-    return 1 if scores["num_failed"] else 0
+def _describe_terms(terms: dict[str, Any]) -> Iterator[str]:
+    if not terms["num_occurrences"]:
+        yield "Terms    none of them is in the references"
+        return
+    yield (
+        f"Terms    {terms['error_rate']:6.2f}%  {terms['num_missed']} of {terms['num_occurrences']} missed, "
+        f"{terms['num_false_alarms']} written where not spoken"
+    )
+    missed = terms["missed"][:_NUM_TERMS_SHOWN]
+    if missed:
+        yield " " * 18 + ", ".join(f"{t['term']} {t['num_missed']}/{t['num_occurrences']}" for t in missed)

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     checking.add_argument("--check", metavar="DATA", help="speech to compare on (default: one bundled clip)")
     checking.add_argument("--no-check", action="store_true", help="do not load the export in its runtime")
     parser.add_argument("--language", metavar="CODE", help="for the check (default: the row's, or detected)")
-    parser.add_argument("--device", default="cpu", help="for the check: cpu (the default), cuda or cuda:N")
+    parser.add_argument("--device", help="for the check: cpu (the default), cuda or cuda:N")
     parser.add_argument("--push", metavar="REPO", help="upload to this Hugging Face repository, as private")
     parser.add_argument("--public", action="store_true", help="let --push make or use a public repository")
     options.add_overwrite(parser)
@@ -37,14 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
         outcome.update(report)
         print("\n".join(map(printable, describe(report))), flush=True)
 
-    nemo_like.export(
-        arguments.model,
-        arguments.out,
-        check=not arguments.no_check if arguments.check is None else arguments.check,
-        overwrite=arguments.overwrite,
-        on_report=show,
-        **{
-            name: getattr(arguments, name) for name in ("to", "language", "device", "push", "public", "quiet")
-        },
+    keywords = options.keywords(arguments, nemo_like.export) | (
+        {"check": False} if arguments.no_check else {}
     )
+    nemo_like.export(arguments.model, arguments.out, on_report=show, **keywords)
     return int("error" in outcome)

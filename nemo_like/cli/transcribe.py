@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import nemo_like
-from nemo_like.cli import data_options, options
+from nemo_like.cli import options
 from nemo_like.errors import InputError
 from nemo_like.logging import clock, counted, notice, printable, quietly, warn
 
@@ -35,19 +35,57 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_overwrite(parser)
     options.add_decoding(parser)
-    data_options.add_source(parser)
+    options.add_source(parser)
 
 
-def _stream(arguments: argparse.Namespace, inputs: list[Any], settings: dict[str, Any]) -> int:
+def run(arguments: argparse.Namespace) -> int:
+    inputs = [path if path == "-" else options.source_of(arguments, path) for path in arguments.inputs]
+    with quietly(arguments.quiet):
+        return _stream(arguments, inputs) if arguments.stream else _transcribe(arguments, inputs)
+
+
+def _transcribe(arguments: argparse.Namespace, inputs: list[Any]) -> int:
+    from nemo_like.inference.outputs import format_lines
+
+    keywords = options.decoding_keywords(arguments, nemo_like.transcribe)
+    if arguments.frames and not arguments.output:
+        keywords.setdefault("format", "jsonl")  # Only JSON Lines can name the sheets.
+
+    def show(results: list[dict[str, Any]]) -> None:
+        format, is_timed = keywords.get("format", "txt"), arguments.timestamps is not None
+        for line in [] if arguments.output else format_lines(results, format, is_timed=is_timed):
+            print(line, flush=True)
+
+    try:
+        results = nemo_like.transcribe(arguments.model, inputs, distributed=True, **keywords)
+    except InputError as error:
+        show(error.result or [])
+        raise
+    if not options.prints_results():
+        return 0
+    show(results)
+    num_failed = results.statistics["num_failed"]
+    if arguments.output and num_failed < len(results):
+        notice(f"Wrote {counted(len(results) - num_failed, 'transcript')} to {arguments.output}.")
+    for line in _describe(results.statistics):
+        notice(line)
+    if num_failed:
+        notice(f"{num_failed} of {counted(len(results), 'input')} failed.")
+    return 1 if num_failed else 0
+
+
+def _stream(arguments: argparse.Namespace, inputs: list[Any]) -> int:
     from nemo_like.inference.outputs import one_line
     from nemo_like.inference.stream import stream_inputs
 
-    given = [name for name in ("output", "timestamps", "frames", "stats") if getattr(arguments, name)]
-    if given or arguments.format not in (None, "txt") or arguments.beam != 1:
-        flag = given[0] if given else "beam" if arguments.beam != 1 else "format"
-        raise InputError(f"--stream prints plain, greedy text as it comes. Leave out --{flag}, or --stream.")
-    num_failed = 0
-    for name, pieces in stream_inputs(arguments.model, inputs, **settings):
+    allowed = {"output": None, "timestamps": None, "frames": None, "stats": None, "beam": 1, "format": "txt"}
+    for flag, value in allowed.items():
+        if getattr(arguments, flag) not in (None, value):
+            raise InputError(
+                f"--stream prints plain, greedy text as it comes. Leave out --{flag}, or --stream."
+            )
+    num_failed, keywords = 0, options.decoding_keywords(arguments, stream_inputs)
+    for name, pieces in stream_inputs(arguments.model, inputs, **keywords):
         lead = "" if name is None else f"{printable(name)}\t"
         try:
             for piece in pieces:
@@ -81,41 +119,3 @@ def _describe(figures: dict[str, Any]) -> Iterator[str]:
             f"Input: {clock(figures['real_input_seconds'])} real, "
             f"{clock(figures['padded_input_seconds'])} padded."
         )
-
-
-def _transcribe(arguments: argparse.Namespace, inputs: list[Any], settings: dict[str, Any]) -> int:
-    from nemo_like.inference.outputs import format_lines
-
-    # Only JSON Lines can name the sheets.
-    format = arguments.format or ("jsonl" if arguments.frames and not arguments.output else None)
-
-    def show(results: list[dict[str, Any]]) -> None:
-        is_timed = arguments.timestamps is not None
-        for line in [] if arguments.output else format_lines(results, format or "txt", is_timed=is_timed):
-            print(line, flush=True)
-
-    flags = ("output", "timestamps", "frames", "stats", "overwrite")
-    settings = settings | {name: getattr(arguments, name) for name in flags}
-    try:
-        results = nemo_like.transcribe(arguments.model, inputs, format=format, distributed=True, **settings)
-    except InputError as error:
-        show(error.result or [])
-        raise
-    num_failed = results.statistics["num_failed"]
-    if not options.prints_results():
-        return 0
-    show(results)
-    if arguments.output and num_failed < len(results):
-        notice(f"Wrote {counted(len(results) - num_failed, 'transcript')} to {arguments.output}.")
-    for line in _describe(results.statistics):
-        notice(line)
-    if num_failed:
-        notice(f"{num_failed} of {counted(len(results), 'input')} failed.")
-    return 1 if num_failed else 0
-
-
-def run(arguments: argparse.Namespace) -> int:
-    inputs = [path if path == "-" else data_options.source_of(arguments, path) for path in arguments.inputs]
-    settings = options.decoding_settings(arguments) | {"keep_special_tokens": arguments.keep_special_tokens}
-    with quietly(settings.pop("quiet")):
-        return (_stream if arguments.stream else _transcribe)(arguments, inputs, settings)

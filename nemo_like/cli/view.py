@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import Any
 
 import nemo_like
-from nemo_like.cli import data_options, options
+from nemo_like.cli import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", nargs="+", metavar="DATA", help=data_options.DATA_HELP)
+    parser.add_argument("data", nargs="+", metavar="DATA", help=options.DATA_HELP)
     parser.add_argument(
         "--edits", metavar="FILE", help="where edits are kept (default: under ~/.local/share)"
     )
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--port", type=int, metavar="N", help="default: the first that is free from 7860")
     group.add_argument("--host", default="127.0.0.1", help="any but this machine's own needs a password")
     group.add_argument("--password", help="or set NEMO_LIKE_VIEWER_PASSWORD, which other users cannot see")
-    data_options.add_source(parser)
+    options.add_source(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         with suppress(KeyboardInterrupt):
             nemo_like.view(
-                [data_options.source_of(arguments, path) for path in arguments.data],
+                [options.source_of(arguments, path) for path in arguments.data],
                 model=arguments.compared,
                 augment=augment,
                 **{name: getattr(arguments, name) for name in settings},

@@ -1,4 +1,4 @@
-"""Scores a model on rows that have references."""
+"""Transcribes rows that have references, and scores the transcripts against them."""
 
 import dataclasses
 import time
@@ -23,6 +23,8 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A model's scores on some rows, with each row's result and the pairs of texts that were scored."""
+
     scores: dict[str, Any]
     results: list[RowResult]
     utterances: list[Utterance]
@@ -30,33 +32,6 @@ class Evaluation:
     @property
     def problems(self) -> list[Problem]:
         return [result.outcome for result in self.results if isinstance(result.outcome, Problem)]
-
-
-def reference_language(slots: Slots) -> str | None:
-    """That of a row's text, if the data gives it. What a model detected or assumes does not count."""
-    spoken = None if slots.get(DETECTED_FIELD) else slots.get("source_lang")
-    language = slots.get("target_lang") or ("en" if asks_translation(slots.get("task")) else spoken)
-    return language and str(language)
-
-
-def as_utterance(model: Model, clip: Clip, reference: str, transcript: Transcript) -> Utterance:
-    slots = model.prompt.resolve({**clip.slots, "source_lang": transcript.language})
-    plain, is_translation = (
-        model.prompt.plain_text(reference, slots),
-        slots["target_lang"] != transcript.language,
-    )
-    return Utterance(clip.where, plain, transcript.text, reference_language(clip.slots), is_translation)
-
-
-def _failed_if_partial(result: RowResult) -> RowResult:
-    """The reference has words that a cut-off file lacks, so a row that could not be trained on fails."""
-    if result.clip is not None and isinstance(result.outcome, Transcript) and result.outcome.warning:
-        try:
-            result.clip.load()
-        except InputError as error:
-            warn(f"{result.row.where} is not scored.")
-            return dataclasses.replace(result, outcome=Problem(result.row.where, str(error)))
-    return result
 
 
 def evaluate_rows(
@@ -102,3 +77,29 @@ def evaluate_rows(
         "rtfx": round(seconds / elapsed, 2),
     }
     return Evaluation(scores, results, utterances)
+
+
+def _failed_if_partial(result: RowResult) -> RowResult:
+    """The reference has words that a cut-off file lacks, so a row that could not be trained on fails."""
+    if result.clip is not None and isinstance(result.outcome, Transcript) and result.outcome.warning:
+        try:
+            result.clip.load()
+        except InputError as error:
+            warn(f"{result.row.where} is not scored.")
+            return dataclasses.replace(result, outcome=Problem(result.row.where, str(error)))
+    return result
+
+
+def as_utterance(model: Model, clip: Clip, reference: str, transcript: Transcript) -> Utterance:
+    """A reference and its transcript, as the scorer takes them."""
+    slots = model.prompt.resolve({**clip.slots, "source_lang": transcript.language})
+    plain = model.prompt.plain_text(reference, slots)
+    is_translation = slots["target_lang"] != transcript.language
+    return Utterance(clip.where, plain, transcript.text, reference_language(clip.slots), is_translation)
+
+
+def reference_language(slots: Slots) -> str | None:
+    """The language of a row's text, if the data gives it. What a model detected or assumes does not count."""
+    spoken = None if slots.get(DETECTED_FIELD) else slots.get("source_lang")
+    language = slots.get("target_lang") or ("en" if asks_translation(slots.get("task")) else spoken)
+    return language and str(language)

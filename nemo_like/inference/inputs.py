@@ -1,4 +1,4 @@
-"""From what the caller names to rows, and from a row to the clip that is decoded."""
+"""From what the caller names (files, data sets, samples or standard input) to the clips that are decoded."""
 
 import dataclasses
 import io
@@ -35,7 +35,7 @@ from nemo_like.text.prompt import Slots
 
 Audio = PathLike | np.ndarray | torch.Tensor | tuple[Any, int]
 
-STANDARD_INPUT = "-"
+_STANDARD_INPUT = "-"
 _STANDARD_INPUT_NAME = "standard input"
 # Audio that a source gives as bytes, such as Parquet's, goes to a temporary file once there is this much.
 _MAX_BYTES_HELD = 128 << 20
@@ -58,141 +58,8 @@ class Clip:
     offset: float = 0.0
 
 
-def is_standard_input(data: object) -> bool:
-    return isinstance(data, str) and data == STANDARD_INPUT
-
-
-def _standard_input() -> BinaryIO:
-    if sys.stdin is None or sys.stdin.isatty():
-        raise InputError(
-            "- reads audio from standard input, and nothing is piped to it. Give a file instead."
-        )
-    return sys.stdin.buffer
-
-
-def _spooled_input(folder: Path) -> Row:
-    path = folder / _STANDARD_INPUT_NAME
-    with path.open("wb") as file:
-        shutil.copyfileobj(_standard_input(), file)
-    [row] = read_media([path])
-    problem = row.problem and row.problem.replace(str(path), "it")
-    fields = {"audio_filepath": STANDARD_INPUT}
-    return Row(
-        _STANDARD_INPUT_NAME, fields, row.cut, problem, audio_path=str(path), problem_kind=row.problem_kind
-    )
-
-
-def _move_to_disk(source: AudioSource, path: Path) -> None:
-    if not is_token_audio(io.BytesIO(source.source)):
-        with path.open("ab") as file:
-            member = member_source(path, file.tell(), file.write(source.source))
-        source.type, source.source = "file", member
-
-
-def is_lasting_file(source: AudioSource) -> bool:
-    """Whether it is a file that is still there after `input_rows` has ended."""
-    return source.type == "file" and Path(file_of(source.source)).name != _HELD_AUDIO_NAME
-
-
-@contextmanager
-def input_rows(inputs: Sequence[Data], *, with_text: bool) -> Iterator[list[Row]]:
-    """Every row of every input. Their audio can be read until the block ends."""
-    if sum(map(is_standard_input, inputs)) > 1:
-        raise InputError("Standard input can be read only once. Give - once.")
-    with tempfile.TemporaryDirectory(prefix="nemo_like-") as folder:
-        rows, num_bytes = [], 0
-        with Progress("Reading", None) as progress:
-            for data in inputs:
-                # A caller's own cuts are in memory already, and are not ours to change.
-                is_ours = not isinstance(parse_source(data).path, CutSet)
-                for row in (
-                    [_spooled_input(Path(folder))]
-                    if is_standard_input(data)
-                    else iter_rows(data, with_text=with_text)
-                ):
-                    for source in audio_sources(row.cut) if is_ours and row.cut is not None else []:
-                        num_bytes += len(source.source) if source.type == "memory" else 0
-                        if source.type == "memory" and num_bytes > _MAX_BYTES_HELD:
-                            _move_to_disk(source, Path(folder, _HELD_AUDIO_NAME))
-                    rows.append(row)
-                    progress.advance()
-        yield rows
-
-
-def _holds_tokens(source: AudioSource) -> bool:
-    """A row's codec tokens are in memory, or in an index, as a member of its file of audio."""
-    if source.type == "memory":
-        return is_token_audio(io.BytesIO(source.source))
-    if split_source(source.source)[1] is None:
-        return False
-    with suppress(InputError), open_audio(source.source) as file:  # Told of when it is read.
-        return isinstance(file, io.BytesIO | io.BufferedReader) and is_token_audio(file)
-    return False
-
-
-def plain_source(cut: Cut) -> AudioSource | None:
-    """The file or bytes of a cut that is simply a stretch of one recording."""
-    if not isinstance(cut, DataCut) or not cut.has_recording or cut.recording.transforms:
-        return None
-    source, *others = cut.recording.sources
-    return source if not others and source.type in ("file", "memory") and not _holds_tokens(source) else None
-
-
-def _channels(channel: int | None) -> list[int] | None:
-    return None if channel is None else [channel]
-
-
-def _blocks(cut: Cut, options: DecodeOptions, on_damage: OnDamage) -> Iterator[np.ndarray]:
-    if (source := plain_source(cut)) is None:
-        if options.audio_track or options.channel is not None:
-            raise InputError("its audio is mixed or transformed, so it has no track or channel to choose.")
-        yield load_audio(cut)
-        return
-    if shortfall := (cut.custom or {}).get(SHORTFALL_FIELD):
-        on_damage(str(shortfall))
-    channels = _channels(options.channel)
-    own = np.atleast_1d(cut.channel).tolist()
-    if channels is None and not options.audio_track and own != source.channels:
-        channels = [source.channels.index(channel) for channel in own]
-    # A cut that runs to the end is read to the end, which shows a cut-off file, and suits a longer track.
-    duration = None if cut.recording.duration - cut.end < 1e-6 else cut.duration
-    is_file = source.type == "file"
-    with open_audio(source.source) if is_file else nullcontext(io.BytesIO(source.source)) as file:
-        yield from read_blocks(
-            file, on_damage, offset=cut.start, duration=duration, track=options.audio_track, channels=channels
-        )
-
-
-def clip_of(row: Row, options: DecodeOptions, overrides: Slots | None) -> Clip:
-    cut = row.cut
-    assert cut is not None
-    offset, source = cut.start, plain_source(cut)
-    if options.timestamps and source is not None and source.type == "file":
-        # Whatever is wrong with the file is told when it is read.
-        with suppress(InputError), open_audio(source.source) as file:
-            offset += max(sound_delay(file, options.audio_track), 0.0)
-    load, blocks = partial(load_audio, cut), partial(_blocks, cut, options)
-    return Clip(row.where, cut.duration, load, slots_of(cut, overrides), blocks, offset)
-
-
-def piped_clip(options: DecodeOptions, slots: Slots) -> Clip:
-    """Standard input, decoded as it arrives."""
-
-    def blocks(on_damage: OnDamage) -> Iterator[np.ndarray]:
-        file = _standard_input()
-        with ExitStack() as stack:
-            # An MP4's index may come last, so it cannot be decoded until it is whole.
-            if not file.seekable() and isinstance(file, io.BufferedReader) and file.peek(8)[4:8] == b"ftyp":
-                shutil.copyfileobj(file, file := stack.enter_context(tempfile.TemporaryFile()))
-            yield from read_blocks(
-                file, on_damage, track=options.audio_track, channels=_channels(options.channel)
-            )
-
-    return Clip(_STANDARD_INPUT_NAME, 0.0, lambda: np.concatenate([*blocks(lambda _: None)]), slots, blocks)
-
-
 def as_clip(audio: Audio, sample_rate: int | None, options: DecodeOptions, slots: Slots, where: str) -> Clip:
-    """What `SpeechModel` takes: a path, `-`, or samples, which `where` names in messages."""
+    """The clip of what `SpeechModel` takes: a path, `-`, or samples, which `where` names in messages."""
     if is_standard_input(audio):
         return piped_clip(options, slots)
     if isinstance(audio, str | os.PathLike):
@@ -213,3 +80,141 @@ def as_clip(audio: Audio, sample_rate: int | None, options: DecodeOptions, slots
     except InputError as error:
         raise InputError(f"{where}: {error}", error.kind) from None
     return Clip(where, len(samples) / SAMPLE_RATE, lambda: samples, slots)
+
+
+def clip_of(row: Row, options: DecodeOptions, overrides: Slots | None) -> Clip:
+    """The clip of a row that has audio. `overrides` are prompt slots that win over the row's own."""
+    cut = row.cut
+    assert cut is not None
+    offset, source = cut.start, plain_source(cut)
+    if options.timestamps and source is not None and source.type == "file":
+        # Whatever is wrong with the file is told when it is read.
+        with suppress(InputError), open_audio(source.source) as file:
+            offset += max(sound_delay(file, options.audio_track), 0.0)
+    load, blocks = partial(load_audio, cut), partial(_read_cut, cut, options)
+    return Clip(row.where, cut.duration, load, slots_of(cut, overrides), blocks, offset)
+
+
+def _read_cut(cut: Cut, options: DecodeOptions, on_damage: OnDamage) -> Iterator[np.ndarray]:
+    if (source := plain_source(cut)) is None:
+        if options.audio_track or options.channel is not None:
+            raise InputError("its audio is mixed or transformed, so it has no track or channel to choose.")
+        yield load_audio(cut)
+        return
+    if shortfall := (cut.custom or {}).get(SHORTFALL_FIELD):
+        on_damage(str(shortfall))
+    channels = _channels(options.channel)
+    own = np.atleast_1d(cut.channel).tolist()
+    if channels is None and not options.audio_track and own != source.channels:
+        channels = [source.channels.index(channel) for channel in own]
+    # A cut that runs to the end is read to the end, which shows a cut-off file, and suits a longer track.
+    duration = None if cut.recording.duration - cut.end < 1e-6 else cut.duration
+    is_file = source.type == "file"
+    with open_audio(source.source) if is_file else nullcontext(io.BytesIO(source.source)) as file:
+        yield from read_blocks(
+            file, on_damage, offset=cut.start, duration=duration, track=options.audio_track, channels=channels
+        )
+
+
+def plain_source(cut: Cut) -> AudioSource | None:
+    """The file or bytes of a cut that is simply a stretch of one recording."""
+    if not isinstance(cut, DataCut) or not cut.has_recording or cut.recording.transforms:
+        return None
+    source, *others = cut.recording.sources
+    return source if not others and source.type in ("file", "memory") and not _holds_tokens(source) else None
+
+
+def _holds_tokens(source: AudioSource) -> bool:
+    """Whether it is codec tokens, which are held in memory or as a member of an index's file of audio."""
+    if source.type == "memory":
+        return is_token_audio(io.BytesIO(source.source))
+    if split_source(source.source)[1] is None:
+        return False
+    with suppress(InputError), open_audio(source.source) as file:  # Reported when it is read.
+        return isinstance(file, io.BytesIO | io.BufferedReader) and is_token_audio(file)
+    return False
+
+
+def _channels(channel: int | None) -> list[int] | None:
+    return None if channel is None else [channel]
+
+
+# The rows of a job
+
+
+@contextmanager
+def input_rows(inputs: Sequence[Data], *, with_text: bool) -> Iterator[list[Row]]:
+    """Every row of every input. Their audio can be read until the block ends."""
+    if sum(map(is_standard_input, inputs)) > 1:
+        raise InputError("Standard input can be read only once. Give - once.")
+    with tempfile.TemporaryDirectory(prefix="nemo_like-") as folder:
+        rows, num_bytes = [], 0
+        with Progress("Reading", None) as progress:
+            for data in inputs:
+                is_piped = is_standard_input(data)
+                # A caller's own cuts are in memory already, and are not ours to change.
+                is_ours = not isinstance(parse_source(data).path, CutSet)
+                for row in [_saved_input(Path(folder))] if is_piped else iter_rows(data, with_text=with_text):
+                    for source in audio_sources(row.cut) if is_ours and row.cut is not None else []:
+                        num_bytes += len(source.source) if source.type == "memory" else 0
+                        if source.type == "memory" and num_bytes > _MAX_BYTES_HELD:
+                            _move_to_disk(source, Path(folder, _HELD_AUDIO_NAME))
+                    rows.append(row)
+                    progress.advance()
+        yield rows
+
+
+def _move_to_disk(source: AudioSource, path: Path) -> None:
+    if not is_token_audio(io.BytesIO(source.source)):
+        with path.open("ab") as file:
+            member = member_source(path, file.tell(), file.write(source.source))
+        source.type, source.source = "file", member
+
+
+def is_lasting_file(source: AudioSource) -> bool:
+    """Whether it is a file that is still there after `input_rows` has ended."""
+    return source.type == "file" and Path(file_of(source.source)).name != _HELD_AUDIO_NAME
+
+
+# Standard input
+
+
+def is_standard_input(data: object) -> bool:
+    return isinstance(data, str) and data == _STANDARD_INPUT
+
+
+def piped_clip(options: DecodeOptions, slots: Slots) -> Clip:
+    """Standard input, decoded as it arrives."""
+
+    def blocks(on_damage: OnDamage) -> Iterator[np.ndarray]:
+        file = _standard_input()
+        with ExitStack() as stack:
+            # An MP4's index may come last, so it cannot be decoded until it is whole.
+            if not file.seekable() and isinstance(file, io.BufferedReader) and file.peek(8)[4:8] == b"ftyp":
+                shutil.copyfileobj(file, file := stack.enter_context(tempfile.TemporaryFile()))
+            yield from read_blocks(
+                file, on_damage, track=options.audio_track, channels=_channels(options.channel)
+            )
+
+    return Clip(_STANDARD_INPUT_NAME, 0.0, lambda: np.concatenate([*blocks(lambda _: None)]), slots, blocks)
+
+
+def _saved_input(folder: Path) -> Row:
+    """All of standard input, as a file in `folder`."""
+    path = folder / _STANDARD_INPUT_NAME
+    with path.open("wb") as file:
+        shutil.copyfileobj(_standard_input(), file)
+    [row] = read_media([path])
+    problem = row.problem and row.problem.replace(str(path), "it")
+    fields = {"audio_filepath": _STANDARD_INPUT}
+    return Row(
+        _STANDARD_INPUT_NAME, fields, row.cut, problem, audio_path=str(path), problem_kind=row.problem_kind
+    )
+
+
+def _standard_input() -> BinaryIO:
+    if sys.stdin is None or sys.stdin.isatty():
+        raise InputError(
+            "- reads audio from standard input, and nothing is piped to it. Give a file instead."
+        )
+    return sys.stdin.buffer

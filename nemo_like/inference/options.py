@@ -1,4 +1,7 @@
-"""What a caller can ask of decoding, checked before any audio is read."""
+"""What a caller can ask of decoding, checked before any audio is read.
+
+The public functions take the fields of `DecodeOptions` as keywords, and any other keyword as a prompt slot.
+"""
 
 import os
 from dataclasses import dataclass, fields
@@ -18,19 +21,25 @@ _MAX_HOTWORDS, _MAX_HOTWORD_CHARS, _MAX_PROMPT_CHARS = 5_000, 100, 20_000
 
 @dataclass(frozen=True)
 class DecodeOptions:
+    """Every option of decoding, with its default. A command's flag of the same name sets it."""
+
     beam: int = 1
+    # How many windows are decoded together. None chooses by the model's size and precision.
     batch_size: int | None = None
     precision: str = "auto"
-    # None is the model's own.
+    # How the encoder pads a window: `full`, `fit` or `sampled`. None is the model's own way.
     window: str | None = None
     # The most decoder positions that one batch may reserve.
     batch_tokens: int | None = None
+    # Whether to cut long audio at its pauses, and leave out what is not speech.
     vad: bool = True
+    # `segment` or `word`.
     timestamps: str | None = None
+    # Text that is read as if it came before each window.
     prompt: str | None = None
     hotwords: tuple[str, ...] = ()
     keep_special_tokens: bool = False
-    # Both count from 0. No channel is the average of them all.
+    # Both count from 0. With no channel, all are averaged.
     audio_track: int = 0
     channel: int | None = None
     compile: bool = False
@@ -49,16 +58,33 @@ class DecodeOptions:
             raise InputError(f"The prompt has over {_MAX_PROMPT_CHARS:,} characters. Give a few sentences.")
         if not all(map(is_unicode, [self.prompt or "", *self.hotwords])):
             raise InputError("The prompt or a hotword is not valid UTF-8. Set the terminal to UTF-8.")
-        if len(self.hotwords) > _MAX_HOTWORDS or any(
-            len(word) > _MAX_HOTWORD_CHARS for word in self.hotwords
-        ):
+        if len(self.hotwords) > _MAX_HOTWORDS or max(map(len, self.hotwords), default=0) > _MAX_HOTWORD_CHARS:
             raise InputError(
                 f"Give at most {_MAX_HOTWORDS:,} hotwords of up to {_MAX_HOTWORD_CHARS} characters each, "
                 "separated by commas or lines."
             )
 
 
-def _listed(hotwords: Any) -> tuple[str, ...]:
+def take_options(settings: dict[str, Any], **fixed: Any) -> DecodeOptions:
+    """Removes the decoding options from a caller's keywords, which leaves the prompt slots.
+
+    A prompt or hotwords that are given as a `Path` are read from that file. `fixed` wins over `settings`.
+    """
+    given = {item.name: settings.pop(item.name) for item in fields(DecodeOptions) if item.name in settings}
+    given["hotwords"] = _read_hotwords(given.get("hotwords"))
+    if isinstance(prompt := given.get("prompt"), os.PathLike):
+        given["prompt"] = " ".join(read_text(Path(prompt).expanduser()).split())
+    return DecodeOptions(**given | fixed)
+
+
+def named_files(settings: dict[str, Any]) -> list[PathLike]:
+    """The files that `take_options` will read, which no output may replace."""
+    hotwords = settings.get("hotwords")
+    items = [settings.get("prompt"), *(hotwords if isinstance(hotwords, list | tuple | set) else [hotwords])]
+    return [item for item in items if isinstance(item, os.PathLike)]
+
+
+def _read_hotwords(hotwords: Any) -> tuple[str, ...]:
     terms: list[str] = []
     for item in [hotwords] if isinstance(hotwords, str | os.PathLike) else hotwords or ():
         is_file = isinstance(item, os.PathLike)
@@ -66,39 +92,16 @@ def _listed(hotwords: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(terms))
 
 
-def named_files(settings: dict[str, Any]) -> list[PathLike]:
-    """Those that `take_options` will read."""
-    hotwords = settings.get("hotwords")
-    items = [settings.get("prompt"), *(hotwords if isinstance(hotwords, list | tuple | set) else [hotwords])]
-    return [item for item in items if isinstance(item, os.PathLike)]
-
-
-def take_options(settings: dict[str, Any], **known: Any) -> DecodeOptions:
-    """Takes the decoding options out of a caller's keywords, which leaves the prompt slots."""
-    names = [item.name for item in fields(DecodeOptions)]
-    given = {name: settings.pop(name) for name in names if name in settings}
-    given["hotwords"] = _listed(given.get("hotwords"))
-    if isinstance(prompt := given.get("prompt"), os.PathLike):
-        given["prompt"] = " ".join(read_text(Path(prompt).expanduser()).split())
-    return DecodeOptions(**given | known)
-
-
 def requested_slots(model: Model, language: str | None, target_language: str | None, slots: Slots) -> Slots:
-    """What flags or keywords ask of every clip, checked before any is decoded."""
-    requested = {"source_lang": language, "target_lang": target_language}
+    """The prompt slots that flags or keywords set for every clip. They are checked against the model."""
+    prompt, requested = model.prompt, {"source_lang": language, "target_lang": target_language}
     for name, value in slots.items():
         name = "task" if name == "taskname" else name
-        require_choice(
-            "A prompt slot of this model", name, ("source_lang", "target_lang", *model.prompt.slots)
-        )
+        require_choice("A prompt slot of this model", name, ("source_lang", "target_lang", *prompt.slots))
         requested[name] = value
-    prompt = model.prompt
     implied = prompt.given_language(requested)
-    if (
-        prompt.language_probe
-        and requested["source_lang"] is None
-        and implied not in (None, prompt.default_language)
-    ):
+    is_detected = prompt.language_probe and requested["source_lang"] is None
+    if is_detected and implied not in (None, prompt.default_language):
         raise InputError(
             f"This model cannot translate into {implied}. If that is spoken, set --language instead."
         )

@@ -1,4 +1,7 @@
-"""Where results go, and their form as text, JSON Lines or subtitles."""
+"""Writes result rows as text, JSON Lines or subtitles, with sheets of a video's frames if they are asked for.
+
+Every path is claimed before any audio is decoded, so a job never ends by finding that it may not write.
+"""
 
 import os
 import re
@@ -26,51 +29,99 @@ from nemo_like.text.segments import Segment
 from nemo_like.text.subtitles import subtitle_lines, timecode
 
 SUBTITLES = ("srt", "vtt")
-FORMATS = ("txt", "jsonl", *SUBTITLES)
+_FORMATS = ("txt", "jsonl", *SUBTITLES)
 _MAX_NAME_BYTES = 200
+_MAX_SHEET_FRAMES, _MAX_SHEET_SIDE = 6, 1600
 
 
-def choose_format(format: str | None, output: PathLike | None) -> str:
-    suffix = Path(output or "").suffix.lower()[1:]
-    format = format or {"json": "jsonl"}.get(suffix, suffix if suffix in FORMATS else "txt")
-    require_choice("format", format, FORMATS)
-    return format
+class Destination:
+    """Where `transcribe` writes: one file or a folder of subtitles, and a folder for any sheets of frames."""
 
-
-def name_in(result: Mapping[str, Any]) -> str:
-    return str(result.get("audio_filepath", result.get("id", "")))
-
-
-def one_line(text: str) -> str:
-    return printable(re.sub(r"\s+", " ", text))
-
-
-def _text_lines(result: Mapping[str, Any], is_timed: bool) -> list[str]:
-    if not is_timed:
-        return [one_line(result["pred_text"].strip())]
-    spans = [span for segment in result["segments"] for span in segment.get("words", [segment])]
-    return [
-        f"[{timecode(span['start'])} --> {timecode(span['end'])}] "
-        + one_line(span.get("text") or span["word"])
-        for span in spans
-    ]
-
-
-def format_lines(results: Sequence[dict[str, Any]], format: str, *, is_timed: bool = False) -> list[str]:
-    """Text has a line for each input that succeeded: its name and a tab first, if there are several."""
-    if format == "jsonl":
-        return [to_json(result) for result in results]
-    lines = []
-    for result in (result for result in results if "pred_text" in result):
-        if format in SUBTITLES:
-            lines += subtitle_lines([*map(Segment.from_dict, result["segments"])], format)
+    def __init__(
+        self,
+        outputs: Outputs,
+        rows: Sequence[Row],
+        output: PathLike | None,
+        format: str,
+        frames: PathLike | None,
+    ) -> None:
+        self._outputs, self._rows, self._format = outputs, rows, format
+        self._subtitle_files: list[Path] = []
+        path = None if output is None else Path(output).expanduser()
+        is_subtitle_file = path is not None and path.suffix.lower()[1:] in SUBTITLES and not path.is_dir()
+        names_folder = path is not None and (path.is_dir() or os.fspath(output or "").endswith(("/", os.sep)))
+        if format not in SUBTITLES or not (names_folder or len(rows) > 1):
+            self.path = None if path is None else claim_text_file(outputs, path)
+        elif path is None or is_subtitle_file:
+            raise InputError(
+                f"{len(rows)} inputs need a subtitle file each. Give --output a folder for them."
+            )
         else:
-            name = "" if len(results) == 1 else f"{printable(name_in(result))}\t"
-            lines += [name + line for line in _text_lines(result, is_timed)]
-    return lines
+            self.path = _writable_folder(path)
+            self._subtitle_files = [outputs.claim_file(path / f"{n}.{format}") for n in _distinct_names(rows)]
+        self._sheet_folder = None if frames is None else self._claim_sheets(frames)
+
+    def make_folder(self) -> None:
+        """A folder of subtitles holds the job's journal, so it must exist before decoding begins."""
+        if self.path is not None and self._subtitle_files:
+            self.path.mkdir(parents=True, exist_ok=True)
+
+    def write(self, results: Sequence[dict[str, Any]], *, is_timed: bool) -> None:
+        """Adds `subtitle_filepath` to each result that gets one, and `sheet` to each such segment."""
+        if self._sheet_folder is not None:
+            self._write_sheets(self._sheet_folder, results)
+        for file, result in zip(self._subtitle_files, results, strict=False):
+            if "error" not in result:
+                self._outputs.write_lines(file, format_lines([result], self._format))
+                result["subtitle_filepath"] = str(file)
+        has_no_subtitles = self._format in SUBTITLES and any("error" in result for result in results)
+        if self.path is not None and not self._subtitle_files and not has_no_subtitles:
+            write_results(self._outputs, self.path, results, self._format, is_timed=is_timed)
+
+    def _claim_sheets(self, frames: PathLike) -> Path:
+        """How many sheets a row will have is not known yet, so every file that could be one is claimed."""
+        folder, names = _writable_folder(frames), set(_distinct_names(self._rows))
+        for path in folder.glob("*-[0-9][0-9][0-9][0-9]*.jpg"):
+            if path.stem.rpartition("-")[0] in names:
+                self._outputs.claim_file(path)
+        return folder
+
+    def _write_sheets(self, folder: Path, results: Sequence[dict[str, Any]]) -> None:
+        """An input with no pictures keeps its text, with a warning."""
+        with Progress("Saving frames", len(self._rows)) as progress:
+            for row, result, name in zip(self._rows, results, _distinct_names(self._rows), strict=True):
+                try:
+                    if "pred_text" in result and result["segments"]:
+                        self._write_sheets_of(row, result["segments"], folder / name)
+                except WriteError:
+                    raise
+                except InputError as error:
+                    warn(f"{row.where}: no frames were saved. {error}")
+                progress.advance()
+
+    def _write_sheets_of(self, row: Row, segments: Sequence[dict[str, Any]], stem: Path) -> None:
+        if row.audio_path is None:
+            raise InputError("It is not a video file.")
+        with open_frames(Path(row.audio_path)) as frames:
+            for number, segment in enumerate(segments, start=1):
+                # About one a second, each from the middle of its part of the segment.
+                count = int(np.clip(round(segment["end"] - segment["start"]), 1, _MAX_SHEET_FRAMES))
+                times = np.linspace(segment["start"], segment["end"], 2 * count + 1)[1::2].tolist()
+                path = stem.with_name(f"{stem.name}-{number:04}.jpg")
+                with self._outputs.file(path) as staging:
+                    tile_images(map(frames.at, times), max_side=_MAX_SHEET_SIDE).save(
+                        staging, "JPEG", quality=85
+                    )
+                segment["sheet"] = str(path)
 
 
-def distinct_names(rows: Sequence[Row]) -> list[str]:
+def _writable_folder(folder: PathLike) -> Path:
+    path = Path(folder).expanduser()
+    require_writable(path / "file")
+    return path
+
+
+def _distinct_names(rows: Sequence[Row]) -> list[str]:
     """A file name for each row, with no suffix. They differ also on a disk that ignores letter case."""
 
     def folded(name: str) -> str:
@@ -98,7 +149,7 @@ def distinct_names(rows: Sequence[Row]) -> list[str]:
 def files_read(
     model: Model | PathLike | None, inputs: Sequence[Data], rows: Sequence[Row], *, with_text: bool
 ) -> Iterator[PathLike]:
-    """Those of the model, the inputs and their rows. Nothing is listed until it is asked for."""
+    """The files of the model, the inputs and their rows, listed lazily. No output may replace one."""
     if name := model.origin if isinstance(model, Model) else model:
         yield from model_files(name)
     for data in inputs:
@@ -108,96 +159,62 @@ def files_read(
 
 
 def claim_text_file(outputs: Outputs, output: PathLike) -> Path:
+    """Raises InputError unless a command may write its results there."""
     outputs.require_no_input(Path(output).expanduser())
     if is_media(Path(output)):  # As the shell makes of `--output *.wav`.
         raise InputError(f"The output {output} is named like a recording. Give a name such as results.jsonl.")
     return outputs.claim_file(output)
 
 
-def write_results(outputs: Outputs, path: Path, results: Sequence[dict[str, Any]], lines: list[str]) -> None:
-    """Earlier results are worth more than a list of failures."""
+def write_results(
+    outputs: Outputs, path: Path, results: Sequence[dict[str, Any]], format: str, *, is_timed: bool = False
+) -> None:
+    """Leaves a file as it is if every row failed: earlier results are worth more than a list of failures."""
     if path.is_file() and all("error" in result for result in results):
         warn(f"every row failed, so {path} is left as it was.")
     else:
-        outputs.write_lines(path, lines)
+        outputs.write_lines(path, format_lines(results, format, is_timed=is_timed))
 
 
-def checked_folder(folder: PathLike) -> Path:
-    path = Path(folder).expanduser()
-    require_writable(path / "file")
-    return path
+# The formats
 
 
-class Destination:
-    """One file, or for the subtitles of several inputs a folder with a file for each."""
-
-    def __init__(self, outputs: Outputs, output: PathLike | None, format: str, rows: Sequence[Row]) -> None:
-        self._outputs, self._format, self._files = outputs, format, []
-        path = None if output is None else Path(output).expanduser()
-        is_subtitle_file = path is not None and path.suffix.lower()[1:] in SUBTITLES and not path.is_dir()
-        names_folder = path is not None and (path.is_dir() or os.fspath(output or "").endswith(("/", os.sep)))
-        if format not in SUBTITLES or not (names_folder or len(rows) > 1):
-            self.path = None if path is None else claim_text_file(outputs, path)
-            return
-        if path is None or is_subtitle_file:
-            raise InputError(
-                f"{len(rows)} inputs need a subtitle file each. Give --output a folder for them."
-            )
-        self.path = checked_folder(path)
-        self._files = [outputs.claim_file(path / f"{name}.{format}") for name in distinct_names(rows)]
-
-    def prepare(self) -> None:
-        if self.path is not None and self._files:
-            self.path.mkdir(parents=True, exist_ok=True)
-
-    def write(self, results: Sequence[dict[str, Any]], *, is_timed: bool) -> None:
-        for file, result in zip(self._files, results, strict=False):
-            if "error" not in result:
-                self._outputs.write_lines(file, format_lines([result], self._format))
-                result["subtitle_filepath"] = str(file)
-        has_no_subtitles = self._format in SUBTITLES and any("error" in result for result in results)
-        if self.path is not None and not self._files and not has_no_subtitles:
-            lines = format_lines(results, self._format, is_timed=is_timed)
-            write_results(self._outputs, self.path, results, lines)
+def choose_format(format: str | None, output: PathLike | None) -> str:
+    """`format`, or else the one that the output's suffix names, or else `txt`."""
+    suffix = Path(output or "").suffix.lower()[1:]
+    format = format or {"json": "jsonl"}.get(suffix, suffix if suffix in _FORMATS else "txt")
+    require_choice("format", format, _FORMATS)
+    return format
 
 
-_MAX_FRAMES, _MAX_SIDE = 6, 1600
+def format_lines(results: Sequence[dict[str, Any]], format: str, *, is_timed: bool = False) -> list[str]:
+    """The lines of an output. In `txt`, an input that failed has none, and several are each led by a name."""
+    if format == "jsonl":
+        return [to_json(result) for result in results]
+    lines = []
+    for result in (result for result in results if "pred_text" in result):
+        if format in SUBTITLES:
+            lines += subtitle_lines([*map(Segment.from_dict, result["segments"])], format)
+        else:
+            name = "" if len(results) == 1 else f"{printable(name_in(result))}\t"
+            lines += [name + line for line in _text_lines(result, is_timed)]
+    return lines
 
 
-def _save(outputs: Outputs, video: Path, segments: Sequence[dict[str, Any]], stem: Path) -> None:
-    with open_frames(video) as frames:
-        for number, segment in enumerate(segments, start=1):
-            # About one a second, each from the middle of its share of the segment.
-            count = int(np.clip(round(segment["end"] - segment["start"]), 1, _MAX_FRAMES))
-            times = np.linspace(segment["start"], segment["end"], 2 * count + 1)[1::2].tolist()
-            path = stem.with_name(f"{stem.name}-{number:04}.jpg")
-            with outputs.file(path) as staging:
-                tile_images(map(frames.at, times), max_side=_MAX_SIDE).save(staging, "JPEG", quality=85)
-            segment["sheet"] = str(path)
+def _text_lines(result: Mapping[str, Any], is_timed: bool) -> list[str]:
+    if not is_timed:
+        return [one_line(result["pred_text"].strip())]
+    spans = [span for segment in result["segments"] for span in segment.get("words", [segment])]
+    return [
+        f"[{timecode(span['start'])} --> {timecode(span['end'])}] "
+        + one_line(span.get("text") or span["word"])
+        for span in spans
+    ]
 
 
-def claim_sheets(outputs: Outputs, frames: PathLike, rows: Sequence[Row]) -> Path:
-    """Returns the folder. How many sheets a row will have is not known yet, so all its numbers count."""
-    folder, names = checked_folder(frames), set(distinct_names(rows))
-    for path in folder.glob("*-[0-9][0-9][0-9][0-9]*.jpg"):
-        if path.stem.rpartition("-")[0] in names:
-            outputs.claim_file(path)
-    return folder
+def name_in(result: Mapping[str, Any]) -> str:
+    return str(result.get("audio_filepath", result.get("id", "")))
 
 
-def save_sheets(
-    outputs: Outputs, folder: Path, rows: Sequence[Row], results: Sequence[dict[str, Any]]
-) -> None:
-    """Names each in its segment's `sheet`. An input with no pictures keeps its text, with a warning."""
-    with Progress("Saving frames", len(rows)) as progress:
-        for row, result, name in zip(rows, results, distinct_names(rows), strict=True):
-            try:
-                if "pred_text" in result and result["segments"]:
-                    if row.audio_path is None:
-                        raise InputError("It is not a video file.")
-                    _save(outputs, Path(row.audio_path), result["segments"], folder / name)
-            except WriteError:
-                raise
-            except InputError as error:
-                warn(f"{row.where}: no frames were saved. {error}")
-            progress.advance()
+def one_line(text: str) -> str:
+    return printable(re.sub(r"\s+", " ", text))
