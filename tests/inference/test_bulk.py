@@ -12,7 +12,7 @@ from filelock import FileLock
 from lhotse import CutSet
 
 import nemo_like
-from nemo_like import InputError, logging
+from nemo_like import InputError, Transcript, logging
 from nemo_like.data.sources import read_rows
 from nemo_like.inference import inputs, transcribe
 from nemo_like.inference.bulk import Journal
@@ -256,3 +256,9 @@ def test_nothing_that_outlives_the_job_points_to_its_temporary_audio(job, monkey
     monkeypatch.setattr(inputs, "iter_rows", lambda *_, **__: [type(row)(row.where, row.fields, cut)])
     nemo_like.align(model, manifest, tmp_path / "out.jsonl")
     assert "not a file that a manifest can point into" in caplog.text
+
+
+def test_a_journals_segments_need_no_language():
+    segment = {"start": 0.0, "end": 1.0, "text": "a", "confidence": 1.0, "words": []}
+    stored = {"text": "a", "language": "en", "truncated": False, "segments": [segment]}
+    assert Transcript.from_dict(stored).segments[0].language is None

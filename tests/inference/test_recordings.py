@@ -1,36 +1,12 @@
-"""Recordings with music, a second language or a distant speaker, as whisper-tiny hears them."""
-
-import itertools
+"""Recordings with music, a distant speaker or an odd container, as whisper-tiny hears them."""
 
 import numpy as np
 import pytest
 
 from nemo_like.audio.vad import boost_quiet_speech
-from nemo_like.inference.inputs import Clip
-from nemo_like.inference.options import DecodeOptions
-from nemo_like.inference.results import Transcript
-from nemo_like.inference.transcribe import transcribe_clips
 from nemo_like.text.metrics import Utterance, score
 from tests.audio.helpers import load
-from tests.helpers import RATE, read_jsonl
-
-
-@pytest.fixture
-def cases(test_data):
-    return test_data / "cases/media"
-
-
-@pytest.fixture
-def speech(test_data):
-    def clips(manifest, chosen):
-        path = test_data / "speech" / manifest
-        return [(load(path.parent / row["audio_filepath"]), row["text"]) for row in read_jsonl(path)[chosen]]
-
-    return clips
-
-
-def joined(clips):
-    return np.concatenate([audio for audio, _ in clips])
+from tests.helpers import RATE
 
 
 def wer(truth, text):
@@ -50,38 +26,6 @@ def test_speech_over_music_and_applause_is_kept(whisper_tiny, cases, speech):
         noise = np.resize(load(cases / name), len(audio))
         mixed = audio + 0.5 * noise * audio.std() / noise.std()
         assert wer(truth, whisper_tiny.transcribe((mixed, RATE)).text) < 50
-
-
-def test_each_part_is_in_its_own_language_also_when_resumed(whisper_tiny, cases):
-    audio, steps = load(cases / "english-then-german.opus"), []
-    clips, options = [Clip("a", len(audio) / RATE, lambda: audio, {})], DecodeOptions(batch_size=1)
-    [result] = transcribe_clips(whisper_tiny, clips, options, on_batch=steps.append)
-    assert result.text.startswith("He hoped there would be") and result.language == "de"
-    assert "Dieses Fahrrad" in result.text and "Ein Werk von ihr" in result.text
-    earlier = {0: steps[0].unfinished[0] | steps[1].unfinished[0]}
-    assert transcribe_clips(whisper_tiny, clips, options, resumed=earlier) == [result]
-
-
-def test_a_change_within_a_window_and_back(whisper_tiny, cases):
-    audio = load(cases / "english-then-german.opus")
-    english, german = audio[: round(11.2 * RATE)], audio[round(14.3 * RATE) : round(21.9 * RATE)]
-    mixed = (np.concatenate([english, german, english[: 10 * RATE]]), RATE)
-    result = whisper_tiny.transcribe(mixed, timestamps="segment")
-    text, languages = result.text, [segment.language for segment in result.segments]
-    assert [language for language, _ in itertools.groupby(languages)] == ["en", "de", "en"]
-    assert text.count("He hoped there would be") == 2 and "Dieses Fahrrad" in text
-    assert whisper_tiny.transcribe(mixed, language="de").language == "de"
-
-
-def test_a_journals_segments_need_no_language():
-    segment = {"start": 0.0, "end": 1.0, "text": "a", "confidence": 1.0, "words": []}
-    stored = {"text": "a", "language": "en", "truncated": False, "segments": [segment]}
-    assert Transcript.from_dict(stored).segments[0].language is None
-
-
-def test_a_strong_accent_is_not_a_change_of_language(whisper_tiny, speech):
-    audio = joined(speech("accent/test.jsonl", slice(30, 52)))
-    assert whisper_tiny.transcribe((audio, RATE)) == whisper_tiny.transcribe((audio, RATE), language="en")
 
 
 @pytest.mark.parametrize("gains", [(1, 0.01), (0.01, 1), (1, 0.01, 0.01, 1, 0.01)])

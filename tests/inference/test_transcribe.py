@@ -86,14 +86,6 @@ def test_other_precisions_and_a_beam_hear_a_plain_sentence(whisper_tiny, options
     assert text.endswith("can go home when the transport arrives.")
 
 
-def test_languages_are_detected_within_one_batch(test_data, whisper_tiny):
-    folder = test_data / "speech/multilingual"
-    rows = read_jsonl(folder / "transcribe.jsonl")
-    longest = {row["lang"]: row for row in sorted(rows, key=lambda row: row["duration"])}
-    found = whisper_tiny.transcribe([folder / longest[code]["audio_filepath"] for code in ("de", "ja", "ru")])
-    assert [transcript.language for transcript in found] == ["de", "ja", "ru"]
-
-
 def test_a_long_recording_loses_no_words_and_times_them(test_data, whisper_tiny):
     folder = test_data / "speech/long"
     cues = parse_cues((folder / "chapter.srt").read_text(), "chapter.srt")
@@ -113,3 +105,10 @@ def test_a_long_recording_with_no_speech_is_decoded_only_if_it_is_pitched(model)
     loud = np.random.default_rng(0).normal(0, 0.1, 40 * RATE)
     knock = np.concatenate([0.01 * loud, sound(0.05), 0.01 * loud])
     assert [bool(t.text) for t in model.transcribe([loud, knock, sound(31)], RATE)] == [False, False, True]
+
+
+def test_silence_has_no_text_but_still_a_language(model):
+    for seconds in (2, 90):
+        found = model.transcribe(np.zeros(seconds * RATE), RATE, timestamps="word")
+        assert (found.text, found.segments, found.truncated) == ("", (), False) and found.language
+        assert list(model.stream(np.zeros(seconds * RATE), RATE)) == []

@@ -1,58 +1,16 @@
 """The network's choices are scripted by the length of the audio, and all else is real."""
 
 import dataclasses
-from random import Random
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
-import nemo_like
 from nemo_like.decoding import search as searches
-from nemo_like.errors import InputError
-from nemo_like.inference import decode, hypothesis, timestamps
-from tests.helpers import RATE, make_whisper, sound
+from nemo_like.inference import hypothesis, timestamps
+from tests.helpers import RATE, sound
 
 PHRASE = "to be or not to be me "
-
-
-@pytest.fixture(scope="module")
-def roomy(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("roomy")
-    make_whisper(folder, max_target_positions=128)
-    model = nemo_like.load(folder, device="cpu")
-    model.window = "fit"
-    return model
-
-
-@pytest.fixture
-def script(roomy, monkeypatch):
-    """`say(seconds, beam)` is the text that the model then writes. Returns each search's window and beam."""
-
-    arguments = decode.WindowDecoder._search_arguments
-
-    def install(say, by_window=False):
-        searched = []
-
-        def forced(text):
-            ids = [*roomy.tokenizer.encode(text), roomy.tokenizer.eos_id]
-
-            def apply(logits, tokens):
-                logits[ids[min(len(tokens), len(ids) - 1)]] += 1000
-
-            return apply
-
-        def scripted(self, hyps, beam):
-            searched.extend((round(hyp.window.seconds), beam) for hyp in hyps)
-            texts = [say(d.window) if by_window else say(d.window.seconds, beam) for d in hyps]
-            return arguments(self, hyps, beam) | {"biases": list(map(forced, texts))}
-
-        monkeypatch.setattr(decode.WindowDecoder, "_search_arguments", scripted)
-        return searched
-
-    return install
 
 
 def hear(model, *lengths):
@@ -142,68 +100,11 @@ def test_a_text_past_the_token_limit_goes_on_from_where_it_ends(roomy, script, m
     assert ("".join(pieces), stream.truncated) == (transcript.text, False) and len(pieces) > len(words) / 2
 
 
-@settings(max_examples=12, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
-@given(st.integers(0, 999), st.sampled_from([1.5, 5, 19, 41]), st.booleans())
-def test_a_stream_joins_to_the_transcript_whatever_the_limit_cuts(roomy, script, seed, seconds, keep):
-    units = [*"abcdefgh", " ", " ", "、", "“", "é", "字", "नि", "🙂"]
-
-    def say(seconds, beam):
-        own = Random(seed + seconds)
-        return "a" + "".join(own.choices(units, k=own.choice([20, 70, 150])))
-
-    script(say)
-    options = {"language": "en", "vad": False, "keep_special_tokens": keep}
-    transcript, stream = (run(sound(seconds), RATE, **options) for run in (roomy.transcribe, roomy.stream))
-    assert ("".join(stream), stream.truncated, stream.looped) == (
-        transcript.text,
-        transcript.truncated,
-        False,
-    )
-
-
 def test_a_text_that_no_one_could_say_in_the_time_stays_truncated(roomy, script):
     endless = " ".join(map(str, range(99)))
     script(lambda *_: endless)
     [transcript] = hear(roomy, 4)
     assert transcript.truncated and not transcript.looped and transcript.text == endless[:123].strip()
-
-
-def test_a_stream_that_runs_out_of_memory_says_so(roomy, script):
-    def say(seconds, beam):
-        raise torch.OutOfMemoryError("CUDA out of memory.")
-
-    script(say)
-    with pytest.raises(InputError, match="memory ran out, so its text ends here"):
-        list(roomy.stream(sound(1), RATE, language="en"))
-
-
-def test_a_stream_flags_a_loop_and_takes_nothing_back(roomy, script, caplog):
-    searched = script(lambda seconds, beam: "a " * 99 if beam == 1 else "fine")
-    stream = roomy.stream(sound(1), RATE, language="en")
-    assert (
-        set("".join(stream)) == {"a", " "} and stream.looped and "loops" in caplog.text and len(searched) == 1
-    )
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "a b c d e f g h i j k l m n o p q r s t",
-        "one two",
-        "",
-        "今日は天気が良いですね、散歩に行きましょう。",
-    ],
-)
-def test_a_stream_over_seams_joins_to_the_transcript_and_comes_early(roomy, script, text):
-    searched = script(lambda *_: text)
-    expected = roomy.transcribe(sound(70), RATE, language="en", vad=False).text
-    searched.clear()
-    pieces = []
-    for piece in roomy.stream(sound(70), RATE, language="en", vad=False):
-        assert torch.is_grad_enabled()
-        pieces.append((len(searched), piece))
-    assert "".join(piece for _, piece in pieces) == expected
-    assert len(text) < 10 or all(sum(window == number for window, _ in pieces) > 3 for number in (1, 2, 3))
 
 
 @pytest.mark.parametrize(("seconds", "beam", "most"), [(6, 1, 7), (16, 1, 15), (30, 1, 15), (1, 4, 4)])

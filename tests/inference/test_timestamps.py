@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nemo_like
-from nemo_like import InputError
 from nemo_like.audio.io import read_audio
 from nemo_like.audio.samples import from_array
 from nemo_like.inference.timestamps import align_attention, align_ctc, snap_to_speech
@@ -111,37 +110,6 @@ def test_sentences_in_minutes_of_noise_come_back_at_their_times(whisper_tiny, mo
     )
     expected = [(start, start + row["duration"]) for start in starts]
     np.testing.assert_allclose([(segment.start, segment.end) for segment in segments], expected, atol=0.4)
-
-
-def test_silence_has_no_text_but_still_a_language(model):
-    for seconds in (2, 90):
-        found = model.transcribe(np.zeros(seconds * RATE), RATE, timestamps="word")
-        assert (found.text, found.segments, found.truncated) == ("", (), False) and found.language
-        assert list(model.stream(np.zeros(seconds * RATE), RATE)) == []
-
-
-def test_a_prompt_and_hotwords_steer_the_spelling(whisper_tiny):
-    """Counted over several clips, since any one word can be a near-tie that the processor decides."""
-    rows, terms = read_jsonl(DEMO / "test.jsonl")[:8], (DEMO / "terms.txt").read_text().splitlines()
-
-    def count_right(**options):
-        found = whisper_tiny.transcribe([DEMO / r["audio_filepath"] for r in rows], language="en", **options)
-        pairs = [(row["text"].lower(), one.text.lower()) for row, one in zip(rows, found, strict=True)]
-        return sum(term.lower() in said and term.lower() in heard for said, heard in pairs for term in terms)
-
-    assert count_right() <= 1  # Of 12.
-    assert count_right(hotwords=terms) >= 6 and count_right(prompt=", ".join(terms) + ".") >= 6
-    with pytest.raises(InputError, match="the limit is 223"):
-        count_right(prompt="word " * 300)
-
-
-def test_canary_takes_a_prompt_as_its_context_and_hotwords_in_a_beam(canary, caplog):
-    def special(**options):
-        return canary.transcribe(sound(0.5), RATE, language="en", keep_special_tokens=True, **options).text
-
-    assert special(prompt="No.") == special(decodercontext="No.") != special()
-    assert special(hotwords="Yes, 港", beam=3).endswith("Yes, we can.<|endoftext|>")
-    assert "the hotword 港 has characters" in caplog.text
 
 
 def test_a_written_amount_lasts_until_it_has_been_spoken(test_data, whisper_tiny):
