@@ -63,12 +63,10 @@ class SpeechModel(Model):
         """Takes a path, samples and their rate, or a list of either. Raises InputError if any fails."""
         options = take_options(settings)
         asked = requested_slots(self, language, target_language, settings)
-        named = (
-            {f"audio[{i}]": one for i, one in enumerate(audio)}
-            if isinstance(audio, list)
-            else {"audio": audio}
-        )
-        clips = [as_clip(item, sample_rate, options, asked, where) for where, item in named.items()]
+        if isinstance(audio, list):
+            clips = [as_clip(one, sample_rate, options, asked, f"audio[{i}]") for i, one in enumerate(audio)]
+        else:
+            clips = [as_clip(audio, sample_rate, options, asked, "audio")]
         transcripts = []
         for clip, outcome in zip(clips, transcribe_clips(self, clips, options), strict=True):
             if isinstance(outcome, Problem):
@@ -151,6 +149,7 @@ def transcribe(
     `distributed`, the processes of torchrun share the rows, and all of them must make this call.
     """
     format, is_timed = choose_format(format, output), timestamps is not None
+    # Subtitles are cut by the times of words, and sheets by those of segments.
     timestamps = "word" if format in SUBTITLES else timestamps or ("segment" if frames else None)
     named = named_files(settings)
     options = take_options(settings, timestamps=timestamps)
