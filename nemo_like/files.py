@@ -1,5 +1,6 @@
 """Reading text as people save it, and writing files that appear whole or not at all."""
 
+import codecs
 import gzip
 import io
 import json
@@ -21,12 +22,20 @@ PathLike = str | os.PathLike[str]
 MAX_TEXT_CHARS = 16_000_000
 NOT_UNICODE = "the text is not valid UTF-8 or UTF-16. Save the file as UTF-8."
 _SURROGATE = re.compile("[\ud800-\udfff]")
-# How much of a file chardet is shown, which is its own default.
-_SAMPLE_BYTES = 200_000
-# UTF-7 and HZ would claim some ASCII, and cp1252 reads all that Latin-1 does.
-_NEVER_DETECTED = ("utf-7", "hz", "iso8859-1")
+# How much of a file chardet is shown.
+_SAMPLE_BYTES = 100_000
 # These show in a file's bytes, so they win over an encoding that was named for a whole folder.
 _SELF_EVIDENT = ("utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "utf-32-be", "utf-32-le")
+# What Windows, Excel, macOS and Unix save. With all that chardet knows, short files are misread more often.
+_COMMON_ENCODINGS = (
+    *("ascii", "utf-8", *_SELF_EVIDENT),
+    *("cp1250", "cp1252", "cp1254", "iso8859-2", "mac-roman", "iso2022_jp_2"),
+)
+_ENCODINGS = (
+    *_COMMON_ENCODINGS,
+    *(f"cp{page}" for page in (1251, 1253, 1255, 1256, 1257, 1258, 850, 866, 874, 932, 949)),
+    *("iso8859-5", "iso8859-7", "koi8-r", "koi8-u", "big5hkscs", "euc_jis_2004", "gb18030"),
+)
 _announced: set[tuple[Path, str, str]] = set()
 
 
@@ -61,10 +70,11 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     with open_bytes(path) as stream:
         sample = stream.read(256 if encoding else _SAMPLE_BYTES)
         stream.seek(0)
+        # chardet would take the two accents of "Grüß dich" for a Chinese character.
+        known = _ENCODINGS if len(sample.translate(None, bytes(range(128)))) > 3 else _COMMON_ENCODINGS
         found = chardet.detect(
             sample,
-            include_encodings=_SELF_EVIDENT if encoding else None,
-            exclude_encodings=_NEVER_DETECTED,
+            include_encodings=_SELF_EVIDENT if encoding else known,
             no_match_encoding=None,
             empty_input_encoding=None,
             compat_names=False,
@@ -83,7 +93,8 @@ def _announce_code_page(path: Path, encoding: str, sample: bytes) -> None:
         return [word for word in sample.decode(encoding, "replace").split() if not word.isascii()]
 
     damaged = [word for word in foreign_words("utf-8") if "\ufffd" in word]
-    if 0 < 2 * len(damaged) <= len(foreign_words("utf-8")):  # Any code page would garble the rest.
+    is_utf8 = sample.startswith(codecs.BOM_UTF8) or 2 * len(damaged) <= len(foreign_words("utf-8"))
+    if damaged and is_utf8:  # Any code page would garble the rest.
         raise InputError(
             f"{path} is UTF-8 but for some bytes, as in {damaged[0][:40]!r}. Mend them, or leave out "
             "their rows with --encoding utf-8 (encoding in a source's settings)."

@@ -86,10 +86,10 @@ def test_a_named_encoding_wins_over_detection_but_not_over_a_mark(tmp_path, caps
 
 
 def test_a_folder_of_files_in_one_encoding_is_announced_once(tmp_path, capsys):
-    texts = ["On va à la fête demain.", "Il est déjà là.", "Où est la fenêtre ?"]
+    texts = ["On va à Paris demain.", "Grüß dich, Zoë", "Il est déjà là.", "Où est la fenêtre ?"]
     for number, text in enumerate(texts):
         (tmp_path / f"{number}.txt").write_bytes(text.encode("cp1252"))
-    assert [read_text(tmp_path / f"{number}.txt") for number in range(3)] == texts
+    assert [read_text(tmp_path / f"{number}.txt") for number in range(4)] == texts
     assert capsys.readouterr().err.count("is not Unicode") == 1
 
 
