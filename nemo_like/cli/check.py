@@ -33,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    keywords = options.keywords(arguments, nemo_like.check) | {"against": _against(arguments)}
+    keywords = options.keywords(arguments, nemo_like.check)
+    keywords["against"] = _against(arguments)
     report = nemo_like.check(options.source_of(arguments, arguments.data), arguments.model, **keywords)
     print(to_json(report) if arguments.json else "\n".join(map(printable, _describe(report))), flush=True)
     return 1 if report["num_errors"] else 0

@@ -37,8 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
         outcome.update(report)
         print("\n".join(map(printable, describe(report))), flush=True)
 
-    keywords = options.keywords(arguments, nemo_like.export) | (
-        {"check": False} if arguments.no_check else {}
-    )
+    keywords = options.keywords(arguments, nemo_like.export)
+    if arguments.no_check:
+        keywords["check"] = False
     nemo_like.export(arguments.model, arguments.out, on_report=show, **keywords)
     return int("error" in outcome)

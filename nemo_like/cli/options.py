@@ -16,17 +16,7 @@ from typing import Any
 from nemo_like.errors import InputError
 
 DATA_HELP = "a manifest, a table, a corpus folder, a folder of audio, Parquet or an hf:// id"
-_SOURCE_FLAGS = (
-    "split",
-    "subset",
-    "encoding",
-    "separator",
-    "tars",
-    "kind",
-    "codec",
-    "time_unit",
-    "allow_commands",
-)
+_SOURCE_FLAGS = ("split", "subset", "encoding", "separator", "tars", "kind", "codec", "time_unit")
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -154,9 +144,8 @@ def _text_or_file(text: str) -> str | Path:
 
 def source_of(arguments: argparse.Namespace, path: str) -> str | dict[str, Any]:
     """`path` as the Python functions take DATA: with the flags for reading it, or alone if there are none."""
-    settings = {name: getattr(arguments, name) for name in _SOURCE_FLAGS} | {
-        "columns": _columns(arguments.columns)
-    }
+    settings = {name: getattr(arguments, name) for name in (*_SOURCE_FLAGS, "allow_commands")}
+    settings["columns"] = _columns(arguments.columns)
     given = {name: value for name, value in settings.items() if value}
     return {"path": path} | given if given else path
 
