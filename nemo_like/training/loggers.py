@@ -210,7 +210,7 @@ class ResumableCSVLogger(CSVLogger):
         """No row is held back."""
 
     @rank_zero_only
-    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:  # type: ignore[override]
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         if not metrics:
             return
         self._lock.require_held()

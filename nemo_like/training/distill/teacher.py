@@ -46,7 +46,11 @@ from nemo_like.training.distill.labels import (
 from nemo_like.training.distill.speech import Span, UnlabelledSpeech
 
 # What each plan is called in the keys of stored labels.
-_PLAN_KEYS = {whole_clip_requests: "whole_clips", replay_requests: "replay", crop_requests: "crops"}
+_PLAN_KEYS: dict[Plan, str] = {
+    whole_clip_requests: "whole_clips",
+    replay_requests: "replay",
+    crop_requests: "crops",
+}
 _CLIPS_IN_MEMORY = 288
 # A batch's longest clip is at most this many times its shortest, and it holds up to this many usual batches.
 _MAX_SPREAD, _MAX_BATCHES = 1.6, 4
