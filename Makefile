@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NEMO_VENV ?= .venv-nemo
 OUT ?= runs/demo
 
-.PHONY: install demo test lint bench check-ranks check-install check-nemo demo-corpus replay-corpus
+.PHONY: install demo test lint bench check-ranks check-install check-nemo demo-corpus replay-corpus settings-doc
 
 install: $(VENV)/.installed
 
@@ -49,6 +49,9 @@ $(NEMO_VENV)/.installed: | install
 
 check-nemo: install $(NEMO_VENV)/.installed
 	$(BIN)/python tests/check_nemo.py $(NEMO_VENV)/bin/python
+
+settings-doc: install
+	$(BIN)/python scripts/make_settings_doc.py
 
 demo-corpus: install
 	$(BIN)/python -m pip install piper-tts

@@ -1,5 +1,6 @@
 # @package _global_
-# A new language needs more and larger steps than new jargon does, and must be learnt sound by sound.
+# For a language that the model lacks. It needs more and larger steps than new jargon does, and must be
+# learnt sound by sound.
 optim:
   lr_scale: 4.0
   target_steps: 1000

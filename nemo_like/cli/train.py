@@ -1,15 +1,26 @@
 """Fine-tune or train a model, and report how much better it got."""
 
 import argparse
+import itertools
+import math
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import nemo_like
-from nemo_like.logging import printable
+from nemo_like.errors import InputError
+from nemo_like.logging import notice, printable
 
+# Hydra and torch are imported inside the functions, so that `--help` starts at once.
+
+_MAX_JOBS = 1_000
 _SETTINGS = """\
 example:
   nemo-like train model.pretrained=openai/whisper-tiny data.train=train.jsonl out=run
 
-common settings (docs/training.md lists them all):
+common settings (docs/settings.md lists them all):
   model.pretrained=MODEL   the model to start from
   model=canary_tiny        or canary_180m or canary_1b, to start from scratch instead
   data.train=DATA          the recordings to learn from
@@ -60,19 +71,98 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings, config, config_dir = arguments.settings, arguments.config, arguments.config_dir
     if arguments.cfg:
-        from omegaconf import OmegaConf
-
-        from nemo_like.training.compose import Command, config_layers
-
-        composed = Command(*config_layers(config), settings, config_dir=config_dir).composed
-        print("\n".join(map(printable, OmegaConf.to_yaml(composed).splitlines())), flush=True)
-        return 0
-    if arguments.multirun:
-        from nemo_like.cli import sweep
-
-        flags = [*(f"--config={path}" for path in config), *(f"--config-dir={path}" for path in config_dir)]
-        return sweep.run(settings, flags + ["--overwrite"] * arguments.overwrite, config, config_dir)
-    nemo_like.train(settings, config=config, config_dir=config_dir, overwrite=arguments.overwrite)
+        _print_settings(arguments)
+    elif arguments.multirun:
+        return _sweep(arguments)
+    else:
+        nemo_like.train(
+            arguments.settings,
+            config=arguments.config,
+            config_dir=arguments.config_dir,
+            overwrite=arguments.overwrite,
+        )
     return 0
+
+
+def _print_settings(arguments: argparse.Namespace) -> None:
+    from omegaconf import OmegaConf
+
+    from nemo_like.training.compose import Command, config_layers
+
+    command = Command(*config_layers(arguments.config), arguments.settings, config_dir=arguments.config_dir)
+    _print(OmegaConf.to_yaml(command.composed).splitlines())
+
+
+def _sweep(arguments: argparse.Namespace) -> int:
+    """A run for each combination of the settings that have several values, and a table that ranks them.
+
+    Each job has its own process, which may start ranks, and which frees all its memory.
+    """
+    from nemo_like.files import read_json
+    from nemo_like.inference.bulk import is_launched
+    from nemo_like.training.compose import Command, config_layers
+
+    if is_launched():
+        raise InputError(
+            "--multirun starts its own processes. Run it without torchrun, or run each job apart."
+        )
+    # As in any command, the last value of a key holds.
+    by_key = {setting.partition("=")[0].lstrip("+"): setting for setting in arguments.settings}
+    choices = [_values(setting) for setting in by_key.values()]
+    if math.prod(map(len, choices)) > _MAX_JOBS:
+        raise InputError(f"The sweep has over {_MAX_JOBS:,} jobs. Give fewer values.")
+    jobs, layers = list(itertools.product(*choices)), config_layers(arguments.config)
+    # All are composed first, so that a mistake in the last job shows before the first one runs.
+    roots = [Command(*layers, job, config_dir=arguments.config_dir).settings().out for job in jobs]
+    command = [sys.executable, "-m", "nemo_like", "train", *["--overwrite"] * arguments.overwrite]
+    command += [f"--config={path}" for path in arguments.config]
+    command += [f"--config-dir={path}" for path in arguments.config_dir]
+    reports: dict[str, dict[str, Any] | None] = {}
+    for number, (job, root) in enumerate(zip(jobs, roots, strict=True)):
+        out = Path(str(root)).expanduser() / str(number)
+        varied = (value for value, every in zip(job, choices, strict=True) if len(every) > 1)
+        name = " ".join([str(out), *varied])
+        notice(f"Job {number + 1} of {len(jobs)}: {name}")
+        code = subprocess.call([*command, *job, f"out={out}"])
+        if code > 128:  # It was asked to stop, so the sweep was too.
+            return code
+        reports[name] = read_json(out / "report.json") if code == 0 else None
+    _print(["", *_ranking(reports)])
+    return int(None in reports.values())
+
+
+def _values(setting: str) -> list[str]:
+    """The setting once for each value, as Hydra reads 1,2 and range(1,3)."""
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.errors import HydraException
+
+    try:
+        override = OverridesParser.create().parse_override(setting)
+        if not override.is_sweep_override():
+            return [setting]
+        values = itertools.islice(override.sweep_string_iterator(), _MAX_JOBS + 1)
+        return [f"{setting.partition('=')[0]}={value}" for value in values]
+    except HydraException:  # Such as a path with spaces. If it is wrong, composing says how.
+        return [setting]
+
+
+def _ranking(reports: dict[str, dict[str, Any] | None]) -> Iterator[str]:
+    """The lines of the closing table, best first. A job that failed has no report."""
+
+    def figure(report: dict[str, Any] | None, data: str, name: str) -> float:
+        value = ((report or {}).get(data) or {}).get("after", {}).get(name)
+        return math.inf if value is None else value
+
+    metrics = {report["metric"] for report in reports.values() if report}
+    metric = metrics.pop() if len(metrics) == 1 else "wer"
+    yield f"{'Validation ' + metric:>18} {'Test wer':>9}  Run"
+    for job, report in sorted(reports.items(), key=lambda item: figure(item[1], "validation", metric)):
+        own, test = (figure(report, *key) for key in (("validation", metric), ("test", "wer")))
+        shown = [f"{value:.3f}" if math.isfinite(value) else "" for value in (own, test)]
+        lost = f"  (worse at {', '.join(report['worse_at'])})" if report and report["worse_at"] else ""
+        yield f"{shown[0] if report else 'failed':>18} {shown[1]:>9}  {job}{lost}"
+
+
+def _print(lines: list[str]) -> None:
+    print("\n".join(map(printable, lines)), flush=True)

@@ -231,7 +231,7 @@ class SchedulerSettings(Section):
     )
     _target_: str | None = setting(
         None,
-        "Any torch scheduler in its place, such as `torch.optim.lr_scheduler.OneCycleLR`. "
+        "Any torch scheduler in place of ours, such as `torch.optim.lr_scheduler.OneCycleLR`. "
         "It gets no warm-up of ours.",
     )
     options: dict[str, Any] = setting(
@@ -265,7 +265,7 @@ class TrainerSettings(Section):
     )
     max_steps: int | None = setting(
         -1,
-        "The same in optimiser steps, of the size that the run began with. -1 is no limit.",
+        "The limit in optimiser steps, of the size that the run began with. -1 is no limit.",
         choices=(-1,),
         **_COUNT,
     )
@@ -314,7 +314,7 @@ class OptionalTrainerSettings(Section):
         "Takes one step and one validation batch, or as many as you give, with no replay, and saves nothing. "
         "It needs no `out`.",
     )
-    enable_progress_bar: bool = setting(True, "Shows the run's progress.", **_FREE)
+    enable_progress_bar: bool = setting(True, "Shows the run's own progress line.", **_FREE)
     enable_model_summary: bool = setting(False, "Prints Lightning's table of the model.", **_FREE)
     profiler: str | None = setting(None, "One of Lightning's profilers, such as `simple`.", **_FREE)
 
@@ -445,7 +445,9 @@ class Settings(Section):
     teacher: TeacherSettings = setting(TeacherSettings(), "The teacher.")
     logger: LoggerSettings = setting(LoggerSettings(), "The loggers.")
     # A mapping, since it takes all of Lightning's arguments. Composing starts it from `TrainerSettings`.
-    trainer: dict[str, Any] = setting({}, "Any other key is passed to Lightning's `Trainer` as it is.")
+    trainer: dict[str, Any] = setting(
+        {}, "Any other argument of Lightning's `Trainer`, which is passed on as it is."
+    )
     seed: int = setting(0, "Fixes the split, the batches and the augmentation.", at_least=0)
     out: str | None = setting(
         None,

@@ -1,4 +1,8 @@
-"""Activation checkpointing: a layer keeps only its input, and is run again in the backward pass."""
+"""Ways to train a larger model, or the same one faster: activation checkpointing, `torch.compile` and FSDP2.
+
+Each is applied a layer at a time to a finished network. None wraps a layer, so the weights keep their names,
+and a checkpoint is the same whichever were used.
+"""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -19,11 +23,34 @@ from nemo_like.errors import InputError, first_line
 from nemo_like.nn.decoder import DecoderLayer
 from nemo_like.nn.network import EncoderDecoder
 
+# A kind of layer has a graph for one row and for several, for each kind of mask, and frozen and not.
+# A decoder layer's index is a constant in its graph, so each has its own.
+_GRAPHS_PER_LAYER = 32
 
-def layers_of(network: nn.Module) -> list[nn.Module]:
-    """The members of every list named `layers`."""
+
+def _layers_of(network: nn.Module) -> list[nn.Module]:
+    """The members of every list named `layers`, which is how an encoder of your own marks its layers."""
     lists = (module for name, module in network.named_modules() if name.endswith(".layers"))
     return [layer for layers in lists if isinstance(layers, nn.ModuleList) for layer in layers]
+
+
+# Activation checkpointing.
+
+
+def set_activation_checkpointing(network: nn.Module, is_on: bool) -> None:
+    """Each layer keeps only its input, and is run again in the backward pass. Off also undoes compiling."""
+    for layer in _layers_of(network):
+        vars(layer).pop("forward", None)
+        if is_on:
+            vars(layer)["forward"] = partial(_checkpointed_forward, layer)
+
+
+def _checkpointed_forward(layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    forward = partial(type(layer).forward, layer, **keywords)
+    if not torch.is_grad_enabled():
+        return forward(*arguments)
+    contexts = lambda: (nullcontext(), steady_statistics(layer))  # noqa: E731
+    return checkpoint(forward, *arguments, use_reentrant=False, context_fn=contexts)
 
 
 @contextmanager
@@ -39,34 +66,22 @@ def steady_statistics(module: nn.Module) -> Iterator[None]:
             norm.momentum = momentum
 
 
-def _checkpointed_forward(layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-    forward = partial(type(layer).forward, layer, **keywords)
-    if not torch.is_grad_enabled():
-        return forward(*arguments)
-    contexts = lambda: (nullcontext(), steady_statistics(layer))  # noqa: E731
-    return checkpoint(forward, *arguments, use_reentrant=False, context_fn=contexts)
+# Compiling.
 
 
-def set_activation_checkpointing(network: nn.Module, is_on: bool) -> None:
-    """The layers are not wrapped, so the weights keep their names."""
-    for layer in layers_of(network):
-        vars(layer).pop("forward", None)
-        if is_on:
-            vars(layer)["forward"] = partial(_checkpointed_forward, layer)
+def compile_layers(network: nn.Module, *, checkpointing: bool, backend: Any = "inductor") -> None:
+    """Compiles each layer for training, with its own form of activation checkpointing if that is asked for.
 
-
-# A kind of layer has a graph for one row and for several, for each kind of mask, and frozen and not.
-# A decoder layer's index is a constant in its graph, so each has its own.
-_GRAPHS_PER_LAYER = 32
-
-
-def _plain(layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-    return type(layer).forward(layer, *arguments, **keywords)
-
-
-def _recomputed(layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-    """The compiler repeats only the arithmetic, so batch norm's statistics move once."""
-    return checkpoint(_plain, layer, *arguments, use_reentrant=False, **keywords)
+    Layers of one kind share a graph, so the wait does not grow with the depth, and FSDP's hooks stay outside
+    it. Shapes are dynamic: a new length compiles nothing, and nothing is padded to fit a graph.
+    """
+    set_activation_checkpointing(network, False)
+    layers = _layers_of(network)
+    compiled = torch.compile(
+        _checkpointed if checkpointing else _plain, backend=backend, fullgraph=True, dynamic=True
+    )
+    for layer in layers:
+        vars(layer)["forward"] = partial(_compiled_forward, layer, compiled, _GRAPHS_PER_LAYER * len(layers))
 
 
 def _compiled_forward(
@@ -93,15 +108,16 @@ def _compiled_forward(
         ) from error
 
 
-def compile_layers(network: nn.Module, *, checkpointing: bool, backend: Any = "inductor") -> None:
-    """It takes the place of `set_activation_checkpointing`, which also undoes it."""
-    set_activation_checkpointing(network, False)
-    layers = layers_of(network)
-    compiled = torch.compile(
-        _recomputed if checkpointing else _plain, backend=backend, fullgraph=True, dynamic=True
-    )
-    for layer in layers:
-        vars(layer)["forward"] = partial(_compiled_forward, layer, compiled, _GRAPHS_PER_LAYER * len(layers))
+def _plain(layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    return type(layer).forward(layer, *arguments, **keywords)
+
+
+def _checkpointed(layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    """The compiler repeats only the arithmetic, so batch norm's statistics move once."""
+    return checkpoint(_plain, layer, *arguments, use_reentrant=False, **keywords)
+
+
+# FSDP2: each rank trains a shard of the weights.
 
 
 def is_sharded(network: nn.Module) -> bool:
@@ -113,7 +129,7 @@ def sharded(network: EncoderDecoder, mesh: DeviceMesh) -> EncoderDecoder:
     if is_sharded(network):
         return network
     network = copy.deepcopy(network)
-    for layer in layers_of(network):
+    for layer in _layers_of(network):
         if isinstance(layer, DecoderLayer):
             # These two are called before their layer is, when its weights are not gathered.
             fully_shard(layer.cross_attention.key, mesh=mesh)
@@ -124,27 +140,25 @@ def sharded(network: EncoderDecoder, mesh: DeviceMesh) -> EncoderDecoder:
 
 
 def whole(tensor: Tensor) -> Tensor:
+    """The tensor with all its shards. If it has any, every rank must call this."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 @torch.no_grad()
-def copy_weights(sharded: nn.Module, target: nn.Module) -> None:
-    """Batch norm's statistics are the first rank's, as under DDP."""
+def copy_weights(source: nn.Module, target: nn.Module) -> None:
+    """Gathers `source` into the whole `target`. Batch norm's statistics are the first rank's, as in DDP."""
     targets = target.state_dict()
-    for name, tensor in sharded.state_dict().items():
+    for name, tensor in source.state_dict().items():
         if not isinstance(tensor, DTensor):
             distributed.broadcast(tensor, src=0)
         targets[name].copy_(whole(tensor))
 
 
-def _like(tensor: Tensor, model: Tensor) -> Tensor:
-    if not isinstance(model, DTensor) or tensor.shape != model.shape:
-        return tensor
-    return distribute_tensor(tensor, model.device_mesh, model.placements)
-
-
 class ShardedStrategy(ModelParallelStrategy):
-    """Lightning's own sharded checkpoints bypass CheckpointIO, and its optimiser state has other keys."""
+    """The strategy of `trainer=fsdp`: FSDP2, with checkpoints that are whole and like any other run's.
+
+    Lightning's own sharded checkpoints bypass `CheckpointIO`, and their optimiser state has other keys.
+    """
 
     def __init__(self) -> None:
         # Left to itself, it would split the tensors' maths among a node's devices.
@@ -183,14 +197,22 @@ class ShardedStrategy(ModelParallelStrategy):
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         assert self.lightning_module is not None
         own = self.lightning_module.state_dict()
-        weights = {name: _like(tensor, own[name]) for name, tensor in checkpoint["state_dict"].items()}
+        weights = {
+            name: _sharded_like(tensor, own[name]) for name, tensor in checkpoint["state_dict"].items()
+        }
         self.lightning_module.load_state_dict(weights, strict=strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, stored in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             state = {
-                index: {name: _like(tensor, parameters[index]) for name, tensor in own.items()}
+                index: {name: _sharded_like(tensor, parameters[index]) for name, tensor in own.items()}
                 for index, own in sorted(stored["state"].items())
             }
             optimizer.load_state_dict(stored | {"state": state})
+
+
+def _sharded_like(tensor: Tensor, reference: Tensor) -> Tensor:
+    if not isinstance(reference, DTensor) or tensor.shape != reference.shape:
+        return tensor
+    return distribute_tensor(tensor, reference.device_mesh, reference.placements)
