@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import Field
 from pathlib import Path
@@ -49,7 +50,7 @@ The last column says what a [resumed run](resuming.md) does with the setting:
 | --- | --- |
 | fixed | It decides what is learnt. The run keeps it and refuses another value, though its length may grow. |
 | kept | The run keeps it, and a command may change it. A path must lead to the same content. |
-| free | It does not change what is learnt. The run does not keep it, so each command gives it anew. |
+| free | It says where or how fast the run goes. The run does not keep it, so each command gives it anew. |
 """
 
 
@@ -70,17 +71,18 @@ def setting_row(key: str, value: Any, entry: Field[Any]) -> list[str]:
     info = info_of(entry)
     default = info.null or ("none" if value in (None, [], {}) else f"`{written(value)}`")
     if info.is_number:
-        allowed = f" Give {info.describe_allowed()}."
+        allowed = re.sub(r"a (whole )?number (from |of )?", "", info.describe_allowed())
     else:
-        unexplained = [f"`{choice}`" for choice in info.choices if f"`{choice}`" not in info.help]
-        allowed = f" Choose from {', '.join(f'`{one}`' for one in info.choices)}." if unexplained else ""
+        allowed = ", ".join(f"`{choice}`" for choice in info.choices)
     if key.endswith(".options") or value == {}:
         key = key.removesuffix(".options") + ".*"
-    return [f"`{key}`", default, info.help + allowed, info.on_resume]
+    return [f"`{key}`", default, info.help, allowed, info.on_resume]
 
 
 def settings_table(settings: Iterable[tuple[str, Any, Field[Any]]]) -> str:
-    return table(("Key", "Default", "Meaning", "On resume"), itertools.starmap(setting_row, settings))
+    return table(
+        ("Key", "Default", "Meaning", "Values", "On resume"), itertools.starmap(setting_row, settings)
+    )
 
 
 def group_table(group: str) -> str:
@@ -92,12 +94,11 @@ def group_table(group: str) -> str:
         comment = itertools.takewhile(lambda line: line.startswith("#"), text.splitlines())
         purpose = " ".join(line.lstrip("# ") for line in comment if "@package" not in line)
         values = yaml.safe_load(text) or {}
-        parents = [f"`{group}={name}`" for name in values.pop("defaults", ()) if name != "_self_"]
-        prefix = "" if "@package _global_" in text else f"{group}."
-        own = [f"`{key}={written(value)}`" for key, value in flatten(values, prefix)]
+        parents = [f"all that `{name}` does" for name in values.pop("defaults", ()) if name != "_self_"]
+        own = [f"`{key}={written(value)}`" for key, value in flatten(values)]
         option = f"`{group}={path.stem}`" + " (default)" * ({group: path.stem} in defaults)
         rows.append([option, purpose, ", ".join(parents + own)])
-    return table(("Option", "Purpose", "It sets"), rows)
+    return table(("Option", "Purpose", "It sets" if group == "recipe" else f"It sets, under `{group}`"), rows)
 
 
 def trainer_tables(settings: config.Settings) -> Iterator[str]:
@@ -107,7 +108,11 @@ def trainer_tables(settings: config.Settings) -> Iterator[str]:
     yield "A run cannot honour these arguments, and refuses them:\n"
     refused = itertools.groupby(config.REFUSED_TRAINER_KEYS.items(), key=lambda item: item[1])
     rows = (
-        [", ".join(f"`trainer.{key}`" for key, _ in items), why.replace("_", r"\_")] for why, items in refused
+        [
+            ", ".join(f"`trainer.{key}`" for key, _ in items),
+            re.sub(r"\S+[.=]\S*[\w*]|\bout\b", r"`\g<0>`", why),
+        ]
+        for why, items in refused
     )
     yield table(("Key", "Instead"), rows)
 

@@ -39,6 +39,8 @@ def test_the_hydra_script(tiny, manifest, tmp_path):
         f"train.model.pretrained={tiny}",
         f"train.data.train={manifest}",
         f"train.data.test={held_out_manifest(tmp_path, 20)}",
+        "train.trainer.max_epochs=1",
+        "+train.recipe=plain",
     ]
     output = run(
         sys.executable, EXAMPLES / "hydra_script/finetune.py", *settings, "terms=terms.txt", cwd=tmp_path
@@ -122,8 +124,11 @@ def test_a_wheel_holds_its_configs_and_trains(unpacked_wheel, tiny, manifest, tm
         "nemo_like.train(sys.argv[1:]); print(conf_folder())"
     )
     settings = [f"model.pretrained={tiny}", f"data.train={manifest}", "trainer.max_steps=1", "out=run"]
+    settings += ["recipe=plain"]
     output = run(sys.executable, "-c", program, *settings, cwd=tmp_path, PYTHONPATH=str(unpacked_wheel))
     assert output.splitlines()[-1] == str(unpacked_wheel / "nemo_like/conf")
+    replay = [path.relative_to(ROOT) for path in (ROOT / "nemo_like/replay").rglob("*")]
+    assert replay and all((unpacked_wheel / path).exists() for path in replay)
 
 
 def test_the_sweep(tiny, manifest, tmp_path):

@@ -1,63 +1,67 @@
-from pathlib import Path
+"""The schema of the settings, and what is made from it."""
+
+import math
+import re
+import runpy
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from nemo_like import InputError
-from nemo_like.training.compose import conf_folder, read_config_file
-from tests.training.runs import compose_settings
-
-REQUIRED = ["model.pretrained=m", "data.train=t", "out=o"]
+from nemo_like import InputError, SpeechModule
+from nemo_like.data.config import DataSettings
+from nemo_like.training.config import FIELDS, KEPT_KEYS, ModelSettings, on_resume
+from tests.helpers import ROOT
 
 
-@pytest.mark.parametrize("path", sorted(conf_folder().glob("*/*.yaml")), ids=lambda path: path.stem)
-def test_every_config_composes(path):
-    composed = compose_settings(REQUIRED, f"{path.parent.name}={path.stem}")
-    assert composed.trainer["accelerator"] == (path.stem if path.stem in ("cpu", "gpu") else "auto")
+def test_the_settings_page_is_what_the_schema_gives():
+    script = runpy.run_path(str(ROOT / "scripts/make_settings_doc.py"))
+    page = script["PAGE"].read_text(encoding="utf-8")
+    assert page == script["render"](), "Run `make settings-doc`."
+    assert not [key for key in FIELDS if f"`{key.removesuffix('.options')}" not in page]
 
 
-@settings(max_examples=25)
-@given(st.text(" ,'\"\\=:()[]{}é日本*#-.a1", max_size=10).map(lambda text: f"x{text}"))
-def test_any_path_needs_no_quoting(path):
-    assert compose_settings(REQUIRED, f"data.train={path}").data.train == path
-    assert compose_settings(REQUIRED, {"data": {"val": [{"path": path}]}}).data.val == [{"path": path}]
-
-
-def test_strings_mappings_and_files_mean_the_same(tmp_path):
-    (tmp_path / "c.yaml").write_bytes(
-        b"\xef\xbb\xbfoptim:\r\n  lr: 1e-5\r\ntrainer: {max_time: '00:01:00:00'}\r\n"
-    )
-    expected = compose_settings(REQUIRED, "optim.lr=1e-5", "trainer.max_time=00:01:00:00")
-    assert expected.optim.lr == 1e-5 and expected.trainer["max_time"] == "00:01:00:00"
-    assert compose_settings(REQUIRED, "optim.lr=1e-5", "+trainer.max_time=00:01:00:00") == expected
-    assert compose_settings(REQUIRED, read_config_file(tmp_path / "c.yaml")) == expected
-    assert compose_settings(REQUIRED, {"out": Path("2024")}, "seed=3", {"seed": 4}).out == "2024"
+def test_the_help_names_only_settings_that_exist(capsys, cli):
+    with pytest.raises(SystemExit):
+        cli("train", "--help")
+    named = set(re.findall(r"\b(\w+\.[\w.]+)=", capsys.readouterr().out))
+    assert "data.batch_duration" in named and named <= FIELDS.keys()
 
 
 @pytest.mark.parametrize(
-    ("override", "message"),
+    ("section", "name", "value", "message"),
     [
-        ("data.trian=x", "data.trian is not a setting. Did you mean data.train"),
-        ("optim.warmup_step=1", "Did you mean optim.warmup_steps"),
-        ("optim.learning_rate=1", "Did you mean optim.lr"),
-        ("data.batch_size=8", "Did you mean data.batch_duration"),
-        ("max_epochs=8", "Did you mean trainer.max_epochs"),
-        ("scheduler.gamma=0.5", "unless scheduler._target_"),
-        ("trainer.min_epochs=2", "does not apply to a run"),
-        ("trainer.num_sanity_val_steps=0", "does not apply to a run"),
-        ("trainer.max_epoch=1", "Did you mean trainer.max_epochs"),
-        ("train.jsonl", "Write KEY=VALUE"),
-        ("trainer=tpu", "Choose from: auto, cpu, ddp, fsdp, gpu"),
-        ("optim.lr=fast", "optim.lr is not valid"),
-        ("optim.lr=1,2", "not valid"),
-        ("trainer.max_epochs=0", "1 or more"),
-        ("trainer.limit_val_batches=0", "cannot be 0"),
-        ("data.train=[a b(.jsonl]", "cannot be parsed"),
-        ("out=${nowhere}", "not valid"),
-        ("out=null", "out must be set"),
+        (DataSettings, "join_share", 1.5, "data.join_share cannot be 1.5. Give a number from 0 to 1."),
+        (DataSettings, "temperature", math.nan, "Give a number of 0.1 or more."),
+        (DataSettings, "min_duration", math.inf, "Give a number of 0 or more."),
+        (DataSettings, "prefetch_factor", None, "cannot be None"),
+        (DataSettings, "batch_duration", True, "Give auto, or a number of 0.1 or more."),
+        (DataSettings, "style", "plain", "Choose from: auto, as_written, model."),
+        (ModelSettings, "blend", 0, "Give auto, or a number above 0 and up to 1."),
+        (ModelSettings, "dropout", 1, "Give a number from 0 to below 1."),
+        (ModelSettings, "vocab_size", 10.5, "Give a whole number of 1 or more."),
     ],
 )
-def test_a_bad_setting_is_named(override, message):
-    with pytest.raises(InputError, match=message):
-        compose_settings(REQUIRED, override)
+def test_a_value_outside_its_limits_is_refused_with_them(section, name, value, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        section(**{name: value})
+
+
+def test_what_a_resumed_run_does_with_a_setting():
+    free = ["out", "data.num_workers", "trainer.max_time", "callbacks.a.b", "logger.options.own._target_"]
+    fixed = ["seed", "model.lora.rank", "optim.options.betas", "module.gamma", "trainer.detect_anomaly"]
+    assert {*map(on_resume, free)} == {"free"} and {*map(on_resume, fixed)} == {"fixed"}
+    assert {"data.train", "model.pretrained", "checkpoint.keep_best"} < set(KEPT_KEYS)
+
+
+def test_the_modules_keywords_take_the_schemas_defaults_and_checks(model):
+    hparams = SpeechModule(model, lora={"alpha": 8}, spec_augment={"freq_masks": 0}).hparams
+    assert (hparams.lora["rank"], hparams.spec_augment["time_masks"], hparams.weight_decay) == (16, 1, 0.01)
+    assert SpeechModule(model).hparams.lora is None
+    for keywords, message in (
+        ({"token_dropout": 2}, "model.token_dropout cannot be 2"),
+        ({"scheduler": "steep"}, "scheduler.name cannot be 'steep'"),
+        ({"lora": {"r": 4}}, "A key of lora cannot be 'r'"),
+    ):
+        with pytest.raises(InputError, match=message):
+            SpeechModule(model, **keywords)
+    with pytest.raises(TypeError, match="Did you mean warmup_steps"):
+        SpeechModule(model, warmup=3)

@@ -1,18 +1,19 @@
-from types import SimpleNamespace
+"""`SpeechModule` under a Trainer of one's own."""
 
 import lightning
 import pytest
 import torch
-from torch.utils.data import DataLoader
+import yaml
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.loggers import CSVLogger
 
 import nemo_like
-from nemo_like import InputError, PromptedAudioToTextLhotseDataset, SpeechModule
-from nemo_like.data.sources import read_rows
-from nemo_like.training.optim import default_lr, lr_factor
-from nemo_like.training.validation import choose_window
+from nemo_like import InputError, SpeechModule
+from nemo_like.nn.dropout import Dropout
 from tests.helpers import (
     RATE,
     assert_close,
+    held_out_manifest,
     make_whisper,
     plain_data,
     same_weights,
@@ -20,23 +21,7 @@ from tests.helpers import (
     write_rows,
     write_wav,
 )
-
-NO_AUGMENTATION = {"freq_masks": 0, "time_masks": 0}
-
-
-def make_trainer(**options):
-    quiet = dict.fromkeys(
-        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-    )
-    return lightning.Trainer(**{"accelerator": "cpu", "limit_val_batches": 0} | quiet | options)
-
-
-def batches(model, manifest, *groups, **options):
-    cuts = [row.cut for row in read_rows(manifest, with_text=True)]
-    dataset = PromptedAudioToTextLhotseDataset(model.tokenizer, model.prompt, **options)
-    return DataLoader(
-        dataset, sampler=[[cuts[index] for index in group] for group in groups], batch_size=None
-    )
+from tests.training.fitting import NO_AUGMENTATION, batches, make_trainer
 
 
 class Gradients(lightning.Callback):
@@ -148,17 +133,28 @@ def test_workers_do_not_change_the_result(tiny, manifest):
     assert same_weights(*models)
 
 
-def test_the_rate_follows_the_size_and_the_schedule_the_length():
-    sizes = (1e6, 37e6, 240e6, 1540e6)
-    rates = [default_lr(SimpleNamespace(origin="pretrained", num_parameters=size)) for size in sizes]
-    assert rates[0] == rates[1] > rates[2] > rates[3] and 4e-6 < rates[3] < 1e-5
-    factors = [lr_factor(step, 10, 100) for step in range(101)]
-    assert factors[0] == 0.1 and factors[9] == factors[10] == 1 and factors[99] > 0 == factors[100]
-    assert lr_factor(0, 1, 1) == 1
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+def test_a_module_tests_predicts_and_loads_from_its_checkpoint(model, manifest, tmp_path, lora):
+    test, logger = held_out_manifest(tmp_path, 4), CSVLogger(tmp_path)
+    data, trainer = plain_data(model, manifest, test=test), make_trainer(max_steps=2, logger=logger)
+    trainer.fit(module := SpeechModule(model, lr=3e-3, window="fit", lora=lora), data)
+    trainer.save_checkpoint(tmp_path / "own.ckpt")
+    assert yaml.safe_load((tmp_path / "lightning_logs/version_0/hparams.yaml").read_text())["lr"] == 3e-3
+    loaded = SpeechModule.load_from_checkpoint(tmp_path / "own.ckpt")
+    assert loaded.lr == 3e-3 and same_weights(loaded.model, model)
+    [scores] = trainer.test(module, data, verbose=False)
+    assert scores["test_wer"] == pytest.approx(nemo_like.evaluate(model, test, precision="fp32")["wer"])
+    texts = [one["pred_text"] for batch in make_trainer().predict(loaded, data) for one in batch]
+    assert texts == [row["pred_text"] for row in nemo_like.transcribe(model, test, precision="fp32")]
 
 
-@pytest.mark.parametrize(("fit", "expected"), [(2.0, "fit"), (7.0, "fit"), (7.1, "full")])
-def test_fit_is_chosen_within_the_interval_of_full(fit, expected):
-    assert (
-        choose_window({"fit": {"wer": fit}, "full": {"wer": 5.0, "wer_interval": [3, 7]}}, "wer") == expected
+def test_dropout_is_set_only_while_the_module_trains(model, manifest):
+    def rates():
+        return {layer.p for layer in model.network.modules() if isinstance(layer, Dropout)}
+
+    seen, before = [], rates()
+    noting = LambdaCallback(on_train_batch_end=lambda *_: seen.append(rates()))
+    make_trainer(max_steps=1, callbacks=[noting]).fit(
+        SpeechModule(model, dropout=0.25), batches(model, manifest, [0])
     )
+    assert seen == [{0.25}] and rates() == before

@@ -1,0 +1,128 @@
+"""The rate and its schedule, under a Trainer of one's own and in a run."""
+
+import json
+import math
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from lhotse import CutSet
+from lhotse.dataset import DynamicBucketingSampler, DynamicCutSampler, PerturbVolume, SimpleCutSampler
+from torch.utils.data import DataLoader
+
+from nemo_like import InputError, PromptedAudioToTextLhotseDataset, SpeechModule
+from nemo_like.data.sources import read_rows
+from nemo_like.training.config import OptimSettings
+from nemo_like.training.optim import Optimization, default_lr, lr_factor
+from tests.helpers import (
+    assert_close,
+    read_metrics,
+)
+from tests.training.fitting import Watching, batches, make_trainer
+from tests.training.runs import assert_same_run, crash
+
+
+def test_the_rate_follows_the_size_and_the_schedule_the_length():
+    sizes = (1e6, 37e6, 240e6, 1540e6)
+    rates = [default_lr(SimpleNamespace(origin="pretrained", num_parameters=size)) for size in sizes]
+    assert rates[0] == rates[1] > rates[2] > rates[3] and 4e-6 < rates[3] < 1e-5
+    factors = [lr_factor(step, 10, 100) for step in range(101)]
+    assert factors[0] == 0.1 and factors[9] == factors[10] == 1 and factors[99] > 0 == factors[100]
+    assert lr_factor(0, 1, 1) == 1
+
+
+def test_the_schedules():
+    factors = {
+        name: lr_factor(40, 10, 100, name) for name in ("linear", "cosine", "constant", "inverse_sqrt")
+    }
+    assert factors == pytest.approx(
+        {"linear": 2 / 3, "cosine": 0.75, "constant": 1.0, "inverse_sqrt": 1 / math.sqrt(41 / 11)}
+    )
+
+
+@pytest.mark.filterwarnings("ignore:You are using Dynamic")
+@pytest.mark.parametrize(
+    "kind", [DynamicCutSampler, SimpleCutSampler, partial(DynamicBucketingSampler, num_buckets=2)]
+)
+def test_a_sampler_with_no_length_gets_a_whole_schedule_and_its_cuts_their_transforms(model, manifest, kind):
+    cuts = CutSet([row.cut for row in read_rows(manifest, with_text=True)])
+    louder = PerturbVolume(p=1.0, scale_low=2.0, scale_high=2.0)
+    plain, dataset = (
+        PromptedAudioToTextLhotseDataset(model.tokenizer, model.prompt, cut_transforms=transforms)
+        for transforms in ([], [louder])
+    )
+    assert_close(dataset[cuts].audio, 2 * plain[cuts].audio)
+    loader = DataLoader(dataset, sampler=kind(cuts, max_cuts=1), batch_size=None)
+    make_trainer(max_epochs=2, callbacks=[seen := Watching()]).fit(SpeechModule(model, lr=1e-4), loader)
+    assert seen.rates == pytest.approx([1e-4 * lr_factor(step, 4, 40) for step in range(40)])
+
+
+def test_any_other_loader_with_no_length_is_measured_by_its_first_epoch(model, manifest):
+    [batch] = batches(model, manifest, [0])
+
+    class Loader:
+        def __iter__(self):
+            return iter([batch] * 12)
+
+    make_trainer(max_epochs=2, callbacks=[seen := Watching()]).fit(SpeechModule(model, lr=1e-4), Loader())
+    assert seen.rates[11] == pytest.approx(1e-4) and seen.rates[-1] == pytest.approx(1e-4 / 14)
+
+
+SCHEDULERS = "scheduler._target_=torch.optim.lr_scheduler."
+
+
+@pytest.mark.parametrize(
+    ("settings", "in_group", "in_scheduler"),
+    [
+        (["optim=sgd", "scheduler=cosine", "model.dropout=0.1"], {"momentum": 0.9}, "lr_lambdas"),
+        (
+            ["optim.eps=0.001", SCHEDULERS + "OneCycleLR", "scheduler.max_lr=1e-3"],
+            {"eps": 0.001},
+            "total_steps",
+        ),
+        (
+            ["optim=adafactor", SCHEDULERS + "ReduceLROnPlateau", "scheduler.patience=0"],
+            {"d": 1.0},
+            "patience",
+        ),
+    ],
+)
+def test_other_optimisers_and_schedules_resume_exactly(
+    settings, in_group, in_scheduler, train, at_step, tmp_path
+):
+    settings = [*settings, "trainer.max_steps=6", "trainer.val_check_interval=2"]
+    train(settings, out="unbroken")
+    at_step(4, crash)
+    with pytest.raises(ZeroDivisionError):
+        train(settings)
+    train("trainer.max_steps=6")  # Its folder has the other settings.
+    assert_same_run(tmp_path)
+    assert len({row["lr"] for row in read_metrics(tmp_path / "run") if row["lr"]}) > 1
+    stored = torch.load(tmp_path / "run/checkpoints/last.ckpt")
+    group = stored["optimizer_states"][0]["param_groups"][0]
+    assert {name: group[name] for name in in_group} == in_group and in_scheduler in stored["lr_schedulers"][0]
+
+
+def test_the_warm_up_follows_a_length_that_changes_after_the_optimiser_is_made(model):
+    progress = [0, 1_000]
+    optimization = Optimization(
+        torch.optim.AdamW, "linear", 1.0, OptimSettings(), lambda: tuple(progress), is_new_model=False
+    )
+    configured = optimization.configure(model.network.parameters(), make_trainer(), None)
+    progress[:] = 4, 50
+    configured["optimizer"].step()
+    optimization.after_step(configured["lr_scheduler"]["scheduler"])
+    assert configured["optimizer"].param_groups[0]["lr"] == 1.0
+
+
+def test_what_a_run_began_with_is_neither_forgotten_nor_changed_in_silence(train, tmp_path):
+    began = [SCHEDULERS + "OneCycleLR", "scheduler.max_lr=1e-3", "checkpoint.keep_best=9"]
+    report = train(began)
+    assert json.loads((tmp_path / "run/run.json").read_text())["kept"]["checkpoint.keep_best"] == 9
+    with pytest.raises(InputError, match="cannot be extended"):
+        train("trainer.max_steps=9")
+    assert train() == report
+    train("scheduler=cosine", out="cosine")
+    with pytest.raises(InputError, match=r'scheduler\.name was "cosine"'):
+        train("scheduler=linear", out="cosine")
