@@ -29,9 +29,7 @@ from nemo_like.formats import hub
 from nemo_like.formats.families import family_of
 from nemo_like.inference.inputs import input_rows
 from nemo_like.inference.options import requested_slots
-from nemo_like.inference.outputs import (
-    files_read,
-)
+from nemo_like.inference.outputs import files_read
 from nemo_like.inference.prepare import ready_model
 from nemo_like.logging import notice, quietly, warn
 from nemo_like.model import Model

@@ -40,7 +40,6 @@ _JOINED_SECONDS, _PAUSE_SECONDS = 120.0, 0.5
 _SHARED_SLOTS = ("source_lang", "target_lang", "pnc")
 # An export holds the weights whole, so a faster number format on our side would be the only difference.
 _OPTIONS = DecodeOptions(precision="fp32")
-# The report in words
 # Two runtimes cut and search a recording differently, so smaller gaps say nothing about the export.
 _WORSE_POINTS, _MUCH_DRIFT = 1.0, 20.0
 _NUM_SHOWN, _MAX_SHOWN_CHARS = 3, 200
@@ -78,10 +77,8 @@ def choose_audio(runtime: Runtime, rows: Sequence[Row], overrides: Slots) -> Che
     model, long_seconds = runtime.model, runtime.long_seconds
     lost = set(model.prompt.languages) - runtime.language_codes().keys()
     found = [_case(model, row, overrides, lost) for row in rows]
-    cases, problems = (
-        [c for c in found if isinstance(c, CheckedClip)],
-        [c for c in found if isinstance(c, Problem)],
-    )
+    cases = [one for one in found if isinstance(one, CheckedClip)]
+    problems = [one for one in found if isinstance(one, Problem)]
     if not cases:
         raise InputError(
             f"The data to check with has no usable row. {problems[0] if problems else ''}".strip()
@@ -163,11 +160,9 @@ def _joined(model: Model, clips: Sequence[CheckedClip]) -> list[CheckedClip]:
 class _RuntimeFailed(Exception):
     """The other runtime raised an error."""
 
-    pass
-
 
 @dataclass(frozen=True)
-class _Texts:
+class _TextPair:
     """What we and the other runtime wrote for one clip."""
 
     case: CheckedClip
@@ -196,7 +191,7 @@ def compare(runtime: Runtime, location: str, device: str, audio: CheckAudio) -> 
     return outcome | ({"recordings": _compare_recordings(runtime, audio)} if audio.recordings else {})
 
 
-def _compare_clips(runtime: Runtime, pairs: list[_Texts], origin: str) -> dict[str, Any]:
+def _compare_clips(runtime: Runtime, pairs: list[_TextPair], origin: str) -> dict[str, Any]:
     model, num_padded, differences = runtime.model, 0, []
     with Progress(f"Running {runtime.name}", len(pairs), enabled=len(pairs) > 1) as progress:
         for index, pair in enumerate(pairs):
@@ -206,11 +201,13 @@ def _compare_clips(runtime: Runtime, pairs: list[_Texts], origin: str) -> dict[s
             progress.advance()
             if is_same_text(pair.ours, theirs):
                 continue
-            draft = _greedy(model, audio, pair.slots)
-            if is_same_text(ours := model.tokenizer.decode(draft.tokens), theirs, truncated=draft.truncated):
+            # Our usual text may come from a fitted window or a second try, which the runtime lacks.
+            greedy = _greedy(model, audio, pair.slots)
+            ours = model.tokenizer.decode(greedy.tokens)
+            if is_same_text(ours, theirs, truncated=greedy.truncated):
                 continue
             padded = None if runtime.padding is None else _run(runtime, f"{runtime.padding}\n{call}", audio)
-            if padded is not None and is_same_text(ours, padded, truncated=draft.truncated):
+            if padded is not None and is_same_text(ours, padded, truncated=greedy.truncated):
                 num_padded += 1
             else:
                 differences.append({"where": pair.case.clip.where, "ours": ours, "theirs": theirs})
@@ -237,7 +234,7 @@ def _compare_recordings(runtime: Runtime, audio: CheckAudio) -> dict[str, Any]:
     return _figures(pairs, audio.recordings_from) | {"call": runtime.default_call(pairs[0].slots)}
 
 
-def _our_texts(model: Model, cases: Sequence[CheckedClip], stage: str | None) -> list[_Texts]:
+def _our_texts(model: Model, cases: Sequence[CheckedClip], stage: str | None) -> list[_TextPair]:
     """Our text for each clip that can be read, as `evaluate` gives it."""
     pairs, outcomes = [], transcribe_clips(model, [case.clip for case in cases], _OPTIONS, stage=stage)
     for case, outcome in zip(cases, outcomes, strict=True):
@@ -245,7 +242,7 @@ def _our_texts(model: Model, cases: Sequence[CheckedClip], stage: str | None) ->
             warn(str(outcome) if isinstance(outcome, Problem) else f"{case.clip.where}: {outcome.warning}")
         else:
             slots = model.prompt.resolve({**case.clip.slots, "source_lang": outcome.language})
-            pairs.append(_Texts(case, slots, outcome.text))
+            pairs.append(_TextPair(case, slots, outcome.text))
     return pairs
 
 
@@ -276,7 +273,7 @@ def is_same_text(ours: str, theirs: str, *, truncated: bool = False) -> bool:
     return longer.startswith(shorter) and bool(shorter or not longer)
 
 
-def _figures(pairs: Sequence[_Texts], origin: str) -> dict[str, Any]:
+def _figures(pairs: Sequence[_TextPair], origin: str) -> dict[str, Any]:
     """`drift` is the WER of their text against ours, which needs no references."""
     return {
         "from": origin,
@@ -288,7 +285,7 @@ def _figures(pairs: Sequence[_Texts], origin: str) -> dict[str, Any]:
     }
 
 
-def _wer(pairs: Sequence[_Texts], texts: Iterator[tuple[str | None, str]]) -> float | None:
+def _wer(pairs: Sequence[_TextPair], texts: Iterator[tuple[str | None, str]]) -> float | None:
     utterances = [
         Utterance(pair.case.clip.where, reference, text, pair.slots["target_lang"])
         for pair, (reference, text) in zip(pairs, texts, strict=True)

@@ -173,6 +173,9 @@ class Canary(Family):
         encoder.features.window = torch.hann_window(encoder.config.window_size, periodic=False)
 
 
+# The weights' names
+
+
 def _rename(name: str, sources: tuple[int, ...], target: int) -> str:
     table = _ENCODER_NAMES if re.match(r"encoder|preprocessor|decoder\.proj\.", name) else _DECODER_NAMES
     dotted = f".{name}."
@@ -242,11 +245,8 @@ def _read_encoder(config: Mapping[str, Any], is_cohere: bool) -> dict[str, Any]:
 
 
 def _read_decoder(folder: Path, config: Mapping[str, Any], is_cohere: bool) -> DecoderConfig:
-    section = (
-        ConfigSection("config", config)
-        if is_cohere
-        else ConfigSection("decoder_config", config.get("decoder_config"))
-    )
+    name, values = ("config", config) if is_cohere else ("decoder_config", config.get("decoder_config"))
+    section = ConfigSection(name, values)
     sizes = _take(section, _DECODER_KEYS)
     section.only("num_key_value_heads", None, sizes["num_heads"])
     section.only("head_dim", None, sizes["width"] // sizes["num_heads"])
@@ -263,17 +263,20 @@ def _read_decoder(folder: Path, config: Mapping[str, Any], is_cohere: bool) -> D
     return DecoderConfig(**sizes, **CANARY_STYLE | style)
 
 
-def _steps(stage: Any) -> Iterator[Mapping[str, Any]]:
+def _tokenizer_steps(stage: Any) -> Iterator[Mapping[str, Any]]:
     """A normaliser or pre-tokenizer, with its sequences flattened."""
     if stage is not None:
         inner = stage.get("normalizers") or stage.get("pretokenizers")
-        yield from (step for child in inner for step in _steps(child)) if inner else [stage]
+        yield from (step for child in inner for step in _tokenizer_steps(child)) if inner else [stage]
 
 
 def tokenizer_from_json(definition: Mapping[str, Any]) -> SentencePieceTokenizer:
     """Rebuilds a SentencePiece model from the content of a tokenizer.json."""
     model = definition["model"]
-    steps = [*_steps(definition.get("normalizer")), *_steps(definition.get("pre_tokenizer"))]
+    steps = [
+        *_tokenizer_steps(definition.get("normalizer")),
+        *_tokenizer_steps(definition.get("pre_tokenizer")),
+    ]
     for kind in {model["type"], *(step["type"] for step in steps)} & {"WordPiece", "ByteLevel"}:
         raise InputError(f"its tokenizer is {kind}, and Canary's is SentencePiece. Use the model's own.")
     if model["type"] == "Unigram":
@@ -401,7 +404,7 @@ def _reordered(name: str, tensor: Tensor, order: Tensor) -> Tensor:
     return tensor if reads_audio or tensor.ndim == 1 else tensor[:, order]
 
 
-def _weights(model: Model) -> dict[str, Tensor]:
+def _weights_to_write(model: Model) -> dict[str, Tensor]:
     computed = (_POSITIONS, MEL_FILTERS, _WINDOW)
     weights = {name: t.cpu() for name, t in model.network.state_dict().items() if name not in computed}
     if not _has_interleaved_positions(model):
@@ -442,7 +445,7 @@ def tokenizer_to_json(tokenizer: SentencePieceTokenizer) -> tokenizers.Tokenizer
 
 def write_folder(model: Model, folder: Path) -> None:
     encoder, tokenizer, prompt = canary_parts(model, "transformers")
-    decoder, weights = model.network.decoder.config, _weights(model)
+    decoder, weights = model.network.decoder.config, _weights_to_write(model)
     first = prompt.encode(prompt.resolve({"source_lang": prompt.languages[0]}))[0]
     ids = {
         "bos_token_id": tokenizer.token_id("<|startoftranscript|>"),

@@ -161,6 +161,7 @@ def _forced(config: Mapping[str, Any], prompt: WhisperPrompt) -> tuple[str | Non
 def _saved_request(
     generation: Mapping[str, Any], config: Mapping[str, Any], prompt: WhisperPrompt
 ) -> tuple[Any, Any]:
+    """The language and task as they are saved, in whichever of transformers' ways. Either may be None."""
     if generation.get("language") or generation.get("task"):
         return generation.get("language"), generation.get("task")
     for settings in (generation, config):

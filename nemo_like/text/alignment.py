@@ -1,12 +1,13 @@
 """Aligns the words of two texts: a prediction with its reference, or a transcript with a model's timed words.
 
-Long texts are first cut where they clearly agree, so that hours of speech take linear time.
+Long texts are first cut where they clearly agree, so that hours of speech align quickly.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+# rapidfuzz aligns in linear memory, which matters when one reference is hours of speech.
 from rapidfuzz.distance import Levenshtein, MatchingBlock
 
 from nemo_like.text.normalizers import normalized_words

@@ -67,7 +67,7 @@ class PromptFormat:
     added_languages: tuple[str, ...] = ()
     # Prompt tokens that are trained as targets, such as that of a language which detection must learn.
     taught_tokens: tuple[int, ...] = ()
-    # What the model was saved with, for slots that do not say. No task is to transcribe.
+    # What the model was saved with, for slots that do not say. A task of None is to transcribe.
     default_language: str | None = None
     default_task: str | None = None
 

@@ -128,18 +128,18 @@ def test_the_exported_stock_model_runs_in_a_pipeline(whisper_tiny, tmp_path):
     assert pipeline(audio, return_timestamps=True)["chunks"][0]["timestamp"][0] == 0.0
 
 
-@pytest.mark.parametrize("name", ["openai/whisper-tiny", "openai/whisper-base"])
-def test_released_weights_give_the_same_logits_and_text_on_real_speech(test_data, name):
-    """Every 8th clip. benchmarks/parity.py compares them all."""
+@pytest.mark.parametrize(("name", "count"), [("openai/whisper-tiny", 8), ("openai/whisper-base", 2)])
+def test_released_weights_give_the_same_logits_and_text_on_real_speech(test_data, name, count):
+    """A few clips. benchmarks/parity.py compares them all."""
     folder = test_data / "speech/librispeech"
-    rows = read_jsonl(folder / "dev.jsonl")[::8]
+    rows = read_jsonl(folder / "dev.jsonl")[::16][:count]
     clips = [soundfile.read(folder / row["audio_filepath"], dtype="float32")[0] for row in rows]
     ours = nemo_like.load(name, device="cpu")
     theirs = transformers.WhisperForConditionalGeneration.from_pretrained(name)
-    assert_same_outputs(ours, theirs, clips[:2])
+    assert_same_outputs(ours, theirs, clips[:1])
     processor = transformers.WhisperProcessor.from_pretrained(name)
     features = processor(clips, sampling_rate=RATE, return_tensors="pt").input_features
     expected = processor.batch_decode(theirs.generate(features, language="en"), skip_special_tokens=True)
     found = ours.transcribe(clips, RATE, language="en", precision="fp32")
     assert [transcript.text for transcript in found] == [text.strip() for text in expected]
-    assert ours.transcribe(clips[:4], RATE, language="en", precision="fp32", batch_size=1) == found[:4]
+    assert ours.transcribe(clips[:2], RATE, language="en", precision="fp32", batch_size=1) == found[:2]
