@@ -246,8 +246,7 @@ class SpeechModule(LightningModule):
             return
         clips_values = self.trainer.gradient_clip_algorithm == "value"
         max_norm = None if clips_values else self.trainer.gradient_clip_val
-        may_defer = type(self) is SpeechModule and not clips_values  # A subclass may read the gradient.
-        self.last_step = step = self._normalizer.close(self.trainer, optimizer, max_norm, may_defer=may_defer)
+        self.last_step = step = self._normalizer.close(self.trainer, optimizer, max_norm)
         if step.loss is not None and step.grad_norm is not None:
             self.log("train_loss", step.loss, prog_bar=True, batch_size=1, logger=self._feeds_loggers)
             figures = {"lr": step.lr, "grad_norm": step.grad_norm}

@@ -206,19 +206,8 @@ def dropout_set_to(network: nn.Module, p: float | None) -> Iterator[None]:
             layer.p = own_p
 
 
-def _are_plain(gradients: list[Tensor]) -> bool:
-    return all(type(g) is Tensor and g.is_cpu and g.dtype == torch.float32 for g in gradients)
-
-
 def _gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-
-
-def total_norm(gradients: list[Tensor]) -> float:
-    if _are_plain(gradients):
-        # On a processor, torch's norm uses one thread, and a dot product uses all.
-        return math.sqrt(sum(float(flat.dot(flat)) for flat in map(torch.flatten, gradients)))
-    return float(whole(torch.nn.utils.get_total_norm(gradients)))
 
 
 @dataclass(frozen=True)
@@ -262,13 +251,8 @@ class GradientNormalizer:
         weighted = summed_loss * share
         return summed_loss.detach() / num_targets.clamp(min=1) + (weighted - weighted.detach())
 
-    def close(
-        self, trainer: Trainer, optimizer: torch.optim.Optimizer, max_norm: float | None, *, may_defer: bool
-    ) -> StepResult:
-        """Clips the gradient to `max_norm`, or drops it if it is not finite.
-
-        With `may_defer`, nothing reads the gradient before the optimiser. A fused one then scales it itself.
-        """
+    def close(self, trainer: Trainer, optimizer: torch.optim.Optimizer, max_norm: float | None) -> StepResult:
+        """Clips the gradient to `max_norm`, or drops it if it is not finite."""
         own = torch.stack(self._totals).tolist() if self._totals else []
         cuts, statistics = self._cuts, self._statistics or []
         self._totals, self._cuts, self._statistics = [], [], None
@@ -277,11 +261,10 @@ class GradientNormalizer:
         lr, norm = optimizer.param_groups[0]["lr"], math.nan
         if num_targets and math.isfinite(summed_loss):
             # The ranks have shared their gradients, so they agree on this.
-            norm = total_norm(gradients := _gradients(optimizer))
+            gradients = _gradients(optimizer)
+            norm = float(whole(torch.nn.utils.get_total_norm(gradients)))
             factor = min(1.0, (max_norm or math.inf) / (norm + 1e-6))
-            if may_defer and _are_plain(gradients) and all(g.get("fused") for g in optimizer.param_groups):
-                vars(optimizer)["grad_scale"] = torch.tensor(factor, dtype=torch.float32).reciprocal()
-            elif factor < 1:
+            if factor < 1:
                 torch._foreach_mul_(gradients, factor)
         if math.isfinite(norm):
             self._num_bad = 0
