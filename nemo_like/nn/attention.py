@@ -154,4 +154,4 @@ class FeedForward(nn.Module):
         self.down = nn.Linear(inner_width, width, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(self.dropout.after(self.activation, self.up(x)))
+        return self.down(self.dropout(self.activation(self.up(x))))

@@ -4,7 +4,6 @@ There a mask is a stretch of one shuffled ring, from a random start. It is neith
 """
 
 from functools import lru_cache
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -38,45 +37,6 @@ def dropout(x: Tensor, share: float, training: bool) -> Tensor:
     return F.dropout(x, share, training) if mask is None else x * mask
 
 
-class _AddMasked(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, branch: Tensor, mask: Tensor, scale: float) -> Tensor:
-        ctx.scale = scale
-        ctx.save_for_backward(mask)
-        return torch.addcmul(x, branch, mask, value=scale)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        of_branch = torch.addcmul(gradient.new_zeros(()), gradient, *ctx.saved_tensors, value=ctx.scale)
-        return gradient, of_branch, None, None
-
-
-class _MaskedSilu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, mask: Tensor) -> Tensor:
-        ctx.save_for_backward(x, mask)
-        return F.silu(x).mul_(mask)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        x, mask = ctx.saved_tensors
-        masked = gradient * mask
-        return torch.ops.aten.silu_backward(masked, x, grad_input=masked), None
-
-
 class Dropout(nn.Dropout):
-    """`onto` and `after` join it to a neighbouring operation, which spares each pass a new tensor."""
-
     def forward(self, input: Tensor) -> Tensor:
         return dropout(input, self.p, self.training)
-
-    def onto(self, x: Tensor, branch: Tensor, scale: float = 1.0) -> Tensor:
-        """`x + scale * self(branch)`."""
-        mask = _mask(branch, self.p, self.training)
-        return x.add(self(branch), alpha=scale) if mask is None else _AddMasked.apply(x, branch, mask, scale)
-
-    def after(self, activation: nn.Module, x: Tensor) -> Tensor:
-        """`self(activation(x))`."""
-        mask = _mask(x, self.p, self.training) if type(activation) is nn.SiLU else None
-        return self(activation(x)) if mask is None else _MaskedSilu.apply(x, mask)

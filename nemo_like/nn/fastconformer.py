@@ -235,10 +235,10 @@ class ConformerLayer(nn.Module):
         self.dropout = Dropout(config.dropout)
 
     def forward(self, x: Tensor, distances: Tensor, valid: Tensor, packing: Packing) -> Tensor:
-        x = self.dropout.onto(x, self.feed_forward1(self.feed_forward1_norm(x)), 0.5)
-        x = self.dropout.onto(x, self.attention(self.attention_norm(x), distances, valid, packing))
-        x = self.dropout.onto(x, self.convolution(self.convolution_norm(x), valid, packing))
-        x = self.dropout.onto(x, self.feed_forward2(self.feed_forward2_norm(x)), 0.5)
+        x = x + 0.5 * self.dropout(self.feed_forward1(self.feed_forward1_norm(x)))
+        x = x + self.dropout(self.attention(self.attention_norm(x), distances, valid, packing))
+        x = x + self.dropout(self.convolution(self.convolution_norm(x), valid, packing))
+        x = x + 0.5 * self.dropout(self.feed_forward2(self.feed_forward2_norm(x)))
         return self.out_norm(x)
 
 

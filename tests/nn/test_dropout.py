@@ -1,15 +1,9 @@
-"""Dropout on a processor: its masks, and its joined forms beside the plain ones."""
+"""Dropout on a processor."""
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from torch import nn
 
-from nemo_like.nn.dropout import _RING_SIZE, Dropout, _ring, dropout
-from tests.helpers import assert_close
-
-SHAPES = st.lists(st.integers(1, 9), min_size=1, max_size=3)
+from nemo_like.nn.dropout import _RING_SIZE, _ring, dropout
 
 
 @pytest.mark.parametrize("share", [0.002, 0.1, 0.5, 0.9])
@@ -61,29 +55,3 @@ def test_masks_depend_on_the_seed_alone():
     with torch.inference_mode():  # A ring made here must serve training too.
         dropout(torch.ones(5), 0.3, training=True)
     assert torch.equal(draw(), first)
-
-
-@settings(max_examples=60)
-@given(SHAPES, st.sampled_from([0, 0.1, 0.6, 1]), st.sampled_from([nn.SiLU(), nn.ReLU()]), st.booleans())
-def test_the_joined_forms_equal_the_plain_ones(shape, share, activation, training):
-    layer = Dropout(share).train(training)
-    x, branch, weights = (torch.randn(shape, dtype=torch.double, requires_grad=True) for _ in range(3))
-
-    def outcome(compute):
-        torch.manual_seed(0)
-        output = compute()
-        return output, *torch.autograd.grad(output, (x, branch), weights.detach())
-
-    joined = outcome(lambda: layer.onto(x, layer.after(activation, branch), 0.5))
-    plain = outcome(lambda: x + 0.5 * layer(layer(activation(branch))))
-    torch.testing.assert_close(joined, plain)
-
-
-def test_a_branch_in_bf16_joins_a_stream_in_fp32():
-    torch.manual_seed(0)
-    x, branch = torch.randn(50), torch.ones(50, dtype=torch.bfloat16, requires_grad=True)
-    with torch.autocast("cpu", torch.bfloat16):
-        output = Dropout(0.5).onto(x, branch)
-    (gradient,) = torch.autograd.grad(output.sum(), branch)
-    assert output.dtype == torch.float32 and set(gradient.tolist()) == {0, 2}
-    assert_close(output, x + gradient, 1e-6)
