@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemo_like.nn.dropout import Dropout
-from nemo_like.nn.packing import PADDED, Packing
 
 _BITS_PER_NAT = math.log2(math.e)
 # So many queries' scores stay in a core's cache.
@@ -91,10 +90,7 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
 
 
 class Attention(nn.Module):
-    """Keys and values are projected apart from their use, so that a caller can cache them.
-
-    With a `packing`, inputs and outputs are packed. Heads never are.
-    """
+    """Keys and values are projected apart from their use, so that a caller can cache them."""
 
     def __init__(self, width: int, num_heads: int, *, key_bias: bool = False) -> None:
         super().__init__()
@@ -104,20 +100,20 @@ class Attention(nn.Module):
         self.value = nn.Linear(width, width)
         self.out = nn.Linear(width, width)
 
-    def _split_heads(self, x: Tensor, packing: Packing) -> Tensor:
-        return packing.unpack(x).unflatten(-1, (self.num_heads, -1)).transpose(1, 2)
+    def _split_heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (self.num_heads, -1)).transpose(1, 2)
 
-    def queries(self, x: Tensor, packing: Packing = PADDED) -> Tensor:
-        return self._split_heads(self.query(x), packing)
+    def queries(self, x: Tensor) -> Tensor:
+        return self._split_heads(self.query(x))
 
-    def project(self, source: Tensor, packing: Packing = PADDED) -> tuple[Tensor, Tensor]:
+    def project(self, source: Tensor) -> tuple[Tensor, Tensor]:
         """(batch, time, width) -> keys and values, each (batch, heads, time, head width)."""
-        return self._split_heads(self.key(source), packing), self._split_heads(self.value(source), packing)
+        return self._split_heads(self.key(source)), self._split_heads(self.value(source))
 
-    def project_all(self, x: Tensor, packing: Packing = PADDED) -> tuple[Tensor, Tensor, Tensor]:
+    def project_all(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, for self-attention."""
-        keys, values = self.project(x, packing)
-        return self.queries(x, packing), keys, values
+        keys, values = self.project(x)
+        return self.queries(x), keys, values
 
     def forward(
         self,
@@ -125,16 +121,15 @@ class Attention(nn.Module):
         keys: Tensor,
         values: Tensor,
         mask: Tensor | None = None,
-        packing: Packing = PADDED,
         *,
         causal: bool = False,
     ) -> Tensor:
         """`mask` is true where attention is allowed, or is added to the scores."""
-        return self.merge(attend(queries, keys, values, mask, causal=causal), packing)
+        return self.merge(attend(queries, keys, values, mask, causal=causal))
 
-    def merge(self, mixed: Tensor, packing: Packing = PADDED) -> Tensor:
+    def merge(self, mixed: Tensor) -> Tensor:
         """(batch, heads, time, head width) -> (batch, time, width)."""
-        return self.out(packing.pack(mixed.transpose(1, 2).flatten(2)))
+        return self.out(mixed.transpose(1, 2).flatten(2))
 
 
 class FeedForward(nn.Module):

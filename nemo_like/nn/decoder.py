@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from nemo_like.nn.attention import Attention, FeedForward, key_mask, sinusoids
 from nemo_like.nn.cache import CrossCache, SelfCache
 from nemo_like.nn.dropout import Dropout
-from nemo_like.nn.packing import PADDED, Packing
 
 # Is shown each layer's index and its queries of the audio, (clips, heads, time, head width).
 Watcher = Callable[[int, Tensor], None]
@@ -68,21 +67,20 @@ class DecoderLayer(nn.Module):
         cache: SelfCache | None,
         mask: Tensor | None,
         watch: Watcher | None = None,
-        packing: Packing = PADDED,
     ) -> Tensor:
-        queries, keys, values = self.self_attention.project_all(self.self_attention_norm(x), packing)
+        queries, keys, values = self.self_attention.project_all(self.self_attention_norm(x))
         if cache is not None:
             keys, values = cache.write(self.index, keys, values)
-        x = x + self.dropout(self.self_attention(queries, keys, values, mask, packing, causal=cache is None))
+        x = x + self.dropout(self.self_attention(queries, keys, values, mask, causal=cache is None))
 
         normed = self.cross_attention_norm(x)
         if cache is not None:
             # A clip's beams are neighbouring rows. Laid along time, they query one copy of its keys.
             normed = normed.reshape(len(cross.keys[0]), -1, x.shape[-1])
-        queries = self.cross_attention.queries(normed, packing)
+        queries = self.cross_attention.queries(normed)
         if watch is not None:
             watch(self.index, queries)
-        heard = self.cross_attention.merge(cross.attend(self.index, queries), packing)
+        heard = self.cross_attention.merge(cross.attend(self.index, queries))
         x = x + self.dropout(heard).reshape(x.shape)
         return x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))
 
@@ -120,11 +118,10 @@ class Decoder(nn.Module):
     def cross_cache(self, encoded: Tensor, lengths: Tensor) -> CrossCache:
         """Projects the encoder's output (clips, frames, width) for every layer, once."""
         keys, values, mask = [], [], key_mask(lengths, encoded.shape[1])
-        packing = Packing.of(mask)
-        frames = packing.pack(encoded)
+        frames = encoded
         for layer in self.layers:
             assert isinstance(layer, DecoderLayer)
-            key, value = layer.cross_attention.project(frames, packing)
+            key, value = layer.cross_attention.project(frames)
             keys.append(key.contiguous())
             values.append(value.contiguous())
         return CrossCache(keys, values, mask)
@@ -135,7 +132,6 @@ class Decoder(nn.Module):
         cross: CrossCache,
         cache: SelfCache | None = None,
         watch: Watcher | None = None,
-        packing: Packing = PADDED,
     ) -> Tensor:
         """(rows, time) -> (rows, time, width). With a cache, `tokens` follow those already in it."""
         if cache is None:
@@ -143,12 +139,12 @@ class Decoder(nn.Module):
         else:
             positions, mask = cache.positions_and_mask(tokens.shape[1])
         x = F.embedding(tokens, self.embedding) + F.embedding(positions, self.positions)
-        x = self.dropout(self.embedding_norm(packing.pack(x)))
+        x = self.dropout(self.embedding_norm(x))
         for layer in self.layers:
-            x = layer(x, cross, cache, mask, watch, packing)
+            x = layer(x, cross, cache, mask, watch)
         if cache is not None:
             cache.advance(tokens.shape[1])
-        return packing.unpack(self.norm(x))
+        return self.norm(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """(..., width) -> (..., vocabulary) in fp32. The costliest product: pass only what is needed."""

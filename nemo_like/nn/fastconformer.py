@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from nemo_like.nn.attention import FeedForward, length_mask, sinusoids
 from nemo_like.nn.dropout import Dropout, dropout
 from nemo_like.nn.encoder import Encoder
-from nemo_like.nn.packing import PADDED, Packing
 
 
 class CanaryFeatures(nn.Module):
@@ -145,9 +144,9 @@ class RelativeAttention(nn.Module):
     def _split_heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.num_heads, -1)).transpose(-3, -2)
 
-    def forward(self, x: Tensor, distances: Tensor, valid: Tensor, packing: Packing = PADDED) -> Tensor:
-        """x: (batch, time, width), or packed. `distances` (2 * time, width): time - 1 down to -time."""
-        queries, keys, values = (packing.unpack(part(x)) for part in (self.query, self.key, self.value))
+    def forward(self, x: Tensor, distances: Tensor, valid: Tensor) -> Tensor:
+        """x: (batch, time, width). `distances` (2 * time, width): time - 1 down to -time."""
+        queries, keys, values = (part(x) for part in (self.query, self.key, self.value))
         scale, time = self.content_bias.shape[-1] ** -0.5, valid.shape[1]
         # All rows share the distances, so each head has one product for the whole batch.
         scaled = torch.add(self.distance_bias.flatten() * scale, queries.flatten(0, 1), alpha=scale)
@@ -165,7 +164,7 @@ class RelativeAttention(nn.Module):
         else:
             share = self.dropout if self.training else 0.0
             mixed = F.scaled_dot_product_attention(queries, keys, values, scores + padding, share, scale=1.0)
-        return self.out(packing.pack(mixed.transpose(1, 2).flatten(2)))
+        return self.out(mixed.transpose(1, 2).flatten(2))
 
 
 class Convolution(nn.Module):
@@ -179,17 +178,17 @@ class Convolution(nn.Module):
         self.batch_norm = nn.BatchNorm1d(width)
         self.out = nn.Conv1d(width, width, 1, bias=bias)
 
-    def forward(self, x: Tensor, valid: Tensor, packing: Packing = PADDED) -> Tensor:
+    def forward(self, x: Tensor, valid: Tensor) -> Tensor:
         # The layers keep the checkpoints' shapes. They run faster with the channels last throughout.
         x = F.glu(F.linear(x, self.gate.weight.squeeze(2), self.gate.bias))
-        x = x * valid[..., None].to(x.dtype) if packing.plan is None else packing.unpack(x)
+        x = x * valid[..., None].to(x.dtype)
         weight, padding = self.depthwise.weight[..., None], (self.depthwise.kernel_size[0] // 2, 0)
         image = F.conv2d(
             x[:, :, None].permute(0, 3, 1, 2), weight, self.depthwise.bias, 1, padding, 1, len(weight)
         )
         # Batch norm counts the padding, as NeMo's does. Only what was masked above could have changed it.
         frames = self.batch_norm(image.permute(0, 2, 3, 1).flatten(0, 2)).view(x.shape)
-        return F.linear(F.silu(packing.pack(frames)), self.out.weight.squeeze(2), self.out.bias)
+        return F.linear(F.silu(frames), self.out.weight.squeeze(2), self.out.bias)
 
 
 class ConformerLayer(nn.Module):
@@ -208,10 +207,10 @@ class ConformerLayer(nn.Module):
         self.out_norm = nn.LayerNorm(config.width)
         self.dropout = Dropout(config.dropout)
 
-    def forward(self, x: Tensor, distances: Tensor, valid: Tensor, packing: Packing) -> Tensor:
+    def forward(self, x: Tensor, distances: Tensor, valid: Tensor) -> Tensor:
         x = x + 0.5 * self.dropout(self.feed_forward1(self.feed_forward1_norm(x)))
-        x = x + self.dropout(self.attention(self.attention_norm(x), distances, valid, packing))
-        x = x + self.dropout(self.convolution(self.convolution_norm(x), valid, packing))
+        x = x + self.dropout(self.attention(self.attention_norm(x), distances, valid))
+        x = x + self.dropout(self.convolution(self.convolution_norm(x), valid))
         x = x + 0.5 * self.dropout(self.feed_forward2(self.feed_forward2_norm(x)))
         return self.out_norm(x)
 
@@ -269,8 +268,6 @@ class FastConformer(Encoder):
         time = x.shape[1]
         distances = sinusoids(torch.arange(time - 1, -time - 1, -1, device=x.device), x.shape[2]).to(x.dtype)
         valid = length_mask(lengths, time)
-        packing = Packing.of(valid)
-        x = packing.pack(x)
         for layer in self.layers:
-            x = layer(x, distances, valid, packing)
-        return packing.unpack(self.projection(x)), lengths
+            x = layer(x, distances, valid)
+        return self.projection(x), lengths

@@ -7,7 +7,6 @@ from nemo_like.nn.cache import CrossCache
 from nemo_like.nn.decoder import Decoder
 from nemo_like.nn.encoder import Encoder
 from nemo_like.nn.loss import IGNORED, SoftTargets, summed_cross_entropy, summed_divergence
-from nemo_like.nn.packing import Packing
 from nemo_like.nn.sparse_window import SAMPLED, blank_padding, encode_sampled
 from nemo_like.nn.spec_augment import SpecAugment
 from nemo_like.nn.whisper import WhisperEncoder
@@ -47,11 +46,6 @@ class EncoderDecoder(nn.Module):
         cross.mask = bias
         return cross
 
-    def _before_targets(self, inputs: Tensor, cross: CrossCache, is_target: Tensor) -> Tensor:
-        """The decoder's output, which is only worked out as far as each row's last target."""
-        is_needed = is_target[:, 1:].flip(1).cumsum(1).flip(1) > 0
-        return self.decoder(inputs, cross, packing=Packing.of(is_needed))
-
     def summed_loss(
         self,
         cross: CrossCache,
@@ -71,12 +65,12 @@ class EncoderDecoder(nn.Module):
             inputs = torch.where(is_hidden, inputs[:, :1], inputs)
         weight = decoder.embedding if decoder.output_weight is None else decoder.output_weight
         targets = tokens.masked_fill(~is_target, IGNORED)[:, 1:]
-        outputs = self._before_targets(inputs, cross, is_target)
+        outputs = decoder(inputs, cross)
         return summed_cross_entropy(outputs, weight, decoder.output_bias, targets, smoothing)
 
     def target_logits(self, cross: CrossCache, tokens: Tensor, is_target: Tensor) -> Tensor:
         """(targets, vocabulary), row after row."""
-        return self.decoder.logits(self._before_targets(tokens[:, :-1], cross, is_target)[is_target[:, 1:]])
+        return self.decoder.logits(self.decoder(tokens[:, :-1], cross)[is_target[:, 1:]])
 
     def forward(
         self,

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from nemo_like.nn.attention import Attention, FeedForward, key_mask, length_mask, round_up
 from nemo_like.nn.encoder import Encoder
-from nemo_like.nn.packing import PADDED, Packing
 
 FFT_SIZE = 400
 HOP = 160
@@ -58,14 +57,12 @@ class EncoderLayer(nn.Module):
         self.feed_forward_norm = nn.LayerNorm(config.width)
         self.feed_forward = FeedForward(config.width, config.inner_width)
 
-    def forward(
-        self, x: Tensor, mask: Tensor | None, packing: Packing = PADDED, kept: Tensor | None = None
-    ) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None, kept: Tensor | None = None) -> Tensor:
         """With `kept`, only those positions of an unpacked `x` are computed. They still attend to all."""
-        queries, keys, values = self.self_attention.project_all(self.self_attention_norm(x), packing)
+        queries, keys, values = self.self_attention.project_all(self.self_attention_norm(x))
         if kept is not None:
             x, queries = x[:, kept], queries[:, :, kept]
-        x = x + self.self_attention(queries, keys, values, mask, packing)
+        x = x + self.self_attention(queries, keys, values, mask)
         return x + self.feed_forward(self.feed_forward_norm(x))
 
 
@@ -111,11 +108,10 @@ class WhisperEncoder(Encoder):
 
     def transform(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """All that follows the convolutions, on (batch, positions, width)."""
-        packing = Packing.of(mask)
-        x = packing.pack(x + self.positions[: x.shape[1]])
+        x = x + self.positions[: x.shape[1]]
         for layer in self.layers:
-            x = layer(x, mask, packing)
-        return packing.unpack(self.norm(x))
+            x = layer(x, mask)
+        return self.norm(x)
 
     def forward(self, features: Tensor, frame_lens: Tensor) -> tuple[Tensor, Tensor]:
         """(batch, mels, frames) -> (batch, frames // 2, width) and each row's length."""

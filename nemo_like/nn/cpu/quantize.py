@@ -12,7 +12,6 @@ from nemo_like.devices import has_bf16
 from nemo_like.nn.attention import Attention, attend_by_heads
 from nemo_like.nn.cpu.int8 import Int8Linear, Int8Vocabulary, has_vnni
 from nemo_like.nn.decoder import Decoder, DecoderLayer
-from nemo_like.nn.packing import PADDED, Packing
 from nemo_like.nn.whisper import EncoderLayer
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -52,12 +51,12 @@ class _FusedAttention(Attention):
             self.query = _lower(plain.query, dtype)
         self.fused = _joined([*([] if is_cross else [plain.query]), plain.key, plain.value], dtype)
 
-    def project(self, source: Tensor, packing: Packing = PADDED) -> tuple[Tensor, Tensor]:
-        keys, values = (self._split_heads(part, packing) for part in self.fused(source).chunk(2, dim=-1))
+    def project(self, source: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = (self._split_heads(part) for part in self.fused(source).chunk(2, dim=-1))
         return keys, values
 
-    def project_all(self, x: Tensor, packing: Packing = PADDED) -> tuple[Tensor, Tensor, Tensor]:
-        heads = packing.unpack(self.fused(x)).unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
+    def project_all(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        heads = self.fused(x).unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
         if self.attends_in_bf16 and heads.shape[3] >= _MIN_POSITIONS_IN_BF16:
             heads = heads.to(torch.bfloat16, memory_format=torch.contiguous_format)
         # A processor's attention gains more from contiguous heads than the copy costs.
@@ -70,13 +69,12 @@ class _FusedAttention(Attention):
         keys: Tensor,
         values: Tensor,
         mask: Tensor | None = None,
-        packing: Packing = PADDED,
         *,
         causal: bool = False,
     ) -> Tensor:
         if self.attends_in_bf16 and queries.dtype == torch.bfloat16 and not causal:
-            return self.merge(attend_by_heads(queries, keys, values, mask), packing)
-        return super().forward(queries, keys, values, mask, packing, causal=causal)
+            return self.merge(attend_by_heads(queries, keys, values, mask))
+        return super().forward(queries, keys, values, mask, causal=causal)
 
 
 def is_ours(module: nn.Module) -> bool:
