@@ -22,7 +22,7 @@ from nemo_like.inference.encode import decoding, encode
 from nemo_like.inference.prepare import prepare
 from nemo_like.nn.cache import CrossCache
 from nemo_like.nn.cpu import int8, quantize
-from nemo_like.nn.cpu.half_cache import HalfCrossCache
+from nemo_like.nn.cpu.attention import HalfCrossCache
 from nemo_like.nn.decoder import Decoder
 
 

@@ -1,4 +1,4 @@
-"""What this processor can do in bf16."""
+"""Chooses the device and the number format to compute in, and recognises a device that is out of memory."""
 
 import gc
 from collections.abc import Iterator
@@ -9,23 +9,7 @@ import torch
 
 from nemo_like.errors import InputError, first_line
 
-
-def _says(name: str) -> bool:
-    """These checks are private, so a later torch may lack one."""
-    return getattr(torch.cpu, name, bool)()
-
-
-@cache
-def has_bf16() -> bool:
-    return _says("_is_amx_tile_supported") or _says("_is_avx512_bf16_supported")
-
-
-@cache
-def has_amx() -> bool:
-    """A virtual machine can list it, and still refuse its use."""
-    return _says("_is_amx_tile_supported") and _says("_init_amx")
-
-
+# The type that each precision multiplies in.
 DTYPES = {
     "fp32": torch.float32,
     "tf32": torch.float32,
@@ -33,11 +17,11 @@ DTYPES = {
     "fp16": torch.float16,
     "int8": torch.int8,
 }
-
 PRECISIONS = ("auto", *DTYPES)
 
 
 def pick_device(name: str | torch.device) -> torch.device:
+    """`auto` is the GPU if there is one. Any other name is tried at once, so that a wrong one fails early."""
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
@@ -49,11 +33,44 @@ def pick_device(name: str | torch.device) -> torch.device:
     return device
 
 
+def _cpu_supports(check: str) -> bool:
+    """torch keeps these checks private, so a later version may lack one."""
+    return getattr(torch.cpu, check, bool)()
+
+
+@cache
+def has_bf16() -> bool:
+    """Whether the processor has instructions for bf16."""
+    return _cpu_supports("_is_amx_tile_supported") or _cpu_supports("_is_avx512_bf16_supported")
+
+
+@cache
+def has_amx() -> bool:
+    """Whether Intel's matrix unit can be used. A virtual machine can list it and still refuse it."""
+    return _cpu_supports("_is_amx_tile_supported") and _cpu_supports("_init_amx")
+
+
 def has_fast_bf16(device: torch.device) -> bool:
     """Without hardware for it, bf16 is emulated and far slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and has_bf16()
+
+
+@contextmanager
+def computing_in(precision: str, device: torch.device) -> Iterator[None]:
+    """Turns on autocast or tf32. int8 needs neither: its layers convert their own inputs from fp32."""
+    is_half = precision in ("bf16", "fp16")
+    before = torch.get_float32_matmul_precision() if precision == "tf32" else None
+    # A recorded CUDA graph would keep the address of a cached cast.
+    with torch.autocast(device.type, DTYPES[precision] if is_half else None, is_half, cache_enabled=False):
+        try:
+            if before:
+                torch.set_float32_matmul_precision("high")
+            yield
+        finally:
+            if before:
+                torch.set_float32_matmul_precision(before)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -64,21 +81,6 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def free_memory() -> None:
+    """Releases what a failed batch left behind, before a smaller one is tried."""
     gc.collect()
     torch.cuda.empty_cache()
-
-
-@contextmanager
-def computing_in(precision: str, device: torch.device) -> Iterator[None]:
-    """int8 is the network's own doing. All around its products stays in fp32."""
-    is_half = precision in ("bf16", "fp16")
-    before = torch.get_float32_matmul_precision() if precision == "tf32" else None
-    # A recorded graph would keep the address of a cached cast.
-    with torch.autocast(device.type, DTYPES[precision] if is_half else None, is_half, cache_enabled=False):
-        try:
-            if before:
-                torch.set_float32_matmul_precision("high")
-            yield
-        finally:
-            if before:
-                torch.set_float32_matmul_precision(before)

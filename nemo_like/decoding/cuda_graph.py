@@ -1,10 +1,11 @@
-"""A decoding step whose shapes and addresses never change, so that CUDA can replay it as one graph."""
+"""Greedy search with a step whose shapes and addresses never change, which CUDA can replay as one graph."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from nemo_like.decoding.filters import LogitFilter, StopRule
 from nemo_like.nn.attention import round_up
 from nemo_like.nn.cache import CrossCache, StaticCache
 from nemo_like.nn.decoder import Decoder
@@ -12,6 +13,8 @@ from nemo_like.nn.decoder import Decoder
 # Rows, frames and tokens are rounded up to multiples of these, so that later batches fit too.
 _BUCKETS = (4, 128, 64)
 _WARM_UP_STEPS = 3
+# Looking for the end makes the processor wait for the device, so it is done only this often.
+_STEPS_BETWEEN_CHECKS = 8
 
 
 def next_logits(decoder: Decoder, tokens: Tensor, cross: CrossCache, cache: StaticCache) -> Tensor:
@@ -20,19 +23,53 @@ def next_logits(decoder: Decoder, tokens: Tensor, cross: CrossCache, cache: Stat
 
 
 class StaticDecoder:
-    """Holds one batch at a time. A finished row keeps its place, and spare rows decode nothing of use."""
+    """Decodes batch after batch in the same buffers, which grow only when a batch does not fit.
+
+    A finished row keeps its place, and spare rows decode nothing of use.
+    """
 
     def __init__(self, decoder: Decoder, step: Callable[..., Tensor] = next_logits) -> None:
         """`step` is `next_logits`, compiled."""
-        self._decoder, self._step = decoder, step
+        self._decoder, self._next_logits = decoder, step
         self._sizes = (0, 0, 0)
         self._graph: torch.cuda.CUDAGraph | None = None
 
+    def greedy(
+        self,
+        cross: CrossCache,
+        prompts: Sequence[Sequence[int]],
+        limits: Sequence[int],
+        filters: Sequence[LogitFilter],
+        should_stop: StopRule | None,
+        end_ids: tuple[int, int],
+    ) -> list[list[int]]:
+        """Each clip's tokens, up to its limit. Either of `end_ids` ends a text, and the first is written."""
+        logits = self._prefill(cross, prompts, max(limits))
+        generated: list[list[int]] = [[] for _ in limits]
+        unfinished, unchecked = list(range(len(limits))), []
+        for step in range(max(*limits, 1)):
+            for apply in filters:
+                apply(logits, step)
+            unchecked.append(tokens := logits.argmax(dim=-1))
+            if len(unchecked) == _STEPS_BETWEEN_CHECKS or step + 1 >= max(limits[c] for c in unfinished):
+                for chosen in torch.stack(unchecked).tolist():
+                    for clip in list(unfinished):
+                        own = generated[clip]
+                        own.append(end_ids[0] if chosen[clip] in end_ids else chosen[clip])
+                        is_stopped = should_stop is not None and should_stop(clip, own)
+                        if is_stopped or own[-1] in end_ids or len(own) >= limits[clip]:
+                            unfinished.remove(clip)
+                unchecked = []
+            if not unfinished:
+                break
+            logits = self._step(tokens)
+        return generated
+
     def _run(self) -> Tensor:
-        return self._step(self._decoder, self._tokens, self._cross, self._cache)
+        return self._next_logits(self._decoder, self._tokens, self._cross, self._cache)
 
     def release(self) -> None:
-        """The next batch makes slots of its own size."""
+        """Frees the buffers. The next batch makes ones of its own size."""
         self._sizes, self._graph = (0, 0, 0), None
         for name in ("_cross", "_cache", "_logits"):
             vars(self).pop(name, None)
@@ -64,7 +101,7 @@ class StaticDecoder:
                 self._logits = self._run()
         self._graph = graph
 
-    def begin(self, cross: CrossCache, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> Tensor:
+    def _prefill(self, cross: CrossCache, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> Tensor:
         """Takes a new batch, and gives the logits (clips, vocabulary) of its first tokens."""
         clips, frames, longest = len(prompts), cross.keys[0].shape[2], max(map(len, prompts))
         sizes = (clips, frames, longest + max_new_tokens)
@@ -84,7 +121,7 @@ class StaticDecoder:
         tokens = torch.tensor([[0] * (longest - len(row)) + list(row) for row in rows], device=bias.device)
         return next_logits(self._decoder, tokens, self._cross, self._cache)[:clips]
 
-    def step(self, tokens: Tensor) -> Tensor:
+    def _step(self, tokens: Tensor) -> Tensor:
         """(clips,) -> the logits of the next tokens, which the following step may overwrite."""
         self._tokens[: len(tokens), 0] = tokens
         if self._graph is None:

@@ -1,4 +1,4 @@
-"""Rules that change the next token's logits in place, before the search sees them."""
+"""Rules that steer a search. Filters and biases change the next token's logits in place."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,9 +9,15 @@ from torch import Tensor
 LogitFilter = Callable[[Tensor, int], None]
 # Takes one row's logits (vocabulary,) and the tokens that it has generated.
 Bias = Callable[[Tensor, Sequence[int]], None]
+# Takes a clip's index and its likeliest unfinished text, after each step. A text that it stops is truncated.
+StopRule = Callable[[int, Sequence[int]], bool]
+
+# Text starts within the first second, which has this many time tokens.
+_MAX_FIRST_TIME = 50
 
 
 def suppress(token_ids: Sequence[int], device: torch.device, *, only_first: bool = False) -> LogitFilter:
+    """Forbids these tokens at every step, or only at the first."""
     index = torch.tensor(token_ids, dtype=torch.long, device=device)
 
     def apply(logits: Tensor, step: int) -> None:
@@ -21,12 +27,11 @@ def suppress(token_ids: Sequence[int], device: torch.device, *, only_first: bool
     return apply
 
 
-# Text starts within the first second.
-_MAX_FIRST_TIME = 50
-
-
 def timestamp_rules(first_time: int, eos_id: int) -> Bias:
-    """Each stretch of text lies between two times, which never go backwards."""
+    """Whisper's rules: each stretch of text lies between two times, which never go backwards.
+
+    `first_time` is the id of the token for 0 s.
+    """
 
     def apply(logits: Tensor, tokens: Sequence[int]) -> None:
         logits[eos_id + 1 : first_time] = -torch.inf

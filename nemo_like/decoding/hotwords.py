@@ -1,7 +1,7 @@
 """Favours a list of terms, but only where one is written whole.
 
 Raising a term's first tokens would bend every word that starts like one. So the search keeps to its own
-choices, and follows a few trials beside them: paths that are in the middle of a term. A trial that finishes
+choices, and follows a few trials beside them: texts that are in the middle of a term. A trial that finishes
 its term gains a bonus and competes with the others. One that does not is dropped, and has changed nothing.
 """
 
@@ -19,17 +19,17 @@ from nemo_like.nn.decoder import Decoder
 NUM_TRIALS = 3
 # The token after a term, which shows that its word has ended, is one of this many likeliest.
 NUM_LIKELIEST = 4
-# The rest are in nats. A term's bonus is this share of its surprisal, less that of an everyday word.
-_BONUS_SHARE, _EVERYDAY_SURPRISAL = 0.5, 5.0
+# The rest are in nats. A term's bonus is this fraction of its surprisal, less that of an everyday word.
+_BONUS_FRACTION, _EVERYDAY_SURPRISAL = 0.5, 5.0
 # The most for each token. A trial is taken to be worth that, until it has finished.
 _BONUS_PER_TOKEN = 4.0
 # Each term of a longer list than this is less likely to be spoken, in proportion.
 _SHORT_LIST = 25
 # How far a term's first token, and each later one, may be behind the likeliest.
 _MAX_FIRST_GAP, _MAX_LATER_GAP = 4.0, 7.0
-# The share of the first gap that comes off the bonus. Models get a rare word's start right, if nothing else.
-_FIRST_GAP_SHARE = 0.5
-# A bonus is at most the first plus this share of what the term cost, or writing terms would pay in itself.
+# How much of the first gap comes off the bonus. Models get a rare word's start right, if nothing else.
+_FIRST_GAP_FRACTION = 0.5
+# A bonus is at most the first plus this fraction of what the term cost, or writing terms would pay in itself.
 _MAX_GAIN, _MAX_REFUND = 1.5, 0.8
 # A term that comes again after no more tokens than this gets nothing, since that is how loops start.
 _REPEAT_TOKENS = 2
@@ -38,6 +38,8 @@ Tokens = tuple[int, ...]
 
 
 class Term(NamedTuple):
+    """One hotword, as the token sequences that can spell it."""
+
     spellings: tuple[Tokens, ...]
     # False where there are no spaces, or endings are joined on, so that any token may follow it.
     needs_boundary: bool = True
@@ -45,7 +47,7 @@ class Term(NamedTuple):
 
 @dataclass(eq=False)
 class _Node:
-    """Of a trie of the spellings."""
+    """A node in the trie of all spellings. `term` is the one that ends here."""
 
     depth: int = 0
     children: dict[int, "_Node"] = field(default_factory=dict)
@@ -53,18 +55,23 @@ class _Node:
 
 
 class _Match(NamedTuple):
+    """A term that a text has begun."""
+
     node: _Node
+    # How far its first token was behind the likeliest, in nats.
     first_gap: float
     # The negative log-probability of its tokens so far.
     cost: float
 
 
 @dataclass(frozen=True, eq=False)
-class Path:
+class Prefix:
+    """A text that the search is extending: one of a clip's beams, or a trial."""
+
     tokens: Tokens = ()
     # Its log-probability, with the bonuses of the terms that it has finished.
     score: float = 0.0
-    # The place, among its clip's paths of the step before, of the one that it continues.
+    # The place, among its clip's prefixes of the step before, of the one that it continues.
     parent: int = 0
     # The terms that its last tokens begin, the longest first.
     matches: tuple[_Match, ...] = ()
@@ -77,6 +84,8 @@ def _is_repeat(term: Term, before: Tokens) -> bool:
 
 
 class Hotwords:
+    """A list of terms, which tells the search how each prefix may go on and what that earns."""
+
     def __init__(
         self, terms: Sequence[Term], surprisal: Callable[[Tokens], float], is_boundary: Callable[[int], bool]
     ) -> None:
@@ -94,53 +103,57 @@ class Hotwords:
     def _worth(self, term: Term) -> float:
         """The rarer a word is to the model, the more it underrates one that the user expects."""
         # A capital can split a common word into more tokens, which makes it no rarer.
-        rarity = _BONUS_SHARE * (min(map(self._surprisal, term.spellings)) - _EVERYDAY_SURPRISAL)
+        rarity = _BONUS_FRACTION * (min(map(self._surprisal, term.spellings)) - _EVERYDAY_SURPRISAL)
         return min(rarity, _BONUS_PER_TOKEN * min(map(len, term.spellings))) - self._dilution
 
-    def _bonuses(self, path: Path, likeliest: Sequence[int], beam: int) -> dict[int, float]:
+    def _bonuses(self, prefix: Prefix, likeliest: Sequence[int], beam: int) -> dict[int, float]:
         """For each next token that would finish a term, what it earns."""
         bonuses: dict[int, float] = {}
-        for node, first_gap, cost in path.matches:
-            if (term := node.term) is None or _is_repeat(term, path.tokens[: -node.depth]):
+        for node, first_gap, cost in prefix.matches:
+            if (term := node.term) is None or _is_repeat(term, prefix.tokens[: -node.depth]):
                 continue
             for token in [t for t in likeliest if not term.needs_boundary or self._is_boundary(t)][:beam]:
-                bonus = min(self._worth(term) - _FIRST_GAP_SHARE * first_gap, _MAX_GAIN + _MAX_REFUND * cost)
+                bonus = min(
+                    self._worth(term) - _FIRST_GAP_FRACTION * first_gap, _MAX_GAIN + _MAX_REFUND * cost
+                )
                 if bonus > bonuses.get(token, 0.0):
                     bonuses[token] = bonus
         return bonuses
 
     def extend(
-        self, path: Path, place: int, log_probs: Tensor, likeliest: Sequence[int], beam: int
-    ) -> Iterator[Path]:
-        """The paths that are one token longer. `likeliest` are the best of `log_probs` (vocabulary,)."""
-        best, bonuses = float(log_probs[likeliest[0]]), self._bonuses(path, likeliest, beam)
-        ordinary = [*([] if path.is_trial else likeliest[:beam]), *bonuses]
+        self, prefix: Prefix, place: int, log_probs: Tensor, likeliest: Sequence[int], beam: int
+    ) -> Iterator[Prefix]:
+        """The prefixes that are one token longer. `likeliest` are the best of `log_probs` (vocabulary,)."""
+        best, bonuses = float(log_probs[likeliest[0]]), self._bonuses(prefix, likeliest, beam)
+        ordinary = [*([] if prefix.is_trial else likeliest[:beam]), *bonuses]
         first = self._first_tokens[best - log_probs[self._first_tokens] <= _MAX_FIRST_GAP].tolist()
-        tokens = [*ordinary, *first, *(token for match in path.matches for token in match.node.children)]
+        tokens = [*ordinary, *first, *(token for match in prefix.matches for token in match.node.children)]
         costs = dict(zip(tokens, log_probs[tokens].neg().tolist(), strict=True))
         matches: dict[int, list[_Match]] = {token: [] for token in ordinary}
-        for node, first_gap, cost in path.matches:
+        for node, first_gap, cost in prefix.matches:
             for token, child in node.children.items():
                 if best + costs[token] <= _MAX_LATER_GAP:
                     matches.setdefault(token, []).append(_Match(child, first_gap, cost + costs[token]))
         for token in first:
-            if not path.is_trial or token in bonuses:
+            if not prefix.is_trial or token in bonuses:
                 match = _Match(self._root.children[token], best + costs[token], costs[token])
                 matches.setdefault(token, []).append(match)
         for token, own in matches.items():
-            score = path.score - costs[token] + bonuses.get(token, 0.0)
+            score = prefix.score - costs[token] + bonuses.get(token, 0.0)
             # The likeliest always goes on, so that a network whose output is NaN still ends.
-            if score > -math.inf or (token == likeliest[0] and not path.is_trial):
-                yield Path((*path.tokens, token), score, place, tuple(own), is_trial=token not in ordinary)
+            if score > -math.inf or (token == likeliest[0] and not prefix.is_trial):
+                yield Prefix(
+                    (*prefix.tokens, token), score, place, tuple(own), is_trial=token not in ordinary
+                )
 
 
-def survivors(candidates: Iterable[Path], beam: int) -> list[Path]:
-    """The best `beam` paths, and then the trials that promise most."""
-    ranked = sorted(candidates, key=lambda path: -path.score)
-    kept = [path for path in ranked if not path.is_trial][:beam]
-    others = [path for path in ranked if path.matches and path not in kept]
-    others.sort(key=lambda path: -path.score - _BONUS_PER_TOKEN * path.matches[0].node.depth)
-    return kept + [replace(path, is_trial=True) for path in others[:NUM_TRIALS]]
+def survivors(candidates: Iterable[Prefix], beam: int) -> list[Prefix]:
+    """The best `beam` prefixes, and then the trials that promise most."""
+    ranked = sorted(candidates, key=lambda prefix: -prefix.score)
+    kept = [prefix for prefix in ranked if not prefix.is_trial][:beam]
+    others = [prefix for prefix in ranked if prefix.matches and prefix not in kept]
+    others.sort(key=lambda prefix: -prefix.score - _BONUS_PER_TOKEN * prefix.matches[0].node.depth)
+    return kept + [replace(prefix, is_trial=True) for prefix in others[:NUM_TRIALS]]
 
 
 @torch.no_grad()

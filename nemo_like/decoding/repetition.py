@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Repeat:
-    """`tokens[start:end]` is its first `period` tokens over and over, the last time perhaps in part."""
+    """A span `tokens[start:end]` that repeats its first `period` tokens, the last time perhaps in part."""
 
     start: int
     end: int
@@ -26,7 +26,7 @@ def _longest(repeats: list[Repeat]) -> Repeat | None:
 
 
 def closing_repeat(tokens: Sequence[int]) -> Repeat | None:
-    """The longest that reaches the last token."""
+    """The longest repeat that reaches the last token."""
     repeats, end = [], len(tokens)
     for period in range(1, end // 2 + 1):
         start = end - period
@@ -40,6 +40,7 @@ def closing_repeat(tokens: Sequence[int]) -> Repeat | None:
 
 
 def longest_repeat(tokens: Sequence[int]) -> Repeat | None:
+    """The repeat that copies the most tokens, wherever it lies."""
     repeats = []
     for period in range(1, len(tokens) // 2 + 1):
         start = 0

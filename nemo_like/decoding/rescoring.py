@@ -9,12 +9,16 @@ from torch import Tensor
 from nemo_like.nn.cache import CrossCache
 from nemo_like.nn.decoder import Decoder
 
+# For a model that names no alignment heads: how many of the sharpest are kept, and the most that one token
+# counts towards a head's lead.
 _NUM_CANDIDATE_HEADS = 12
 _MAX_LEAD_FRAMES = 25
 
 
 @dataclass(frozen=True)
 class Rescored:
+    """What the decoder makes of a finished text: each token's probability, and its place in the audio."""
+
     # (tokens,)
     log_probs: Tensor
     # (tokens + 1,): of ending after none of the tokens, after one, and so on.
@@ -39,10 +43,10 @@ def _leading(maps: Tensor) -> Tensor:
 
 
 class AttentionRecorder:
-    """Where a decoder looked in one clip, from each layer's queries and keys in turn.
+    """Collects one clip's cross-attention a layer at a time, to align its tokens with the audio.
 
-    The clip's sound fills `num_frames`. With no (layer, head) pairs, some are chosen. With `with_padding`,
-    what a head spends on the frames after the sound is lost, and not spread over the sound.
+    The clip fills the first `num_frames`. `heads` are (layer, head) pairs, and if there are none, sharp heads
+    are chosen. With `with_padding`, a head's weight on later frames is lost, and not spread over the clip.
     """
 
     def __init__(self, num_frames: int, heads: Sequence[Sequence[int]], *, with_padding: bool) -> None:
@@ -61,33 +65,37 @@ class AttentionRecorder:
             self._maps = [maps[_sharpness(maps).argsort(descending=True)[:_NUM_CANDIDATE_HEADS]]]
 
     def __bool__(self) -> bool:
-        """Whether it has been shown anything."""
+        """Whether any layer has been added."""
         return bool(self._maps)
 
     def attention(self) -> Tensor:
-        """(tokens, frames)."""
+        """(tokens, frames): the mean of the heads."""
         maps = torch.cat(self._maps)
         return (maps if self._heads else _leading(maps)).mean(dim=0).cpu()
 
 
 @torch.no_grad()
 def teacher_force(
-    decoder: Decoder, cross: CrossCache, prompt: Sequence[int], tokens: Sequence[int], gaze: AttentionRecorder
+    decoder: Decoder,
+    cross: CrossCache,
+    prompt: Sequence[int],
+    tokens: Sequence[int],
+    recorder: AttentionRecorder,
 ) -> Tensor:
-    """The decoder's output (tokens + 1, width) for one clip's text, which `gaze` is shown too."""
+    """The decoder's output (tokens + 1, width) for one clip's text, whose attention goes to `recorder`."""
 
-    def watch(layer: int, queries: Tensor) -> None:
-        gaze.add(layer, queries[0, :, len(prompt) - 1 :], cross.keys[layer][0])
+    def record(layer: int, queries: Tensor) -> None:
+        recorder.add(layer, queries[0, :, len(prompt) - 1 :], cross.keys[layer][0])
 
     ids = torch.tensor([[*prompt, *tokens]], device=cross.keys[0].device)
-    return decoder(ids, cross, watch=watch)[0, len(prompt) - 1 :]
+    return decoder(ids, cross, on_queries=record)[0, len(prompt) - 1 :]
 
 
 @torch.no_grad()
 def rescore(
     decoder: Decoder, tokens: Sequence[int], eos_id: int, hidden: Tensor, attention: Tensor
 ) -> Rescored:
-    """`hidden` and `attention` are from reading these tokens back."""
+    """`hidden` is from `teacher_force` on these tokens, and `attention` from its recorder."""
     log_probs = decoder.logits(hidden).log_softmax(dim=-1)
     written = log_probs[:-1].gather(1, torch.tensor(tokens, dtype=torch.long, device=hidden.device)[:, None])
     return Rescored(written[:, 0].cpu(), log_probs[:, eos_id].cpu().clone(), attention)

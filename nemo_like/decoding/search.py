@@ -1,4 +1,8 @@
-"""Greedy and beam search, and the one-step choice that detects a language."""
+"""Greedy and beam search over a batch of clips, with or without hotwords.
+
+`search` is the entry point. Each strategy is a loop over `_Batch`, which runs the decoder and drops the
+clips that have ended.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,274 +11,23 @@ import torch
 from torch import Tensor
 
 from nemo_like.decoding.cuda_graph import StaticDecoder
-from nemo_like.decoding.filters import Bias, LogitFilter
-from nemo_like.decoding.hotwords import NUM_LIKELIEST, NUM_TRIALS, Hotwords, Path, survivors
+from nemo_like.decoding.filters import Bias, LogitFilter, StopRule
+from nemo_like.decoding.hotwords import NUM_LIKELIEST, NUM_TRIALS, Hotwords, Prefix, survivors
 from nemo_like.nn.cache import CrossCache, SelfCache
 from nemo_like.nn.decoder import Decoder
 
-# Takes a clip's index and its likeliest unfinished text, after each step. A text that it stops is truncated.
-StopRule = Callable[[int, Sequence[int]], bool]
-# Is shown a clip that has ended, a layer at a time: the two indices, the queries with which its tokens were
-# chosen (heads, tokens, head width) and its keys (heads, frames, head width).
+# Is called for each layer of a clip that has ended. Takes the clip's index, the layer's, the cross-attention
+# queries that chose its tokens (heads, tokens, head width) and the keys (heads, frames, head width).
 AttentionCallback = Callable[[int, int, Tensor, Tensor], None]
-# Looking for the end makes the processor wait for the device, so fixed slots look only this often.
-_STEPS_BETWEEN_LOOKS = 8
 
 
 @dataclass(frozen=True)
 class Hypothesis:
-    """`tokens` leaves out the prompt and the end token. `truncated` means that no end token came."""
+    """The tokens that a search found for one clip, without the prompt and the end token."""
 
     tokens: list[int]
+    # Whether it was stopped before an end token came.
     truncated: bool
-
-
-def _limits(
-    decoder: Decoder, prompts: Sequence[Sequence[int]], max_new_tokens: Sequence[int] | None
-) -> list[int]:
-    room = [decoder.config.max_positions - len(prompt) for prompt in prompts]
-    if min(room) < 1:
-        raise ValueError(f"A prompt fills all {decoder.config.max_positions} positions of the decoder.")
-    return room if max_new_tokens is None else [min(pair) for pair in zip(room, max_new_tokens, strict=True)]
-
-
-class _LiveClips:
-    """The clips still being decoded, each with `width` neighbouring rows in the cache."""
-
-    def __init__(
-        self,
-        decoder: Decoder,
-        cross: CrossCache,
-        prompts: Sequence[Sequence[int]],
-        filters: Sequence[LogitFilter],
-        width: int,
-        max_new_tokens: Sequence[int] | None,
-        biases: Sequence[Bias],
-        should_stop: StopRule | None,
-        on_attention: AttentionCallback | None = None,
-    ) -> None:
-        self.biases, self.should_stop, self.on_attention = biases, should_stop, on_attention
-        # For the on_attention: each step's clips, and their queries (clips, layers, heads, head width).
-        self._asked: list[tuple[list[int], Tensor]] = []
-        self.decoder, self.cross, self.filters, self.width = decoder, cross, filters, width
-        self.device = cross.keys[0].device
-        self.clips = list(range(len(prompts)))
-        self.limits = _limits(decoder, prompts, max_new_tokens)
-        longest = max(map(len, prompts))
-        rows = [prompt for prompt in prompts for _ in range(width)]
-        self.cache = SelfCache(cross, [longest - len(row) for row in rows], longest + max(self.limits))
-        padded = [[0] * (longest - len(row)) + list(row) for row in rows]
-        self.pending = torch.tensor(padded, device=self.device)
-        self.num_generated = 0
-
-    def next_logits(self, histories: Sequence[Sequence[int]], rows: list[int] | None = None) -> Tensor:
-        """(rows, vocabulary), given the tokens that each has generated. No `rows` is all of them."""
-        queries: list[Tensor] = []
-        watch = None if self.on_attention is None else lambda _, own: queries.append(own[:, :, -1])
-        hidden = self.decoder(self.pending, self.cross, self.cache, watch)[:, -1]
-        logits = self.decoder.logits(hidden if rows is None else hidden[rows])
-        if queries:
-            self._asked.append((self.clips, torch.stack(queries, dim=1)))
-        for apply in self.filters:
-            apply(logits, self.num_generated)
-        for index, history in enumerate(histories if self.biases else ()):
-            row = index if rows is None else rows[index]
-            self.biases[self.clips[row // self.width]](logits[index], history)
-        self.num_generated += 1
-        return logits
-
-    def widen(self, width: int) -> None:
-        """Gives each clip that many rows, each a copy of its first."""
-        old, first = self.cache, slice(None, None, self.width)
-        padding = old.padding[first].repeat_interleave(width).tolist()
-        self.cache, self.width = SelfCache(self.cross, padding, old.keys[0].shape[2]), width
-        for layer, pair in enumerate(zip(old.keys, old.values, strict=True)):
-            self.cache.write(layer, *(t[first, :, : old.length].repeat_interleave(width, 0) for t in pair))
-        self.cache.advance(old.length)
-
-    def must_stop(self, clip: int, tokens: Sequence[int]) -> bool:
-        is_stopped = self.should_stop is not None and self.should_stop(clip, tokens)
-        return is_stopped or self.num_generated >= self.limits[clip]
-
-    def _show(self, place: int, on_attention: AttentionCallback) -> None:
-        clip = self.clips[place]
-        queries = torch.stack([asked[clips.index(clip)] for clips, asked in self._asked], dim=2)
-        for layer, keys in enumerate(self.cross.keys):
-            on_attention(clip, layer, queries[layer], keys[place])
-
-    def advance(self, tokens: Tensor, done: list[bool], parents: Tensor | None = None) -> list[int]:
-        """Feeds `tokens` (clips, width) to the beams `parents`, and drops the clips that are `done`.
-
-        Returns the old places of the clips that stay, in their new order.
-        """
-        for place, is_done in enumerate(done):
-            if is_done and self.on_attention is not None:
-                self._show(place, self.on_attention)
-        num_left = done.count(False)
-        # The last clips fill the gaps, so the others' caches need not be copied.
-        fillers = (place for place in range(num_left, len(done)) if not done[place])
-        order = [next(fillers) if done[place] else place for place in range(num_left)]
-        if num_left < len(done) or parents is not None:
-            index = torch.tensor(order, dtype=torch.long, device=self.device)
-            rows = index if parents is None else (index[:, None] * self.width + parents[index]).flatten()
-            self.cache.select(rows)
-            self.cross.select(index)
-            self.clips = [self.clips[place] for place in order]
-            tokens = tokens[index]
-        self.pending = tokens.reshape(-1, 1)
-        return order
-
-
-def _hypothesis(tokens: list[int], eos_id: int) -> Hypothesis:
-    return Hypothesis(tokens[: tokens.index(eos_id)], False) if eos_id in tokens else Hypothesis(tokens, True)
-
-
-def _greedy(live: _LiveClips, eos_id: int, pad_id: int) -> Iterator[list[list[int]]]:
-    """Every clip's tokens, after each step."""
-    generated: list[list[int]] = [[] for _ in live.clips]
-    while live.clips:
-        tokens = live.next_logits([generated[clip] for clip in live.clips]).max(dim=-1, keepdim=True).indices
-        for clip, token in zip(live.clips, tokens[:, 0].tolist(), strict=True):
-            generated[clip].append(eos_id if token == pad_id else token)
-        live.advance(
-            tokens, [live.must_stop(c, generated[c]) or generated[c][-1] == eos_id for c in live.clips]
-        )
-        yield generated
-
-
-def _greedy_in_slots(
-    slots: StaticDecoder,
-    logits: Tensor,
-    limits: Sequence[int],
-    filters: Sequence[LogitFilter],
-    should_stop: StopRule | None,
-    end_ids: tuple[int, int],
-) -> list[list[int]]:
-    """Every clip's tokens, from the logits of the first. `end_ids` starts with the one to write."""
-    generated: list[list[int]] = [[] for _ in limits]
-    live, unseen = list(range(len(limits))), []
-    for step in range(max(*limits, 1)):
-        for apply in filters:
-            apply(logits, step)
-        unseen.append(tokens := logits.argmax(dim=-1))
-        if len(unseen) == _STEPS_BETWEEN_LOOKS or step + 1 >= max(limits[clip] for clip in live):
-            for chosen in torch.stack(unseen).tolist():
-                for clip in list(live):
-                    own = generated[clip]
-                    own.append(end_ids[0] if chosen[clip] in end_ids else chosen[clip])
-                    is_stopped = should_stop is not None and should_stop(clip, own)
-                    if is_stopped or own[-1] in end_ids or len(own) >= limits[clip]:
-                        live.remove(clip)
-            unseen = []
-        if not live:
-            break
-        logits = slots.step(tokens)
-    return generated
-
-
-def _merit(hypothesis: Hypothesis, score: float) -> tuple[bool, bool, float]:
-    """The log-probability per token. A beam that ended beats a cut-off one, which is often a loop."""
-    return score > -torch.inf, not hypothesis.truncated, score / (len(hypothesis.tokens) + 1)
-
-
-def _best_per_token(beams: list[list[int]], scores: list[float], eos_id: int) -> Hypothesis:
-    candidates = zip((_hypothesis(beam, eos_id) for beam in beams), scores, strict=True)
-    return max(candidates, key=lambda candidate: _merit(*candidate))[0]
-
-
-def _beam(live: _LiveClips, eos_id: int, pad_id: int, per_token: bool) -> list[Hypothesis]:
-    """Beams rank by summed log-probability. One that has ended keeps its place until others beat it."""
-    num_clips, width = len(live.clips), live.width
-    results: dict[int, Hypothesis] = {}
-    scores = torch.full((num_clips, width), -torch.inf, device=live.device)
-    scores[:, 0] = 0.0
-    ended = torch.zeros_like(scores, dtype=torch.bool)
-    history = torch.empty(num_clips, width, 0, dtype=torch.long, device=live.device)
-    while live.clips:
-        histories = history.flatten(0, 1).tolist() if live.biases else []
-        log_probs = live.next_logits(histories).log_softmax(dim=-1).unflatten(0, (-1, width))
-        log_probs.masked_fill_(ended[..., None], -torch.inf)
-        log_probs[..., eos_id].masked_fill_(ended, 0.0)
-        scores, choices = log_probs.add_(scores[..., None]).flatten(1).topk(width)
-        parents, tokens = choices // log_probs.shape[-1], choices % log_probs.shape[-1]
-        tokens.masked_fill_(tokens == pad_id, eos_id)
-        history = torch.cat([history.take_along_dim(parents[..., None], dim=1), tokens[..., None]], dim=2)
-        ended = (tokens == eos_id) | scores.isneginf()
-        # A loop can go on behind beams that have ended, so the best one that has not is watched.
-        watched = history.take_along_dim(ended.int().argmin(dim=1)[:, None, None], dim=1)[:, 0].tolist()
-        # Summed scores only fall, so by those nothing overtakes a leader that has ended.
-        is_settled = (ended.all(dim=1) if per_token else ended[:, 0]).tolist()
-        done = [
-            live.must_stop(clip, _hypothesis(watched[place], eos_id).tokens) or is_settled[place]
-            for place, clip in enumerate(live.clips)
-        ]
-        for place, clip in enumerate(live.clips):
-            if done[place]:
-                beams = history[place, : width if per_token else 1].tolist()
-                results[clip] = _best_per_token(beams, scores[place, : len(beams)].tolist(), eos_id)
-        order = live.advance(tokens, done, parents)
-        scores, ended, history = scores[order], ended[order], history[order]
-    return [results[clip] for clip in range(num_clips)]
-
-
-def _has_ended(path: Path, eos_id: int) -> bool:
-    return path.tokens[-1:] == (eos_id,)
-
-
-def _winner(live: _LiveClips, clip: int, paths: Sequence[Path], eos_id: int, per_token: bool) -> Path | None:
-    """The best of a clip's paths, once it is done, by the rules of `_beam`."""
-    beams = [path for path in paths if not path.is_trial][: None if per_token else 1]
-    going = [path for path in paths if not _has_ended(path, eos_id)]
-    is_settled = not any(path.is_trial or path in beams for path in going)
-    watched = next((path for path in going if not path.is_trial), beams[0])
-    if live.must_stop(clip, _hypothesis(list(watched.tokens), eos_id).tokens) or is_settled:
-        return max(beams, key=lambda path: _merit(_hypothesis(list(path.tokens), eos_id), path.score))
-    return None
-
-
-def _with_hotwords(
-    live: _LiveClips, hotwords: Sequence[Hotwords], eos_id: int, pad_id: int, per_token: bool
-) -> Iterator[list[list[Path]]]:
-    """Every clip's paths after each step: its beams, then its trials. A clip that is done has only the best.
-
-    Until a term is finished, the beams are those of `_beam`, or of `_greedy` if there is one.
-    """
-    beam, paths = live.width, [[Path()] for _ in live.clips]
-    while live.clips:
-        going = {
-            place * live.width + row: path
-            for place, clip in enumerate(live.clips)
-            for row, path in enumerate(paths[clip])
-            if not _has_ended(path, eos_id)
-        }
-        log_probs = live.next_logits([path.tokens for path in going.values()], list(going)).log_softmax(-1)
-        if pad_id != eos_id:
-            log_probs[:, eos_id] = log_probs[:, [eos_id, pad_id]].amax(dim=1)
-            log_probs[:, pad_id] = -torch.inf
-        likeliest = log_probs.topk(max(beam, NUM_LIKELIEST)).indices.tolist()
-        candidates = [[path for path in paths[clip] if _has_ended(path, eos_id)] for clip in live.clips]
-        for (index, path), own, best in zip(going.items(), log_probs.cpu(), likeliest, strict=True):
-            place, row = divmod(index, live.width)
-            candidates[place] += hotwords[live.clips[place]].extend(path, row, own, best, beam)
-        if live.width == beam:
-            # Only now, so that the prompt is read as it is without hotwords, and no more often.
-            live.widen(beam + NUM_TRIALS)
-        # A row that holds no path is its own parent, so its cache is not copied.
-        tokens, parents = (
-            [list(row) for _ in live.clips] for row in ([eos_id] * live.width, range(live.width))
-        )
-        done = []
-        for place, clip in enumerate(live.clips):
-            kept = survivors(candidates[place], beam)
-            for row, path in enumerate(kept):
-                tokens[place][row], parents[place][row] = path.tokens[-1], path.parent
-            winner = _winner(live, clip, kept, eos_id, per_token)
-            paths[clip] = kept if winner is None else [winner]
-            done.append(winner is not None)
-        live.advance(
-            torch.tensor(tokens, device=live.device), done, torch.tensor(parents, device=live.device)
-        )
-        yield paths
 
 
 @torch.no_grad()
@@ -297,28 +50,25 @@ def search(
 ) -> list[Hypothesis]:
     """One hypothesis for each clip. Prompts may differ in length. `cross` is used up.
 
-    `pad_id` ends a text too. The beam that wins is the likeliest for each token, or else as a whole.
-    `biases` and `hotwords` have one for each clip, or none. Greedy search runs in `static_decoder`, if
-    it is given. Only a greedy search outside them, with no hotwords, shows its clips to `on_attention`.
+    `pad_id` ends a text too. The best beam is the likeliest per token, or without `per_token` as a whole.
+    `biases` and `hotwords` have one item for each clip, or none. A greedy search with neither runs in
+    `static_decoder`, if given. Only a greedy search outside it, with no hotwords, calls `on_attention`.
     """
     pad_id = eos_id if pad_id is None else pad_id
     if hotwords:
-        live = _LiveClips(decoder, cross, prompts, filters, beam, max_new_tokens, biases, should_stop)
-        *_, paths = _with_hotwords(live, hotwords, eos_id, pad_id, per_token)
-        return [_hypothesis(list(best.tokens), eos_id) for [best] in paths]
+        batch = _Batch(decoder, cross, prompts, filters, beam, max_new_tokens, biases, should_stop)
+        *_, prefixes = _with_hotwords(batch, hotwords, eos_id, pad_id, per_token)
+        return [_until_end(list(best.tokens), eos_id) for [best] in prefixes]
     if static_decoder is not None and beam == 1 and not biases:
         limits = _limits(decoder, prompts, max_new_tokens)
-        first = static_decoder.begin(cross, prompts, max(limits))
-        found = _greedy_in_slots(static_decoder, first, limits, filters, should_stop, (eos_id, pad_id))
-        return [_hypothesis(tokens, eos_id) for tokens in found]
+        found = static_decoder.greedy(cross, prompts, limits, filters, should_stop, (eos_id, pad_id))
+        return [_until_end(tokens, eos_id) for tokens in found]
     on_attention = on_attention if beam == 1 else None
-    live = _LiveClips(
-        decoder, cross, prompts, filters, beam, max_new_tokens, biases, should_stop, on_attention
-    )
+    batch = _Batch(decoder, cross, prompts, filters, beam, max_new_tokens, biases, should_stop, on_attention)
     if beam > 1:
-        return _beam(live, eos_id, pad_id, per_token)
-    *_, generated = _greedy(live, eos_id, pad_id)
-    return [_hypothesis(tokens, eos_id) for tokens in generated]
+        return _beam(batch, eos_id, pad_id, per_token)
+    *_, generated = _greedy(batch, eos_id, pad_id)
+    return [_until_end(tokens, eos_id) for tokens in generated]
 
 
 @torch.no_grad()
@@ -336,15 +86,242 @@ def greedy_tokens(
     hotwords: Sequence[Hotwords] = (),
 ) -> Iterator[int]:
     """What `search` generates for a single clip, a token at a time, with the end token if it comes."""
-    live = _LiveClips(decoder, cross, prompts, filters, 1, max_new_tokens, biases, should_stop)
+    batch = _Batch(decoder, cross, prompts, filters, 1, max_new_tokens, biases, should_stop)
     if not hotwords:
-        yield from (tokens[-1] for [tokens] in _greedy(live, eos_id, pad_id))
+        yield from (tokens[-1] for [tokens] in _greedy(batch, eos_id, pad_id))
         return
     num_given = 0
-    for [paths] in _with_hotwords(live, hotwords, eos_id, pad_id, per_token=False):
+    for [prefixes] in _with_hotwords(batch, hotwords, eos_id, pad_id, per_token=False):
         # A token is held back while a trial has another in its place.
-        for column in zip(*(path.tokens[num_given:] for path in paths), strict=False):
+        for column in zip(*(prefix.tokens[num_given:] for prefix in prefixes), strict=False):
             if len(set(column)) > 1:
                 break
             num_given += 1
             yield column[0]
+
+
+def _limits(
+    decoder: Decoder, prompts: Sequence[Sequence[int]], max_new_tokens: Sequence[int] | None
+) -> list[int]:
+    """The most tokens that each clip may get."""
+    room = [decoder.config.max_positions - len(prompt) for prompt in prompts]
+    if min(room) < 1:
+        raise ValueError(f"A prompt fills all {decoder.config.max_positions} positions of the decoder.")
+    return room if max_new_tokens is None else [min(pair) for pair in zip(room, max_new_tokens, strict=True)]
+
+
+class _Batch:
+    """The clips still being decoded, each with `width` neighbouring rows in the cache."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        cross: CrossCache,
+        prompts: Sequence[Sequence[int]],
+        filters: Sequence[LogitFilter],
+        width: int,
+        max_new_tokens: Sequence[int] | None,
+        biases: Sequence[Bias],
+        should_stop: StopRule | None,
+        on_attention: AttentionCallback | None = None,
+    ) -> None:
+        self.biases, self.should_stop, self.on_attention = biases, should_stop, on_attention
+        # For `on_attention`: each step's clips, and their queries (clips, layers, heads, head width).
+        self._queries: list[tuple[list[int], Tensor]] = []
+        self.decoder, self.cross, self.filters, self.width = decoder, cross, filters, width
+        self.device = cross.keys[0].device
+        self.clips = list(range(len(prompts)))
+        self.limits = _limits(decoder, prompts, max_new_tokens)
+        longest = max(map(len, prompts))
+        rows = [prompt for prompt in prompts for _ in range(width)]
+        self.cache = SelfCache(cross, [longest - len(row) for row in rows], longest + max(self.limits))
+        padded = [[0] * (longest - len(row)) + list(row) for row in rows]
+        self.pending = torch.tensor(padded, device=self.device)
+        self.num_generated = 0
+
+    def next_logits(self, histories: Sequence[Sequence[int]], rows: list[int] | None = None) -> Tensor:
+        """(rows, vocabulary), given the tokens that each has generated. No `rows` is all of them."""
+        queries: list[Tensor] = []
+        on_queries = None if self.on_attention is None else lambda _, own: queries.append(own[:, :, -1])
+        hidden = self.decoder(self.pending, self.cross, self.cache, on_queries)[:, -1]
+        logits = self.decoder.logits(hidden if rows is None else hidden[rows])
+        if queries:
+            self._queries.append((self.clips, torch.stack(queries, dim=1)))
+        for apply in self.filters:
+            apply(logits, self.num_generated)
+        for index, history in enumerate(histories if self.biases else ()):
+            row = index if rows is None else rows[index]
+            self.biases[self.clips[row // self.width]](logits[index], history)
+        self.num_generated += 1
+        return logits
+
+    def widen(self, width: int) -> None:
+        """Gives each clip that many rows, each a copy of its first."""
+        old, first = self.cache, slice(None, None, self.width)
+        padding = old.padding[first].repeat_interleave(width).tolist()
+        self.cache, self.width = SelfCache(self.cross, padding, old.keys[0].shape[2]), width
+        for layer, pair in enumerate(zip(old.keys, old.values, strict=True)):
+            self.cache.write(layer, *(t[first, :, : old.length].repeat_interleave(width, 0) for t in pair))
+        self.cache.advance(old.length)
+
+    def must_stop(self, clip: int, tokens: Sequence[int]) -> bool:
+        is_stopped = self.should_stop is not None and self.should_stop(clip, tokens)
+        return is_stopped or self.num_generated >= self.limits[clip]
+
+    def _report_attention(self, place: int, on_attention: AttentionCallback) -> None:
+        clip = self.clips[place]
+        queries = torch.stack([own[clips.index(clip)] for clips, own in self._queries], dim=2)
+        for layer, keys in enumerate(self.cross.keys):
+            on_attention(clip, layer, queries[layer], keys[place])
+
+    def advance(self, tokens: Tensor, done: list[bool], parents: Tensor | None = None) -> list[int]:
+        """Feeds `tokens` (clips, width) to the beams `parents`, and drops the clips that are `done`.
+
+        Returns the old places of the clips that stay, in their new order.
+        """
+        for place, is_done in enumerate(done):
+            if is_done and self.on_attention is not None:
+                self._report_attention(place, self.on_attention)
+        num_left = done.count(False)
+        # The last clips fill the gaps, so the others' caches need not be copied.
+        fillers = (place for place in range(num_left, len(done)) if not done[place])
+        order = [next(fillers) if done[place] else place for place in range(num_left)]
+        if num_left < len(done) or parents is not None:
+            index = torch.tensor(order, dtype=torch.long, device=self.device)
+            rows = index if parents is None else (index[:, None] * self.width + parents[index]).flatten()
+            self.cache.select(rows)
+            self.cross.select(index)
+            self.clips = [self.clips[place] for place in order]
+            tokens = tokens[index]
+        self.pending = tokens.reshape(-1, 1)
+        return order
+
+
+def _until_end(tokens: list[int], eos_id: int) -> Hypothesis:
+    return Hypothesis(tokens[: tokens.index(eos_id)], False) if eos_id in tokens else Hypothesis(tokens, True)
+
+
+def _greedy(batch: _Batch, eos_id: int, pad_id: int) -> Iterator[list[list[int]]]:
+    """Every clip's tokens, after each step."""
+    generated: list[list[int]] = [[] for _ in batch.clips]
+    while batch.clips:
+        tokens = (
+            batch.next_logits([generated[clip] for clip in batch.clips]).max(dim=-1, keepdim=True).indices
+        )
+        for clip, token in zip(batch.clips, tokens[:, 0].tolist(), strict=True):
+            generated[clip].append(eos_id if token == pad_id else token)
+        batch.advance(
+            tokens, [batch.must_stop(c, generated[c]) or generated[c][-1] == eos_id for c in batch.clips]
+        )
+        yield generated
+
+
+def _rank(hypothesis: Hypothesis, score: float) -> tuple[bool, bool, float]:
+    """By log-probability per token. A beam that ended beats a cut-off one, which is often a loop."""
+    return score > -torch.inf, not hypothesis.truncated, score / (len(hypothesis.tokens) + 1)
+
+
+def _best_per_token(beams: list[list[int]], scores: list[float], eos_id: int) -> Hypothesis:
+    candidates = zip((_until_end(beam, eos_id) for beam in beams), scores, strict=True)
+    return max(candidates, key=lambda candidate: _rank(*candidate))[0]
+
+
+def _beam(batch: _Batch, eos_id: int, pad_id: int, per_token: bool) -> list[Hypothesis]:
+    """Beams rank by summed log-probability. One that has ended keeps its place until others beat it."""
+    num_clips, width = len(batch.clips), batch.width
+    results: dict[int, Hypothesis] = {}
+    scores = torch.full((num_clips, width), -torch.inf, device=batch.device)
+    scores[:, 0] = 0.0
+    ended = torch.zeros_like(scores, dtype=torch.bool)
+    history = torch.empty(num_clips, width, 0, dtype=torch.long, device=batch.device)
+    while batch.clips:
+        histories = history.flatten(0, 1).tolist() if batch.biases else []
+        log_probs = batch.next_logits(histories).log_softmax(dim=-1).unflatten(0, (-1, width))
+        log_probs.masked_fill_(ended[..., None], -torch.inf)
+        log_probs[..., eos_id].masked_fill_(ended, 0.0)
+        scores, choices = log_probs.add_(scores[..., None]).flatten(1).topk(width)
+        parents, tokens = choices // log_probs.shape[-1], choices % log_probs.shape[-1]
+        tokens.masked_fill_(tokens == pad_id, eos_id)
+        history = torch.cat([history.take_along_dim(parents[..., None], dim=1), tokens[..., None]], dim=2)
+        ended = (tokens == eos_id) | scores.isneginf()
+        # A loop can go on behind beams that have ended, so the stop rule is shown the best one that has not.
+        watched = history.take_along_dim(ended.int().argmin(dim=1)[:, None, None], dim=1)[:, 0].tolist()
+        # Summed scores only fall, so by those nothing overtakes a leader that has ended.
+        is_settled = (ended.all(dim=1) if per_token else ended[:, 0]).tolist()
+        done = [
+            batch.must_stop(clip, _until_end(watched[place], eos_id).tokens) or is_settled[place]
+            for place, clip in enumerate(batch.clips)
+        ]
+        for place, clip in enumerate(batch.clips):
+            if done[place]:
+                beams = history[place, : width if per_token else 1].tolist()
+                results[clip] = _best_per_token(beams, scores[place, : len(beams)].tolist(), eos_id)
+        order = batch.advance(tokens, done, parents)
+        scores, ended, history = scores[order], ended[order], history[order]
+    return [results[clip] for clip in range(num_clips)]
+
+
+def _has_ended(prefix: Prefix, eos_id: int) -> bool:
+    return prefix.tokens[-1:] == (eos_id,)
+
+
+def _winner(
+    batch: _Batch, clip: int, prefixes: Sequence[Prefix], eos_id: int, per_token: bool
+) -> Prefix | None:
+    """The best of a clip's prefixes, once it is done, by the rules of `_beam`."""
+    beams = [prefix for prefix in prefixes if not prefix.is_trial][: None if per_token else 1]
+    unfinished = [prefix for prefix in prefixes if not _has_ended(prefix, eos_id)]
+    is_settled = not any(prefix.is_trial or prefix in beams for prefix in unfinished)
+    watched = next((prefix for prefix in unfinished if not prefix.is_trial), beams[0])
+    if batch.must_stop(clip, _until_end(list(watched.tokens), eos_id).tokens) or is_settled:
+        return max(beams, key=lambda prefix: _rank(_until_end(list(prefix.tokens), eos_id), prefix.score))
+    return None
+
+
+def _with_hotwords(
+    batch: _Batch, hotwords: Sequence[Hotwords], eos_id: int, pad_id: int, per_token: bool
+) -> Iterator[list[list[Prefix]]]:
+    """Every clip's prefixes after each step: its beams, then its trials. A finished clip has only the best.
+
+    Until a term is finished, the beams are those of `_beam`, or of `_greedy` if there is one.
+    """
+    beam, prefixes = batch.width, [[Prefix()] for _ in batch.clips]
+    while batch.clips:
+        unfinished = {
+            place * batch.width + row: prefix
+            for place, clip in enumerate(batch.clips)
+            for row, prefix in enumerate(prefixes[clip])
+            if not _has_ended(prefix, eos_id)
+        }
+        log_probs = batch.next_logits(
+            [prefix.tokens for prefix in unfinished.values()], list(unfinished)
+        ).log_softmax(-1)
+        if pad_id != eos_id:
+            log_probs[:, eos_id] = log_probs[:, [eos_id, pad_id]].amax(dim=1)
+            log_probs[:, pad_id] = -torch.inf
+        likeliest = log_probs.topk(max(beam, NUM_LIKELIEST)).indices.tolist()
+        candidates = [
+            [prefix for prefix in prefixes[clip] if _has_ended(prefix, eos_id)] for clip in batch.clips
+        ]
+        for (index, prefix), own, best in zip(unfinished.items(), log_probs.cpu(), likeliest, strict=True):
+            place, row = divmod(index, batch.width)
+            candidates[place] += hotwords[batch.clips[place]].extend(prefix, row, own, best, beam)
+        if batch.width == beam:
+            # Only now, so that the prompt is read as it is without hotwords, and no more often.
+            batch.widen(beam + NUM_TRIALS)
+        # A row that holds no prefix is its own parent, so its cache is not copied.
+        tokens, parents = (
+            [list(row) for _ in batch.clips] for row in ([eos_id] * batch.width, range(batch.width))
+        )
+        done = []
+        for place, clip in enumerate(batch.clips):
+            kept = survivors(candidates[place], beam)
+            for row, prefix in enumerate(kept):
+                tokens[place][row], parents[place][row] = prefix.tokens[-1], prefix.parent
+            winner = _winner(batch, clip, kept, eos_id, per_token)
+            prefixes[clip] = kept if winner is None else [winner]
+            done.append(winner is not None)
+        batch.advance(
+            torch.tensor(tokens, device=batch.device), done, torch.tensor(parents, device=batch.device)
+        )
+        yield prefixes

@@ -6,13 +6,11 @@ A `window_mode` says how a short window is padded: `full`, `fit` or `sampled`. N
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.cores import in_rounds
@@ -21,8 +19,9 @@ from nemo_like.devices import computing_in
 from nemo_like.inference.prepare import PreparedModel, choose_precision, source_of
 from nemo_like.model import Model
 from nemo_like.nn.cache import CrossCache
-from nemo_like.nn.cpu.half_cache import HalfCrossCache
-from nemo_like.nn.sparse_window import SAMPLED, ThinnedWindow, can_sample
+from nemo_like.nn.cpu.attention import HalfCrossCache
+from nemo_like.nn.encoder import Mapper
+from nemo_like.nn.sparse_window import SAMPLED
 from nemo_like.nn.whisper import SAMPLES_PER_POSITION
 
 # One position in so many of a window's silence is computed. Halving it costs far less than int8's rounding.
@@ -71,7 +70,7 @@ def encode(model: Model, audio: Sequence[np.ndarray], window_mode: str | None) -
     mode = window_mode or model.window
     # A CPU takes one full window at a time, which keeps it busy and stays in its cache.
     is_one_by_one = mode == "full" and model.device.type == "cpu" and _is_prepared_in(model, "int8", "bf16")
-    if mode == SAMPLED or (is_one_by_one and can_sample(model.network.encoder)):
+    if mode == SAMPLED or (is_one_by_one and model.network.encoder.has_sparse_window):
         return encode_thinned(model, audio, STRIDES[mode])
     # int8 would magnify what a batch changes.
     if is_one_by_one or _is_prepared_in(model, "int8"):
@@ -80,52 +79,36 @@ def encode(model: Model, audio: Sequence[np.ndarray], window_mode: str | None) -
 
 
 def _encode_batch(model: Model, audio: Sequence[np.ndarray], mode: str) -> list[EncoderOutput]:
-    encoder: Any = model.network.encoder
+    encoder = model.network.encoder
     samples, lengths = collate(audio, 0.0, torch.float32)
     padded = encoder.padded_samples(lengths, mode).tolist()
     samples, lengths = _to_device(samples, model.device), _to_device(lengths, model.device)
-    if mode == "full" and can_sample(encoder) and _is_prepared_in(model, "bf16", "fp16"):
-        frames = encoder.transform(encoder.convolve_full_window(samples))
-        counts = [frames.shape[1]] * len(frames)
-    else:
-        frames, counts = encoder(*encoder.extract(samples, lengths, mode))
-        counts = counts.tolist()
+    frames, counts = encoder(*encoder.extract(samples, lengths, mode))
     return [
         EncoderOutput(row[:count], size / count / SAMPLE_RATE)
-        for row, count, size in zip(frames, counts, padded, strict=True)
+        for row, count, size in zip(frames, counts.tolist(), padded, strict=True)
     ]
 
 
 def encode_thinned(model: Model, audio: Sequence[np.ndarray], stride: int) -> list[EncoderOutput]:
-    """Full windows with one position in `stride` of their padding, for an encoder that `can_sample`."""
-    encoder: Any = model.network.encoder
-    # The convolutions always get every core, since the order of their sums may follow the count.
-    clips = (_to_device(collate([samples], 0.0, torch.float32)[0], model.device) for samples in audio)
-    windows = [ThinnedWindow(encoder, clip, stride) for clip in clips]
-    for index in range(len(encoder.layers)):
-        pass_layer = partial(ThinnedWindow.pass_layer, index=index)
-        if _is_prepared_in(model, "int8"):
-            in_rounds(pass_layer, windows)  # Each core takes a window of its own.
-        else:
-            list(map(pass_layer, windows))
-    frame_seconds = SAMPLES_PER_POSITION / SAMPLE_RATE
-    return [EncoderOutput(window.frames(), frame_seconds, window.log_weights) for window in windows]
+    """Full windows with one position in `stride` of their padding, for an encoder with a sparse window."""
+    clips = (_to_device(collate([samples], 0.0, torch.float32)[0][0], model.device) for samples in audio)
+    # In int8, each core takes a window of its own.
+    map_clips: Mapper = in_rounds if _is_prepared_in(model, "int8") else map
+    windows = model.network.encoder.forward_thinned(clips, stride, map_clips)
+    return [EncoderOutput(frames, SAMPLES_PER_POSITION / SAMPLE_RATE, weights) for frames, weights in windows]
 
 
 def cross_cache(model: Model, encoded: Sequence[EncoderOutput]) -> CrossCache:
     """The cross-attention keys and values of every decoder layer, with a row for each window."""
     decoder, frames = model.network.decoder, [one.frames for one in encoded]
-    cross: CrossCache
-    if _is_prepared_in(model, "int8"):
-        cross = HalfCrossCache(decoder, frames, in_rounds)
-    else:
-        lengths = torch.tensor([*map(len, frames)], device=model.device)
-        cross = decoder.cross_cache(torch.nn.utils.rnn.pad_sequence(frames, batch_first=True), lengths)
+    bias = None
     if weights := [one.log_weights for one in encoded if one.log_weights is not None]:
-        size = cross.keys[0].shape[2]
-        rows = [F.pad(row, (0, size - len(row)), value=-torch.inf) for row in weights]
-        cross.mask = torch.stack(rows)[:, None, None].to(cross.dtype)
-    return cross
+        bias = pad_sequence(weights, batch_first=True, padding_value=-torch.inf).to(frames[0].dtype)
+    if _is_prepared_in(model, "int8"):
+        return HalfCrossCache(decoder, frames, bias, in_rounds)
+    lengths = torch.tensor([*map(len, frames)], device=model.device)
+    return decoder.cross_cache(pad_sequence(frames, batch_first=True), lengths, bias)
 
 
 def _is_prepared_in(model: Model, *precisions: str) -> bool:

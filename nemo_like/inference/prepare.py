@@ -1,4 +1,4 @@
-"""Which device and number format to compute in."""
+"""Makes a model ready for a decoding job: on its device, in its precision, and compiled if that is asked."""
 
 import threading
 from collections.abc import Callable
@@ -16,16 +16,17 @@ from nemo_like.files import PathLike
 from nemo_like.formats.load import load_model
 from nemo_like.logging import warn
 from nemo_like.model import Model
+from nemo_like.nn.cpu import is_ours
 from nemo_like.nn.cpu.int8 import weight_limit
-from nemo_like.nn.cpu.quantize import inference_copy, is_ours
+from nemo_like.nn.cpu.quantize import inference_copy
 from nemo_like.nn.network import EncoderDecoder
 
 # In a narrower network, converting the inputs of a product costs what the product saves.
-_MIN_WIDTH_TO_LOWER = 256
+_MIN_WIDTH_TO_CONVERT = 256
 
 
 def ready_model(model: Model | PathLike, device: str | torch.device | None) -> Model:
-    """With no device, a loaded model stays where it is."""
+    """Loads the model if it is a name, and moves it. With no device, a loaded model stays where it is."""
     if isinstance(model, Model) and device is None:
         return model
     chosen = pick_device(device or "auto")
@@ -54,7 +55,7 @@ def choose_precision(model: Model, precision: str, compile: bool = False) -> str
     if device.type == "cuda":
         return "bf16" if has_fast_bf16(device) else "fp16"
     # A network that its user has cast runs as it is, which is what `fp32` does.
-    if device.type != "cpu" or not is_fp32 or model.network.decoder.config.width < _MIN_WIDTH_TO_LOWER:
+    if device.type != "cpu" or not is_fp32 or model.network.decoder.config.width < _MIN_WIDTH_TO_CONVERT:
         return "fp32"
     # Other bf16 hardware than AMX gains less than int8 does.
     if not has_amx() and not compile and weight_limit():
@@ -64,6 +65,8 @@ def choose_precision(model: Model, precision: str, compile: bool = False) -> str
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class PreparedModel(Model):
+    """A model whose network is made for one decoding job. It does not follow later changes to `source`."""
+
     source: Model
     # Never `auto`.
     precision: str
@@ -71,6 +74,7 @@ class PreparedModel(Model):
 
 
 def source_of(model: Model) -> Model:
+    """The model itself, or the one that it was prepared from."""
     return model.source if isinstance(model, PreparedModel) else model
 
 
@@ -110,9 +114,9 @@ def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def prepare(model: Model, precision: str, compile: bool = False) -> PreparedModel:
-    """`model` is not changed. The result is for one job: it does not follow later changes to the weights."""
+    """`model` is not changed. In fp32 and not compiled, the result shares its network."""
     model = source_of(model)
-    precision, network, slots = choose_precision(model, precision, compile), model.network, None
+    precision, network, static = choose_precision(model, precision, compile), model.network, None
     if precision == "int8":
         with _QUANTIZING:
             network = _quantized(network)
@@ -123,7 +127,7 @@ def prepare(model: Model, precision: str, compile: bool = False) -> PreparedMode
         for layer in getattr(network.encoder, "layers", ()) if is_ours(network.encoder) else ():
             if is_ours(layer):
                 layer.forward = _compiled(layer.forward)
-        slots = StaticDecoder(network.decoder, _compiled(next_logits))
+        static = StaticDecoder(network.decoder, _compiled(next_logits))
     parts = {item.name: getattr(model, item.name) for item in fields(Model)}
     parts["network"] = network
-    return PreparedModel(**parts, source=model, precision=precision, static_decoder=slots)
+    return PreparedModel(**parts, source=model, precision=precision, static_decoder=static)

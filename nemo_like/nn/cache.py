@@ -1,4 +1,4 @@
-"""What the decoder keeps between steps. It lives outside the modules, so they hold no state."""
+"""The keys and values that the decoder keeps between steps. They are passed in, so modules hold no state."""
 
 from dataclasses import dataclass
 
@@ -19,6 +19,7 @@ def _gather_in_place(tensors: list[Tensor], order: Tensor, length: int | None = 
 
 
 def _visible(slots: Tensor, new: Tensor, padding: Tensor) -> Tensor:
+    """(rows, 1, new, slots): each new token sees the slots from its row's padding up to its own."""
     # A padding slot sees itself, since a row that sees nothing is NaN in some kernels.
     first_visible = torch.minimum(padding[:, None], new)[:, None, :, None]
     return (slots >= first_visible) & (slots <= new[:, None])
@@ -30,11 +31,12 @@ class CrossCache:
 
     keys: list[Tensor]
     values: list[Tensor]
+    # (clips, 1, 1, frames): true where attention is allowed, or added to the scores.
     mask: Tensor | None
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the decoder's own keys and values."""
+        """The type in which the decoder should cache its own keys and values."""
         return self.keys[0].dtype
 
     def attend(self, layer: int, queries: Tensor) -> Tensor:
@@ -42,6 +44,7 @@ class CrossCache:
         return attend(queries, self.keys[layer], self.values[layer], self.mask)
 
     def select(self, order: Tensor) -> None:
+        """Keeps the clips `order` (clips,), in that order."""
         self.keys = _gather_in_place(self.keys, order)
         self.values = _gather_in_place(self.values, order)
         if self.mask is not None:
@@ -83,13 +86,17 @@ class SelfCache:
         return self.keys[layer][:, :, :end], self.values[layer][:, :, :end]
 
     def select(self, order: Tensor) -> None:
+        """Keeps the rows `order` (rows,), in that order. A row may come more than once."""
         self.keys = _gather_in_place(self.keys, order, self.length)
         self.values = _gather_in_place(self.values, order, self.length)
         self.padding = self.padding[order]
 
 
 class StaticCache(SelfCache):
-    """Every step attends to all the slots, under a mask, and the count of tokens stays on the device."""
+    """A `SelfCache` whose shapes never change, so that a step can be compiled or replayed as a CUDA graph.
+
+    Every step attends to all the slots, under a mask, and the count of tokens stays on the device.
+    """
 
     def __init__(self, cross: CrossCache, capacity: int, max_positions: int) -> None:
         super().__init__(cross, [0] * len(cross.keys[0]), capacity)
@@ -99,6 +106,7 @@ class StaticCache(SelfCache):
         self.restart([0] * len(self.padding))
 
     def restart(self, padding: list[int]) -> None:
+        """Empties it for a new batch."""
         # A mask does not hide a NaN.
         for tensor in (*self.keys, *self.values, self.num_filled):
             tensor.zero_()

@@ -9,16 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nemo_like.nn.attention import Attention, FeedForward, key_mask, sinusoids
+from nemo_like.nn.attention import Attention, FeedForward, key_mask, merge_heads, sinusoids
 from nemo_like.nn.cache import CrossCache, SelfCache
-from nemo_like.nn.dropout import Dropout
 
-# Is shown each layer's index and its queries of the audio, (clips, heads, time, head width).
-Watcher = Callable[[int, Tensor], None]
+# Is called with each layer's index and its cross-attention queries (clips, heads, time, head width).
+QueryHook = Callable[[int, Tensor], None]
 
 
 @dataclass(frozen=True)
 class DecoderConfig:
+    """The sizes and style of a decoder, which are saved with a model."""
+
     vocab_size: int
     width: int
     num_heads: int
@@ -35,6 +36,7 @@ class DecoderConfig:
     tied_output: bool = True
 
 
+# Where Canary's decoder differs from Whisper's.
 CANARY_STYLE: dict[str, Any] = {
     "activation": "relu",
     "key_bias": True,
@@ -45,10 +47,13 @@ CANARY_STYLE: dict[str, Any] = {
 
 
 def fixed_positions(length: int, width: int) -> Tensor:
+    """(length, width): the table of a decoder that does not learn its positions."""
     return sinusoids(torch.arange(length), width) / math.sqrt(width)
 
 
 class DecoderLayer(nn.Module):
+    """Causal self-attention, cross-attention to the audio, and a feed-forward layer."""
+
     def __init__(self, config: DecoderConfig, index: int) -> None:
         super().__init__()
         self.index = index
@@ -58,7 +63,7 @@ class DecoderLayer(nn.Module):
         self.cross_attention = Attention(config.width, config.num_heads, key_bias=config.key_bias)
         self.feed_forward_norm = nn.LayerNorm(config.width)
         self.feed_forward = FeedForward(config.width, config.inner_width, config.activation)
-        self.dropout = Dropout(config.dropout)
+        self.dropout = nn.Dropout(config.dropout)
 
     def forward(
         self,
@@ -66,9 +71,10 @@ class DecoderLayer(nn.Module):
         cross: CrossCache,
         cache: SelfCache | None,
         mask: Tensor | None,
-        watch: Watcher | None = None,
+        on_queries: QueryHook | None = None,
     ) -> Tensor:
-        queries, keys, values = self.self_attention.project_all(self.self_attention_norm(x))
+        """x: (rows, time, width). `mask` comes from the cache, and without one attention is causal."""
+        queries, keys, values = self.self_attention.project_qkv(self.self_attention_norm(x))
         if cache is not None:
             keys, values = cache.write(self.index, keys, values)
         x = x + self.dropout(self.self_attention(queries, keys, values, mask, causal=cache is None))
@@ -77,15 +83,17 @@ class DecoderLayer(nn.Module):
         if cache is not None:
             # A clip's beams are neighbouring rows. Laid along time, they query one copy of its keys.
             normed = normed.reshape(len(cross.keys[0]), -1, x.shape[-1])
-        queries = self.cross_attention.queries(normed)
-        if watch is not None:
-            watch(self.index, queries)
-        heard = self.cross_attention.merge(cross.attend(self.index, queries))
-        x = x + self.dropout(heard).reshape(x.shape)
+        queries = self.cross_attention.project_q(normed)
+        if on_queries is not None:
+            on_queries(self.index, queries)
+        attended = self.cross_attention.out(merge_heads(cross.attend(self.index, queries)))
+        x = x + self.dropout(attended).reshape(x.shape)
         return x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))
 
 
 class Decoder(nn.Module):
+    """Predicts each next token from the earlier ones and the audio. Its caches are passed in."""
+
     positions: Tensor
 
     def __init__(self, config: DecoderConfig) -> None:
@@ -97,13 +105,11 @@ class Decoder(nn.Module):
         positions = torch.empty(config.max_positions, config.width)
         self.positions = nn.Parameter(positions) if config.learned_positions else nn.Buffer(positions)
         self.embedding_norm = nn.LayerNorm(config.width) if config.embedding_norm else nn.Identity()
-        self.dropout = Dropout(config.dropout)
+        self.dropout = nn.Dropout(config.dropout)
         self.layers = nn.ModuleList(DecoderLayer(config, index) for index in range(config.num_layers))
         self.norm = nn.LayerNorm(config.width)
         self.output_weight = None if config.tied_output else nn.Parameter(torch.empty_like(self.embedding))
         self.output_bias = nn.Parameter(torch.zeros(config.vocab_size)) if config.output_bias else None
-        # Stands for those two in a copy of lower precision.
-        self.lowered_output: nn.Module | None = None
 
     @torch.no_grad()
     def initialize(self) -> None:
@@ -115,15 +121,18 @@ class Decoder(nn.Module):
         # A tied output would otherwise start out sure that each token repeats.
         self.norm.weight.fill_(0.5)
 
-    def cross_cache(self, encoded: Tensor, lengths: Tensor) -> CrossCache:
-        """Projects the encoder's output (clips, frames, width) for every layer, once."""
-        keys, values, mask = [], [], key_mask(lengths, encoded.shape[1])
-        frames = encoded
+    def cross_cache(self, encoder_output: Tensor, lengths: Tensor, bias: Tensor | None = None) -> CrossCache:
+        """Projects `encoder_output` (clips, frames, width) into every layer's keys and values, once.
+
+        `bias` (clips, frames) is added to the scores, and masks the padding in place of `lengths` (clips,).
+        """
+        keys, values = [], []
         for layer in self.layers:
             assert isinstance(layer, DecoderLayer)
-            key, value = layer.cross_attention.project(frames)
+            key, value = layer.cross_attention.project_kv(encoder_output)
             keys.append(key.contiguous())
             values.append(value.contiguous())
+        mask = key_mask(lengths, encoder_output.shape[1]) if bias is None else bias[:, None, None]
         return CrossCache(keys, values, mask)
 
     def forward(
@@ -131,7 +140,7 @@ class Decoder(nn.Module):
         tokens: Tensor,
         cross: CrossCache,
         cache: SelfCache | None = None,
-        watch: Watcher | None = None,
+        on_queries: QueryHook | None = None,
     ) -> Tensor:
         """(rows, time) -> (rows, time, width). With a cache, `tokens` follow those already in it."""
         if cache is None:
@@ -141,14 +150,16 @@ class Decoder(nn.Module):
         x = F.embedding(tokens, self.embedding) + F.embedding(positions, self.positions)
         x = self.dropout(self.embedding_norm(x))
         for layer in self.layers:
-            x = layer(x, cross, cache, mask, watch)
+            x = layer(x, cross, cache, mask, on_queries)
         if cache is not None:
             cache.advance(tokens.shape[1])
         return self.norm(x)
 
+    @property
+    def output_table(self) -> Tensor:
+        """(vocabulary, width): the weight of the output layer, which may be the embedding."""
+        return self.embedding if self.output_weight is None else self.output_weight
+
     def logits(self, hidden: Tensor) -> Tensor:
         """(..., width) -> (..., vocabulary) in fp32. The costliest product: pass only what is needed."""
-        if self.lowered_output is not None:
-            return self.lowered_output(hidden).float()
-        weight = self.embedding if self.output_weight is None else self.output_weight
-        return F.linear(hidden, weight, self.output_bias).float()
+        return F.linear(hidden, self.output_table, self.output_bias).float()

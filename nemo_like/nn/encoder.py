@@ -1,19 +1,25 @@
-"""What the rest of the library needs from an audio encoder."""
+"""The base class of audio encoders: all that the rest of the library knows about one."""
 
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+# Applies a function to each item, as `map` does, but perhaps on several cores.
+Mapper = Callable[..., Iterable[None]]
+
 
 class Encoder(nn.Module):
-    """Subclass it with `extract` and `forward`, and pass the constructor's keywords on to this one.
+    """Turns audio into the frames that the decoder attends to.
 
-    They are saved with the model, so they must be plain values. A new model also passes `output_width`.
+    Subclass it with `extract` and `forward`, and pass the constructor's keywords on to this one. They are
+    saved with the model, so they must be plain values. A new model also passes `output_width`.
     """
 
-    # The most that it hears at once, at 16 kHz.
+    # The longest clip that it takes, at 16 kHz.
     max_samples = 40 * 16_000
-    # Only an encoder that was trained on a fixed window has a `full` one.
+    # How a clip may be padded. `fit` follows its length, and `full` is a fixed size that the encoder was
+    # trained on.
     windows: ClassVar[tuple[str, ...]] = ("fit",)
     # Whether the state dict holds every tensor, so that loading can skip their random initialisation.
     is_all_state: ClassVar[bool] = False
@@ -37,3 +43,24 @@ class Encoder(nn.Module):
     def num_outputs(self, num_samples: int) -> int | None:
         """The frames that a clip gives, where that should bound the length of its text."""
         return None
+
+    @property
+    def has_sparse_window(self) -> bool:
+        """Whether it has the two methods below, which skip most of the full window's silence.
+
+        Both also return the log of how many positions each one that is left stands for.
+        """
+        return False
+
+    def forward_sampled(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """For training: a fitted window's features -> (batch, kept, output_width) and (kept,)."""
+        raise NotImplementedError
+
+    def forward_thinned(
+        self, clips: Iterable[Tensor], stride: int, map_clips: Mapper = map
+    ) -> Sequence[tuple[Tensor, Tensor]]:
+        """For decoding: each clip (samples,) -> (kept, output_width) and (kept,).
+
+        One silent position in `stride` is kept.
+        """
+        raise NotImplementedError

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+# The names of an adapter's two matrices in a state dict.
 DOWN, UP = "lora_down", "lora_up"
 
 
@@ -28,7 +29,7 @@ class LoraLinear(nn.Module):
 
 
 class TrainedRows(nn.Module):
-    """A parametrisation: the table with its own values in these rows."""
+    """A parametrization that lets some rows of a frozen table train, such as new tokens' embeddings."""
 
     rows: Tensor
 

@@ -1,4 +1,8 @@
-"""The output layer and the cross-entropy in one, so that the logits of a whole batch are never held."""
+"""The two training losses: cross-entropy against a text, and divergence from a teacher's distribution.
+
+The cross-entropy is fused with the output layer, and takes a batch in chunks. A whole batch's logits, with
+their softmax and gradient, would take 0.6 MB for each token of Whisper's.
+"""
 
 from typing import Any, List, NamedTuple  # noqa: UP035
 
@@ -6,16 +10,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+# A target that adds nothing to the loss.
 IGNORED = -100
 # 128 MB in fp32, or about 650 tokens of Whisper's vocabulary.
 _LOGITS_AT_ONCE = 2**25
 # The gradients come before fp16's loss scale is known, and small probabilities would be lost without one.
 _FP16_SCALE = 256.0
+# How many of a teacher's likeliest tokens are stored, and the least probability left for all the others.
+_TOP_K = 32
+_FLOOR = 1e-6
 
 
-def _wanted(tensor: Tensor | None, is_wanted: bool, like: Tensor) -> Tensor:
-    """An operator cannot return None."""
-    return like.new_zeros(tensor.shape if tensor is not None and is_wanted else 0, dtype=torch.float32)
+def _zero_gradient(tensor: Tensor | None, is_needed: bool, like: Tensor) -> Tensor:
+    """Empty where no gradient is needed, since an operator cannot return None."""
+    return like.new_zeros(tensor.shape if tensor is not None and is_needed else 0, dtype=torch.float32)
 
 
 # As an operator it is one node to torch.compile, which would compile the loop anew for each length.
@@ -27,33 +35,45 @@ def _loss_and_gradients(
     targets: Tensor,
     smoothing: float,
     dtype: torch.dtype,
-    wants: List[bool],  # noqa: UP006 (torch 2.6 infers no schema from `list`)
+    needs_grad: List[bool],  # noqa: UP006 (torch 2.6 infers no schema from `list`)
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each piece's gradients are taken while its logits are at hand, so nothing is computed twice."""
+    """The loss, and the gradients of `hidden`, `weight` and `bias` that `needs_grad` asks for.
+
+    A chunk's gradients are taken while its logits are at hand, so nothing is computed twice.
+    """
     loss = hidden.new_zeros((), dtype=torch.float32)
-    of_hidden, of_bias = _wanted(hidden, wants[0], loss), _wanted(bias, wants[2], loss)
-    of_weight, scale = None, _FP16_SCALE if dtype == torch.float16 else 1.0
+    grad_hidden, grad_bias = (
+        _zero_gradient(hidden, needs_grad[0], loss),
+        _zero_gradient(bias, needs_grad[2], loss),
+    )
+    grad_weight, scale = None, _FP16_SCALE if dtype == torch.float16 else 1.0
     with torch.autocast(hidden.device.type, enabled=False):
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
         for rows in (targets != IGNORED).nonzero()[:, 0].split(max(1, _LOGITS_AT_ONCE // len(weight))):
-            inputs, answers = hidden[rows].to(dtype), targets[rows, None]
-            scores = F.linear(inputs, weight, bias).log_softmax(dim=-1, dtype=torch.float32)
-            right = scores.gather(1, answers)
-            loss -= (right.lerp(scores.mean(dim=1, keepdim=True), smoothing) if smoothing else right).sum()
-            if not any(wants):
+            inputs, labels = hidden[rows].to(dtype), targets[rows, None]
+            log_probs = F.linear(inputs, weight, bias).log_softmax(dim=-1, dtype=torch.float32)
+            of_label = log_probs.gather(1, labels)
+            smoothed = (
+                of_label.lerp(log_probs.mean(dim=1, keepdim=True), smoothing) if smoothing else of_label
+            )
+            loss -= smoothed.sum()
+            if not any(needs_grad):
                 continue
-            errors = scores.exp_().scatter_(1, answers, right.expm1() + smoothing)
+            # The probabilities, less the smoothed one-hot labels.
+            grad_logits = log_probs.exp_().scatter_(1, labels, of_label.expm1() + smoothing)
             if smoothing:
-                errors -= smoothing / len(weight)
-            if wants[2]:
-                of_bias += errors.sum(dim=0)
-            errors = (errors if scale == 1 else errors.mul_(scale)).to(dtype)
-            if wants[0]:
-                of_hidden[rows] = (errors @ weight).float() / scale
-            if wants[1]:
-                part = errors.T @ (inputs / scale)
-                of_weight = part.float() if of_weight is None else of_weight.add_(part)
-    return loss, of_hidden, _wanted(weight, wants[1], loss) if of_weight is None else of_weight, of_bias
+                grad_logits -= smoothing / len(weight)
+            if needs_grad[2]:
+                grad_bias += grad_logits.sum(dim=0)
+            grad_logits = (grad_logits if scale == 1 else grad_logits.mul_(scale)).to(dtype)
+            if needs_grad[0]:
+                grad_hidden[rows] = (grad_logits @ weight).float() / scale
+            if needs_grad[1]:
+                part = grad_logits.T @ (inputs / scale)
+                grad_weight = part.float() if grad_weight is None else grad_weight.add_(part)
+    if grad_weight is None:
+        grad_weight = _zero_gradient(weight, needs_grad[1], loss)
+    return loss, grad_hidden, grad_weight, grad_bias
 
 
 @_loss_and_gradients.register_fake
@@ -64,25 +84,27 @@ def _shapes(
     targets: Tensor,
     smoothing: float,
     dtype: torch.dtype,
-    wants: list[bool],
+    needs_grad: list[bool],
 ) -> tuple[Tensor, ...]:
     loss = hidden.new_zeros((), dtype=torch.float32)
-    return loss, *(_wanted(*pair, loss) for pair in zip((hidden, weight, bias), wants, strict=True))
+    return loss, *(
+        _zero_gradient(*pair, loss) for pair in zip((hidden, weight, bias), needs_grad, strict=True)
+    )
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.wants = inputs[-1]
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.needs_grad = inputs[-1]
     ctx.save_for_backward(*output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, of_loss: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-    pairs = zip(ctx.saved_tensors, ctx.wants, strict=True)
-    return *(gradient * of_loss if is_wanted else None for gradient, is_wanted in pairs), *[None] * 4
+def _backward(ctx: Any, grad_loss: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+    pairs = zip(ctx.saved_tensors, ctx.needs_grad, strict=True)
+    return *(gradient * grad_loss if is_needed else None for gradient, is_needed in pairs), *[None] * 4
 
 
-_loss_and_gradients.register_autograd(_backward, setup_context=_keep)
+_loss_and_gradients.register_autograd(_backward, setup_context=_setup_context)
 
 
 def summed_cross_entropy(
@@ -94,26 +116,24 @@ def summed_cross_entropy(
     """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    wants = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (hidden, weight, bias)]
+    needs_grad = [
+        torch.is_grad_enabled() and t is not None and t.requires_grad for t in (hidden, weight, bias)
+    ]
     return _loss_and_gradients(
-        hidden.flatten(0, -2), weight, bias, targets.flatten(), smoothing, dtype, wants
+        hidden.flatten(0, -2), weight, bias, targets.flatten(), smoothing, dtype, needs_grad
     )[0]
 
 
-_NUM_KEPT = 32
-_FLOOR = 1e-6
-
-
 class SoftTargets(NamedTuple):
-    """The likeliest tokens, each (targets, kept). All the others count as one more."""
+    """A teacher's likeliest next tokens, both (targets, top k). All the other tokens count as one more."""
 
     ids: Tensor
     log_probs: Tensor
 
 
 def soft_targets_of(logits: Tensor) -> SoftTargets:
-    """logits: (targets, vocabulary). Half precision suits logs, which are near 0 where it matters."""
-    log_probs, ids = logits.log_softmax(dim=-1).topk(min(_NUM_KEPT, logits.shape[-1]))
+    """logits: (targets, vocabulary). fp16 suits log-probabilities, which are near 0 where they matter."""
+    log_probs, ids = logits.log_softmax(dim=-1).topk(min(_TOP_K, logits.shape[-1]))
     return SoftTargets(ids.int(), log_probs.clamp(min=-1e4).half())
 
 
@@ -123,7 +143,7 @@ def _with_the_rest(log_probs: Tensor) -> Tensor:
 
 
 def summed_divergence(logits: Tensor, targets: SoftTargets) -> Tensor:
-    """Kullback-Leibler, of the student's `logits` (targets, vocabulary) from the teacher."""
+    """The Kullback-Leibler divergence of the student's `logits` (targets, vocabulary) from the teacher."""
     student = logits.gather(1, targets.ids.long()) - logits.logsumexp(dim=-1, keepdim=True)
     student, teacher = _with_the_rest(student), _with_the_rest(targets.log_probs.float())
     return (teacher.exp() * (teacher - student)).sum()

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 
-def _random_spans(extents: Tensor, size: int, count: int, max_share: float) -> Tensor:
+def _random_spans(extents: Tensor, size: int, count: int, max_fraction: float) -> Tensor:
     """(batch, size), true in `count` spans that lie within each row's extent."""
     draws = torch.rand(2, len(extents), count, 1, device=extents.device)
     extents = extents[:, None, None]
-    widths = (draws[0] * max_share * extents).round()
+    widths = (draws[0] * max_fraction * extents).round()
     starts = (draws[1] * (extents - widths + 1)).floor()
     index = torch.arange(size, device=extents.device)
     return ((index >= starts) & (index < starts + widths)).any(dim=1)
@@ -18,7 +18,10 @@ def _random_spans(extents: Tensor, size: int, count: int, max_share: float) -> T
 
 @dataclass(frozen=True)
 class SpecAugment:
-    """Widths are the largest share of the mel bins, or of the clip, that one mask covers."""
+    """Masks some bands of frequency and some spans of time in each clip's features.
+
+    A width is the largest fraction of the mel bins, or of the clip, that one mask covers.
+    """
 
     freq_masks: int = 1
     freq_width: float = 0.12

@@ -1,6 +1,12 @@
-"""Whisper's log-mel features and audio encoder, on the full window or one fitted to the clip."""
+"""Whisper's log-mel features and audio encoder (Radford et al., 2022).
 
+The encoder takes the 30 s window that it was trained on, a window fitted to the clip, or the full one with
+most of its silence left out (see `sparse_window`).
+"""
+
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,12 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemo_like.nn.attention import Attention, FeedForward, key_mask, length_mask, round_up
-from nemo_like.nn.encoder import Encoder
+from nemo_like.nn.encoder import Encoder, Mapper
+from nemo_like.nn.sparse_window import PERIOD, sample_positions, thin_positions
 
 FFT_SIZE = 400
 HOP = 160
 SAMPLES_PER_POSITION = 2 * HOP
-# This much silence ends in two positions that hear nothing of the clip.
+# This much silence ends in two positions whose convolutions see nothing of the clip.
 _REACH = 5 * SAMPLES_PER_POSITION
 # Each new size costs the convolutions a new kernel.
 _SIZE_STEP = 50 * SAMPLES_PER_POSITION
@@ -21,6 +28,8 @@ _SIZE_STEP = 50 * SAMPLES_PER_POSITION
 
 @dataclass(frozen=True)
 class WhisperEncoderConfig:
+    """The sizes of a Whisper encoder, which are saved with a model."""
+
     num_mels: int
     width: int
     num_heads: int
@@ -32,6 +41,8 @@ class WhisperEncoderConfig:
 
 
 class WhisperFeatures(nn.Module):
+    """The log-mel spectrogram, floored 80 dB below each clip's peak. Its filters come with the weights."""
+
     mel_filters: Tensor
 
     def __init__(self, num_mels: int) -> None:
@@ -50,6 +61,8 @@ class WhisperFeatures(nn.Module):
 
 
 class EncoderLayer(nn.Module):
+    """A pre-norm Transformer layer: self-attention, then a feed-forward layer."""
+
     def __init__(self, config: WhisperEncoderConfig) -> None:
         super().__init__()
         self.self_attention_norm = nn.LayerNorm(config.width)
@@ -58,8 +71,8 @@ class EncoderLayer(nn.Module):
         self.feed_forward = FeedForward(config.width, config.inner_width)
 
     def forward(self, x: Tensor, mask: Tensor | None, kept: Tensor | None = None) -> Tensor:
-        """With `kept`, only those positions of an unpacked `x` are computed. They still attend to all."""
-        queries, keys, values = self.self_attention.project_all(self.self_attention_norm(x))
+        """x: (batch, time, width). With `kept` (kept,), only those positions are computed, from all keys."""
+        queries, keys, values = self.self_attention.project_qkv(self.self_attention_norm(x))
         if kept is not None:
             x, queries = x[:, kept], queries[:, :, kept]
         x = x + self.self_attention(queries, keys, values, mask)
@@ -67,6 +80,8 @@ class EncoderLayer(nn.Module):
 
 
 class WhisperEncoder(Encoder):
+    """Two convolutions, which give a position for each 20 ms, and then Transformer layers."""
+
     windows = ("fit", "full")
     is_all_state = True
     positions: Tensor
@@ -89,43 +104,90 @@ class WhisperEncoder(Encoder):
         positions = (audio_lens + SAMPLES_PER_POSITION - 1) // SAMPLES_PER_POSITION
         return ((positions + self.config.tail_positions) * SAMPLES_PER_POSITION).clamp(max=self.max_samples)
 
-    def _require_fit(self, num_samples: int) -> None:
+    def _check_length(self, num_samples: int) -> None:
         if num_samples > self.max_samples:
             raise ValueError(
                 f"A clip is longer than the encoder's {self.max_samples} samples. Chunk it first."
             )
 
     def extract(self, audio: Tensor, audio_lens: Tensor, window: str) -> tuple[Tensor, Tensor]:
-        self._require_fit(int(audio_lens.max()))
+        self._check_length(int(audio_lens.max()))
         padded = self.padded_samples(audio_lens, window)
         return self.features(F.pad(audio, (0, int(padded.max()) - audio.shape[1]))), padded // HOP
 
     def _convolve(self, features: Tensor, frame_lens: Tensor) -> Tensor:
+        """(batch, mels, frames) -> (batch, frames // 2, width)."""
         # Zeros past a row's end are what the convolutions would see if the row were alone.
         inside = length_mask(frame_lens, features.shape[-1])[:, None]
         x = F.gelu(self.conv1(features.to(self.conv1.weight.dtype) * inside))
         return F.gelu(self.conv2(x * inside)).transpose(1, 2).contiguous()
 
-    def transform(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """All that follows the convolutions, on (batch, positions, width)."""
-        x = x + self.positions[: x.shape[1]]
-        for layer in self.layers:
-            x = layer(x, mask)
-        return self.norm(x)
-
     def forward(self, features: Tensor, frame_lens: Tensor) -> tuple[Tensor, Tensor]:
         """(batch, mels, frames) -> (batch, frames // 2, width) and each row's length."""
         x, lengths = self._convolve(features, frame_lens), frame_lens // 2
-        return self.transform(x, key_mask(lengths, x.shape[1])), lengths
+        x, mask = x + self.positions[: x.shape[1]], key_mask(lengths, x.shape[1])
+        for layer in self.layers:
+            x = layer(x, mask)
+        return self.norm(x), lengths
 
-    def convolve_full_window(self, audio: Tensor) -> Tensor:
-        """(batch, samples) -> what `forward` would `transform` for the full window, at less cost.
+    @property
+    def has_sparse_window(self) -> bool:
+        # The methods below would pass over a subclass's own `forward`.
+        return type(self) is WhisperEncoder
 
-        The convolutions give every position of the padding the same value, except the last.
-        """
-        self._require_fit(audio.shape[1])
-        size = round_up(audio.shape[1] + _REACH, _SIZE_STEP)
-        features = self.features(F.pad(audio, (0, min(size, self.max_samples) - audio.shape[1])))
-        x = self._convolve(features, torch.full((len(audio),), features.shape[-1], device=audio.device))
-        padding = x[:, -2:-1].expand(-1, self.config.max_positions - x.shape[1], -1)
-        return torch.cat([x[:, :-1], padding, x[:, -1:]], dim=1)
+    def forward_sampled(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        x = F.gelu(self.conv1(features.to(self.conv1.weight.dtype)))
+        x = F.gelu(self.conv2(x)).transpose(1, 2)
+        clip_size, size = x.shape[1], len(self.positions)
+        phase = int(torch.randint(PERIOD, ())) if self.training else 0
+        kept, log_weights = (tensor.to(x.device) for tensor in sample_positions(clip_size, size, phase))
+        # The fitted window's last position saw the convolutions' edge, and the one before it only silence.
+        sources = torch.where(kept == size - 1, clip_size - 1, kept.clamp(max=clip_size - 2))
+        x = x[:, sources] + self.positions[kept]
+        log_weights = log_weights.to(x.dtype)
+        for layer in self.layers:
+            x = layer(x, log_weights.expand(len(x), 1, 1, -1))
+        return self.norm(x), log_weights
+
+    def forward_thinned(
+        self, clips: Iterable[Tensor], stride: int, map_clips: Mapper = map
+    ) -> list[tuple[Tensor, Tensor]]:
+        # The convolutions are never mapped over cores, since the order of their sums may follow the count.
+        windows = [self._thinned_window(clip, stride) for clip in clips]
+        # A layer at a time, so that Ctrl-C does not wait for whole windows.
+        for index, layer in enumerate(self.layers):
+            list(map_clips(partial(_ThinnedWindow.apply, layer=layer, is_first=index == 0), windows))
+        return [(self.norm(window.x[0]), window.log_weights) for window in windows]
+
+    def _thinned_window(self, clip: Tensor, stride: int) -> "_ThinnedWindow":
+        """The convolutions give every position of the padding but the last one value, so most are copied."""
+        self._check_length(len(clip))
+        num_samples = min(round_up(len(clip) + _REACH, _SIZE_STEP), self.max_samples)
+        features = self.features(F.pad(clip[None], (0, num_samples - len(clip))))
+        x = self._convolve(features, torch.full((1,), features.shape[-1], device=clip.device))
+        silence = x[:, -2:-1].expand(-1, len(self.positions) - x.shape[1], -1)
+        x = torch.cat([x[:, :-1], silence, x[:, -1:]], dim=1) + self.positions
+        clip_size = int(self.padded_samples(torch.tensor(len(clip)), "fit")) // SAMPLES_PER_POSITION
+        kept, log_weights = thin_positions(clip_size, len(self.positions), stride)
+        return _ThinnedWindow(x, kept.to(x.device), log_weights.to(x.device), len(kept) < x.shape[1])
+
+
+@dataclass
+class _ThinnedWindow:
+    """One clip on its way through the layers. x: (1, positions, width). kept, log_weights: (kept,)."""
+
+    x: Tensor
+    kept: Tensor
+    log_weights: Tensor
+    is_thinned: bool
+
+    def apply(self, layer: nn.Module, is_first: bool) -> None:
+        if self.is_thinned and is_first:
+            # The first layer needs each position's neighbours, so it keeps the keys of all.
+            y = layer(self.x, None, kept=self.kept)
+        elif self.is_thinned:
+            y = layer(self.x, self.log_weights.to(self.x.dtype)[None, None, None])
+        else:
+            y = layer(self.x, None)
+        # In place, or a batch's windows would be strewn over the heap among the layers' temporaries.
+        self.x = self.x[:, : y.shape[1]].copy_(y)

@@ -23,6 +23,7 @@ from nemo_like.data.dataset import PromptedAudioToTextMiniBatch
 from nemo_like.errors import InputError
 from nemo_like.formats import native
 from nemo_like.model import Model
+from nemo_like.nn.cpu.training import optimize_for_cpu_training
 from nemo_like.training import parallelize, ranks
 from nemo_like.training.config import SchedulerSettings, from_module_keywords, to_module_keywords
 from nemo_like.training.datamodule import SpeechDataModule
@@ -98,6 +99,7 @@ class SpeechModule(LightningModule):
         self._decode_windows = candidate_windows(model, options)
         self._validator = Validator(model, self.objective, validation)
 
+        optimize_for_cpu_training(model.network)
         self.lora = LoraTraining(model, options.lora, options.freeze) if options.lora.rank else None
         # What is trained: the model's own network, or a copy of it that has adapters or is sharded.
         self.network = self.lora.network if self.lora else model.network

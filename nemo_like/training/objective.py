@@ -25,9 +25,8 @@ from nemo_like.inference.encode import decoding
 from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.nn.attention import length_mask
-from nemo_like.nn.dropout import Dropout
 from nemo_like.nn.loss import SoftTargets
-from nemo_like.nn.sparse_window import SAMPLED, can_sample, windows_of
+from nemo_like.nn.sparse_window import SAMPLED, windows_of
 from nemo_like.nn.spec_augment import SpecAugment
 from nemo_like.training import ranks
 from nemo_like.training.config import ModelSettings
@@ -145,7 +144,7 @@ class Objective:
             return mean * num_targets, num_targets
         # Other runtimes decode with the full window, so it stays in use whichever the run trains on.
         is_sampled = (
-            self.window == "fit" and can_sample(self._model.network.encoder) and (batch.seed or 0) % 2
+            self.window == "fit" and self._model.network.encoder.has_sparse_window and (batch.seed or 0) % 2
         )
         loss, num_replayed = _distillation_loss(
             network, replayed, SAMPLED if is_sampled else self.window, None
@@ -167,7 +166,7 @@ def _training_window(model: Model, settings: ModelSettings) -> str:
         return settings.window
     if "fit" in (model.window, settings.decode_window):
         return "fit"
-    return SAMPLED if can_sample(encoder) else "full"
+    return SAMPLED if encoder.has_sparse_window else "full"
 
 
 def _distillation_loss(
@@ -196,7 +195,7 @@ def choosing_precision(model: Model) -> str:
 @contextmanager
 def dropout_set_to(network: nn.Module, p: float | None) -> Iterator[None]:
     """Gives every dropout layer the probability `p` for a while. None leaves each its own."""
-    own = {layer: layer.p for layer in network.modules() if isinstance(layer, Dropout)}
+    own = {layer: layer.p for layer in network.modules() if isinstance(layer, nn.Dropout)}
     for layer in own:
         layer.p = layer.p if p is None else p
     try:

@@ -22,7 +22,7 @@ def network(tmp_path_factory):
     return nemo_like.load(folder, device="cpu").network.requires_grad_(False)
 
 
-def listen(network, seeds):
+def encode(network, seeds):
     return network.encode(*collate([sound(0.3 + s / 10, s) for s in seeds], 0.0, torch.float32), "fit")
 
 
@@ -33,7 +33,7 @@ def favour_the_end(logits, step):
 
 def plain_search(network, seed, prompt, width, per_token):
     """The same rules with no cache, batch or tensors of beams."""
-    cross = listen(network, [seed])
+    cross = encode(network, [seed])
     beams = [(0.0, [])]
     for step in range(POSITIONS - len(prompt)):
         candidates = [beam for beam in beams if EOS in beam[1]]
@@ -53,7 +53,7 @@ def plain_search(network, seed, prompt, width, per_token):
 @given(st.lists(st.lists(st.integers(0, 255), min_size=1, max_size=POSITIONS - 1), min_size=1, max_size=5))
 def test_batched_search_equals_a_plain_one(network, width, per_token, prompts):
     seeds = range(len(prompts))
-    cross, filters = listen(network, seeds), [favour_the_end]
+    cross, filters = encode(network, seeds), [favour_the_end]
     found = search(
         network.decoder, cross, prompts, eos_id=EOS, beam=width, per_token=per_token, filters=filters
     )
@@ -64,7 +64,7 @@ def test_batched_search_equals_a_plain_one(network, width, per_token, prompts):
 def test_finished_rows_leave_and_only_the_last_position_is_projected(network, monkeypatch, width):
     shapes, project = [], network.decoder.logits
     monkeypatch.setattr(network.decoder, "logits", lambda x: shapes.append(tuple(x.shape)) or project(x))
-    cross = listen(network, [0, 1])
+    cross = encode(network, [0, 1])
     never_end = suppress([EOS], torch.device("cpu"))
     found = search(network.decoder, cross, [[1] * 12, [1] * 10], eos_id=EOS, beam=width, filters=[never_end])
     assert shapes == [(2 * width, 32)] * 2 + [(width, 32)] * 2
@@ -75,7 +75,7 @@ def test_a_beam_wider_than_the_tokens_allowed_returns_a_real_one(network):
     cpu = torch.device("cpu")
     others = suppress([t for t in range(network.decoder.config.vocab_size) if t not in (7, EOS)], cpu)
     filters = [others, suppress([EOS], cpu, only_first=True)]
-    [found] = search(network.decoder, listen(network, [0]), [[1]], eos_id=EOS, beam=5, filters=filters)
+    [found] = search(network.decoder, encode(network, [0]), [[1]], eos_id=EOS, beam=5, filters=filters)
     assert set(found.tokens) == {7} and not found.truncated
 
 
@@ -90,7 +90,7 @@ def test_a_loop_behind_a_beam_that_has_ended_does_not_run_to_the_limit(network, 
 
     found = search(
         network.decoder,
-        listen(network, [0]),
+        encode(network, [0]),
         [[1]],
         eos_id=EOS,
         beam=2,
@@ -102,7 +102,7 @@ def test_a_loop_behind_a_beam_that_has_ended_does_not_run_to_the_limit(network, 
 
 
 @pytest.fixture(scope="module")
-def slots(network):
+def static(network):
     """Shared, so that each batch finds what the last one left."""
     return StaticDecoder(network.decoder)
 
@@ -113,22 +113,24 @@ def slots(network):
     st.integers(1, POSITIONS),
     st.booleans(),
 )
-def test_fixed_slots_give_the_same_tokens_and_stop_at_the_same_ones(network, slots, prompts, limit, may_end):
-    def run(slots):
+def test_the_static_decoder_gives_the_same_tokens_and_stops_at_the_same_ones(
+    network, static, prompts, limit, may_end
+):
+    def run(static):
         seen = []
         found = search(
             network.decoder,
-            listen(network, range(len(prompts))),
+            encode(network, range(len(prompts))),
             prompts,
             eos_id=EOS,
             max_new_tokens=[limit + clip for clip in range(len(prompts))],
             filters=[favour_the_end] * may_end,
             should_stop=lambda clip, tokens: seen.append((clip, *tokens)) or tokens[-1] % 9 == 0,
-            static_decoder=slots,
+            static_decoder=static,
         )
         return found, sorted(seen)
 
-    assert run(slots) == run(None)
+    assert run(static) == run(None)
 
 
 def hotwords(*spellings, surprisal=30.0, is_boundary=lambda token: True):
@@ -143,7 +145,7 @@ PROMPTS = st.lists(st.lists(st.integers(0, 255), min_size=1, max_size=6), min_si
 @given(PROMPTS, st.integers(0, 255))
 def test_terms_that_are_begun_and_never_finished_change_nothing(network, width, per_token, prompts, second):
     def run(**more):
-        cross, filters = listen(network, range(len(prompts))), [favour_the_end, suppress([0], "cpu")]
+        cross, filters = encode(network, range(len(prompts))), [favour_the_end, suppress([0], "cpu")]
         options = {"eos_id": EOS, "beam": width, "per_token": per_token, "filters": filters}
         return search(network.decoder, cross, prompts, **options, **more)
 
@@ -157,10 +159,10 @@ def test_streamed_tokens_with_hotwords_are_those_of_a_batch(network, prompts, se
     spellings = torch.randint(256, (3000, 2), generator=torch.Generator().manual_seed(seed)).tolist()
     terms = hotwords(*spellings)
     options = {"eos_id": EOS, "pad_id": EOS, "filters": [favour_the_end], "should_stop": lambda *_: False}
-    cross = listen(network, range(len(prompts)))
+    cross = encode(network, range(len(prompts)))
     found = search(network.decoder, cross, prompts, hotwords=[terms] * len(prompts), **options)
     for clip, (prompt, one) in enumerate(zip(prompts, found, strict=True)):
-        cross = listen(network, [clip])
+        cross = encode(network, [clip])
         tokens = greedy_tokens(
             network.decoder, cross, [prompt], hotwords=[terms], max_new_tokens=[99], **options
         )
@@ -199,7 +201,7 @@ def test_only_a_whole_term_is_favoured(network, width, terms, expected):
         for token, logit in SCRIPT.get(tuple(tokens), {EOS: 0}).items():
             logits[token] = logit
 
-    cross = listen(network, [0])
+    cross = encode(network, [0])
     [found] = search(
         network.decoder, cross, [[1]], eos_id=EOS, beam=width, biases=[scripted], hotwords=[terms]
     )
@@ -211,6 +213,6 @@ def test_a_term_is_not_favoured_into_a_loop(network):
         logits.fill_(-torch.inf)
         logits[5], logits[EOS] = -0.5, 0.0
 
-    cross, terms = listen(network, [0]), [hotwords([5])]
+    cross, terms = encode(network, [0]), [hotwords([5])]
     [found] = search(network.decoder, cross, [[1]], eos_id=EOS, biases=[end_or_repeat], hotwords=terms)
     assert found == Hypothesis([5], truncated=False)

@@ -156,7 +156,7 @@ def test_compiling_a_thinned_window_is_not_repeated_for_new_lengths(model, graph
     counts = []
     for lengths in ([1, 30, 2], [7, 0.5, 12], [3, 29.9, 21, 1.5]):
         compiled = texts(model, lengths, compile=True, **options)
-        # Fixed slots round differently in bf16, and a random model is full of near-ties.
+        # The static decoder rounds differently in bf16, and a random model is full of near-ties.
         assert "precision" in options or compiled == texts(model, lengths, **options)
         counts.append(len(graphs))
     # The step, and a layer that is whole, thins or is thinned.

@@ -1,6 +1,7 @@
-"""Very small networks of both families, and padded batches for them."""
+"""Very small networks of both families, and padded inputs for them and their attention."""
 
 import torch
+from hypothesis import strategies as st
 
 from nemo_like.nn.attention import length_mask
 from nemo_like.nn.decoder import CANARY_STYLE, Decoder, DecoderConfig
@@ -9,6 +10,8 @@ from nemo_like.nn.network import EncoderDecoder
 from nemo_like.nn.whisper import WhisperEncoder
 
 FAMILIES = ["whisper", "canary"]
+LENGTHS = st.lists(st.integers(1, 20), min_size=1, max_size=3)
+MASKS = st.sampled_from(["none", "allowed", "added"])
 
 
 def make_network(family, num_layers=1):
@@ -35,6 +38,15 @@ def make_batch(num_rows, num_samples, num_tokens):
     audio = torch.randn(num_rows, num_samples) * length_mask(audio_lens, num_samples)
     is_target = length_mask(num_tokens - torch.arange(num_rows) % 2, num_tokens)
     return audio, audio_lens, torch.randint(40, is_target.shape), is_target
+
+
+def attention_inputs(lengths, num_queries, kind):
+    torch.manual_seed(0)
+    size = max(lengths)
+    allowed = length_mask(torch.tensor(lengths), size)[:, None, None]
+    added = torch.randn(allowed.shape).masked_fill(~allowed, -torch.inf)
+    heads = [torch.randn(len(lengths), 2, time, 8) for time in (num_queries, size, size)]
+    return heads, {"none": None, "allowed": allowed, "added": added}[kind]
 
 
 def outcome(network, loss):

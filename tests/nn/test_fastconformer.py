@@ -31,7 +31,7 @@ def assert_same_with_gradients(fast, plain, leaves):
 
 @settings(max_examples=20)
 @given(LENGTHS, st.sampled_from([2, 4, 8]), st.integers(7, 10), st.sampled_from([1, 500, 10**6]))
-def test_subsampling_equals_its_convolutions(lengths, factor, num_mels, at_once):
+def test_subsampling_in_groups_equals_one_pass(lengths, factor, num_mels, at_once):
     module = built(Subsampling, num_mels, factor, 4, 8)
     features = torch.randn(len(lengths), num_mels, int(lengths.max())).double()
     with mock.patch("nemo_like.nn.fastconformer._ELEMENTS_AT_ONCE", at_once):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nemo_like.nn import loss
-from nemo_like.nn.loss import IGNORED, summed_cross_entropy
+from nemo_like.nn.loss import IGNORED, soft_targets_of, summed_cross_entropy, summed_divergence
 from tests.helpers import assert_close
 
 VOCABULARY = 50
@@ -72,3 +72,11 @@ def test_the_operator_keeps_torchs_rules():
     arguments = (hidden[0].requires_grad_(), weight.requires_grad_(), bias, targets[0], 0.1, torch.float32)
     outcomes = torch.library.opcheck(loss._loss_and_gradients, (*arguments, [True, True, False]))
     assert set(outcomes.values()) == {"SUCCESS"}
+
+
+@given(st.integers(0, 1_000), st.floats(0.1, 8))
+def test_the_divergence_is_zero_at_the_teacher_and_bounded_by_the_true_one(seed, spread):
+    teacher, student = spread * torch.randn(2, 6, 200, generator=torch.Generator().manual_seed(seed))
+    true = (teacher.softmax(-1) * (teacher.log_softmax(-1) - student.log_softmax(-1))).sum()
+    assert abs(summed_divergence(teacher, soft_targets_of(teacher))) < 0.02
+    assert -0.02 < summed_divergence(student, soft_targets_of(teacher)) <= true * 1.01 + 0.02

@@ -20,7 +20,7 @@ _BOTH_BYTES = 257
 # oneDNN generates code for each number of rows, so a long input's is rounded up to a multiple of this.
 _ROW_STEP = 32
 # Weights are rounded this many rows at a time, so that no fp32 copy of them is made.
-_PART = 512
+_CHUNK = 512
 
 # Takes unsigned rows (rows, inputs), and gives `rows @ weights.T * scales + bias` in fp32.
 _Product = Callable[[Tensor], Tensor]
@@ -76,6 +76,7 @@ def weight_limit() -> int | None:
 
 
 def has_vnni() -> bool:
+    """Whether the processor sums int8 products in 32 bits, which also makes them cheaper."""
     return weight_limit() == 2 * _LARGEST
 
 
@@ -90,17 +91,31 @@ def _steps(weight: Tensor, pair_limit: int) -> Tensor:
 
 
 class Int8Linear(nn.Module):
-    """Each output has a scale, and so has each row of the input, so no row depends on its batch."""
+    """A linear layer that multiplies in int8, and takes and gives floats.
 
-    def __init__(self, weights: Iterable[Tensor], bias: Tensor | None, *, is_rectified: bool = False) -> None:
-        """`weights` are stacked by output. A rectified input is barely negative, and gets finer steps."""
+    Each output has a scale, and so has each row of the input, so no row's result depends on its batch.
+    """
+
+    def __init__(
+        self,
+        weights: Iterable[Tensor],
+        bias: Tensor | None,
+        *,
+        is_rectified: bool = False,
+        takes_two_bytes: bool = False,
+    ) -> None:
+        """`weights`, each (outputs, inputs), are stacked by output.
+
+        A rectified input is barely negative, and gets finer steps. Inputs of two bytes have next to no
+        error, and go through the kernel as two rows.
+        """
         super().__init__()
         limit = weight_limit()
         assert limit is not None
         steps, rounded, sums = [], [], []
-        for part in (part for weight in weights for part in weight.split(_PART)):
-            steps.append(_steps(part, limit))
-            whole = (part / steps[-1][:, None]).round_()
+        for chunk in (chunk for weight in weights for chunk in weight.split(_CHUNK)):
+            steps.append(_steps(chunk, limit))
+            whole = (chunk / steps[-1][:, None]).round_()
             rounded.append(whole.to(torch.int8))
             sums.append(whole.sum(dim=1))
         self.zero = 24 if is_rectified else _MIDDLE
@@ -110,8 +125,7 @@ class Int8Linear(nn.Module):
         self.bias = None if bias is None else bias.detach().float()
         # A whole row of them, since torch vectorises no operation that broadcasts two inputs along the row.
         self.offsets = torch.full(rounded[0].shape[1:], self.zero + 0.5)
-        # Inputs in 16 bits have next to no error, and cost twice the rows.
-        self.takes_two_bytes = False
+        self.takes_two_bytes = takes_two_bytes
 
     def _product(self, whole: Tensor) -> Tensor:
         """Of the lowest byte of each integer in `whole`: (..., inputs) -> (rows, outputs)."""
@@ -137,7 +151,7 @@ class Int8Linear(nn.Module):
 
 
 class Int8Vocabulary(Int8Linear):
-    """Gives the logits but for a shift of each row, which changes no probability.
+    """The output layer in int8. It gives the logits but for a shift, which changes no probability.
 
     Whisper's last layer has a few huge features, to which all tokens give nearly the same weight. Centring
     the weights and moving each feature's scale onto the input cuts the error to a fifth.
@@ -148,7 +162,7 @@ class Int8Vocabulary(Int8Linear):
         centre = sample.mean(dim=0)
         spread = (sample - centre).square().mean(dim=0).sqrt()
         spread = spread.clamp(min=0.01 * float(spread.max()) + _TINY)
-        super().__init__(((part - centre).div_(spread) for part in weight.split(_PART)), bias)
+        super().__init__(((chunk - centre).div_(spread) for chunk in weight.split(_CHUNK)), bias)
         self.spread = spread
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,23 +1,49 @@
-"""Dropout on a processor."""
+"""The pass for training on a processor, and the masks of its dropout."""
 
 import pytest
 import torch
+from torch import nn
 
-from nemo_like.nn.dropout import _RING_SIZE, _ring, dropout
+from nemo_like.nn.cpu.training import _RING_SIZE, RingDropout, _ring, optimize_for_cpu_training
+from tests.nn.networks import FAMILIES, make_batch, make_network, outcome
 
 
-@pytest.mark.parametrize("share", [0.002, 0.1, 0.5, 0.9])
-def test_dropout_drops_its_share_evenly_and_keeps_the_mean(share):
+def dropout(x, p, training):
+    return RingDropout(p).train(training)(x)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_pass_reaches_every_dropout_and_changes_nothing_else(family):
+    plain, fast, batch = make_network(family), make_network(family), make_batch(3, 9_000, 6)
+    optimize_for_cpu_training(fast)
+    assert {type(layer) for layer in fast.modules() if isinstance(layer, nn.Dropout)} == {RingDropout}
+    torch.testing.assert_close(*(outcome(one, one(*batch, "fit")) for one in (fast, plain)), rtol=0, atol=0)
+
+
+def test_the_pass_leaves_a_users_own_module_whole():
+    class Own(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.dropout = nn.Dropout(0.1)
+
+    network = make_network("whisper")
+    network.encoder = Own()
+    optimize_for_cpu_training(network)
+    assert type(network.encoder.dropout) is nn.Dropout
+
+
+@pytest.mark.parametrize("p", [0.002, 0.1, 0.5, 0.9])
+def test_dropout_drops_at_its_probability_evenly_and_keeps_the_mean(p):
     ones = torch.ones(4_001, 3, requires_grad=True)
     torch.manual_seed(0)
-    outputs = torch.stack([dropout(ones, share, training=True) for _ in range(200)]).detach()
+    outputs = torch.stack([dropout(ones, p, training=True) for _ in range(200)]).detach()
     assert float(outputs.mean()) == pytest.approx(1, abs=0.007)
     # Neighbours are dropped as often as each other, and independently.
     dropped = (outputs == 0).flatten(1)[:, :12_000].reshape(-1, 8).float()
-    assert dropped.mean(dim=0).tolist() == pytest.approx([share] * 8, abs=0.01 * share**0.5)
+    assert dropped.mean(dim=0).tolist() == pytest.approx([p] * 8, abs=0.01 * p**0.5)
     assert (dropped.T.corrcoef() - torch.eye(8)).abs().max() < 0.025
     torch.manual_seed(0)
-    output = dropout(ones, share, training=True)
+    output = dropout(ones, p, training=True)
     assert torch.equal(torch.autograd.grad(output.sum(), ones)[0], output)
     assert torch.equal(output, outputs[0]) and not (outputs == output).all()
 

@@ -2,12 +2,9 @@ import copy
 
 import pytest
 import torch
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
 from torch import nn
 
 import nemo_like
-from nemo_like.nn.cpu.half_cache import HalfCrossCache
 from nemo_like.nn.cpu.quantize import inference_copy
 from tests.helpers import RATE, ROOT, assert_close, needs_int8, sound
 
@@ -64,31 +61,6 @@ def test_a_subclass_of_a_linear_layer_still_runs(network):
     changed.decoder.layers[0].self_attention.value.__class__ = Negated
     assert_close(log_probs(inference_copy(changed, torch.float32)), log_probs(changed))
     assert not torch.allclose(log_probs(changed), log_probs(network), atol=0.01)
-
-
-@settings(max_examples=8)
-@given(st.integers(1, 30 * RATE))
-@example(RATE - 1600)
-@example(30 * RATE - 1000)
-def test_the_full_window_is_the_same_without_convolving_its_padding(network, length):
-    audio, encoder = torch.from_numpy(sound(length / RATE))[None], network.encoder
-    plain, _ = encoder(*encoder.extract(audio, torch.tensor([length]), "full"))
-    assert_close(encoder.transform(encoder.convolve_full_window(audio)), plain, 1e-5)
-
-
-@settings(max_examples=15)
-@given(st.lists(st.integers(1, 100), min_size=2, max_size=4), st.integers(1, 10))
-def test_keys_in_half_precision_agree_also_after_clips_leave(network, lengths, num_queries):
-    torch.manual_seed(0)
-    frames, queries = [torch.randn(n, 32) for n in lengths], torch.randn(len(lengths), 2, num_queries, 16)
-    half = HalfCrossCache(network.decoder, frames)
-    plain = network.decoder.cross_cache(
-        nn.utils.rnn.pad_sequence(frames, batch_first=True), torch.tensor(lengths)
-    )
-    assert_close(half.attend(1, queries), plain.attend(1, queries), 3e-3)
-    for cache in (half, plain):
-        cache.select(torch.tensor([len(lengths) - 1]))
-    assert_close(half.attend(0, queries[:1]), plain.attend(0, queries[:1]), 3e-3)
 
 
 def test_a_wrapper_from_training_does_not_lead_back_to_the_network(network):

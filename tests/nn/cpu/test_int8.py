@@ -26,8 +26,7 @@ def test_each_row_is_accurate_at_its_own_scale_and_the_same_alone(
     torch.manual_seed(0)
     weight, x = torch.randn(outputs, width), torch.randn(num_rows, width)
     x = (F.gelu(x) if is_rectified else x) * torch.logspace(-4, 4, num_rows)[:, None]
-    layer = Int8Linear(weight.split(20), None, is_rectified=is_rectified)
-    layer.takes_two_bytes = takes_two_bytes
+    layer = Int8Linear(weight.split(20), None, is_rectified=is_rectified, takes_two_bytes=takes_two_bytes)
     assert relative_errors(layer(x), x @ weight.T).max() < 0.03
     assert torch.equal(layer(x[-1:]), layer(x)[-1:])
 
@@ -40,7 +39,7 @@ def test_two_bytes_hold_each_input_to_a_part_in_ten_thousand(num_rows, width, is
     x = F.gelu(x) if is_rectified else x
     layer = Int8Linear([torch.eye(width)], None, is_rectified=is_rectified)
     assert relative_errors(layer(x), x).max() > 1e-3
-    layer.takes_two_bytes = True
+    layer = Int8Linear([torch.eye(width)], None, is_rectified=is_rectified, takes_two_bytes=True)
     assert relative_errors(layer(x), x).max() < 1e-4
 
 
@@ -48,8 +47,7 @@ def test_two_bytes_hold_each_input_to_a_part_in_ten_thousand(num_rows, width, is
 def test_zeros_give_the_bias_and_a_nan_stays_in_its_row(takes_two_bytes):
     weight, bias, x = torch.ones(8, 16), torch.arange(8.0), torch.zeros(2, 16)
     weight[3], x[1, 0] = 0.0, torch.nan
-    layer = Int8Linear([weight], bias)
-    layer.takes_two_bytes = takes_two_bytes
+    layer = Int8Linear([weight], bias, takes_two_bytes=takes_two_bytes)
     found = layer(x)
     assert torch.allclose(found[0], bias) and found[1].isnan().all()
 
