@@ -4,6 +4,7 @@
 
 The weights are random and the audio is noise, so nothing is downloaded. transformers is given its features
 ready-made, and always pads to 30 s. We train on the fitted window, and decode on the full one.
+`--compile` needs Lightning too.
 """
 
 import argparse
@@ -23,7 +24,6 @@ from nemo_like.nn.cpu.quantize import inference_copy
 from nemo_like.nn.decoder import Decoder, DecoderConfig
 from nemo_like.nn.network import EncoderDecoder
 from nemo_like.nn.whisper import FFT_SIZE, WhisperEncoder
-from nemo_like.training.parallelize import compile_layers
 
 # Width, heads and layers.
 SIZES = {
@@ -94,6 +94,8 @@ class Contest:
         ours, theirs = our_network(*self.sizes), their_network(*self.sizes)
         inputs, labels, is_target = self.tokens[:, :-1], self.tokens[:, 1:].contiguous(), self.tokens >= 0
         if self.compiles:
+            from nemo_like.training.parallelize import compile_layers
+
             compile_layers(ours, checkpointing=False)
             theirs.compile()
 
@@ -108,10 +110,10 @@ class Contest:
     def decoding(self) -> tuple[Work, Work]:
         ours = inference_copy(our_network(*self.sizes).to(self.device), self.dtype)
         theirs = their_network(*self.sizes).eval().to(self.device, self.dtype)
-        prompts, features, slots = self.tokens[:, :_PROMPT_LENGTH], self.features.to(self.dtype), None
+        prompts, features, static = self.tokens[:, :_PROMPT_LENGTH], self.features.to(self.dtype), None
         options: dict[str, Any] = {"min_new_tokens": self.num_new, "max_new_tokens": self.num_new}
         if self.compiles:
-            slots = StaticDecoder(ours.decoder, torch.compile(next_logits, dynamic=True))
+            static = StaticDecoder(ours.decoder, torch.compile(next_logits, dynamic=True))
             options["cache_implementation"] = "static"  # With it, transformers compiles its step on CUDA.
 
         @torch.no_grad()
@@ -128,7 +130,7 @@ class Contest:
                     prompts.tolist(),
                     eos_id=-1,
                     max_new_tokens=limits,
-                    static_decoder=slots,
+                    static_decoder=static,
                 )
             assert [len(hypothesis.tokens) for hypothesis in found] == limits
 

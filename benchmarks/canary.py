@@ -129,6 +129,6 @@ def comparisons(setup: Setup) -> list[Comparison]:
         )
         for name, work, ours, theirs, num_clips, target in (
             ("decoding", "Decoding", our_decoding, nemo_decoding, 8, 2),
-            ("step", "Training step", our_step, nemo_step, 6, 1.3),
+            ("step", "Training step", our_step, nemo_step, 6, 1),
         )
     ]

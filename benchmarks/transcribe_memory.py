@@ -16,7 +16,7 @@ import soundfile
 
 from nemo_like.audio.io import read_audio
 
-TINY = Path(__file__).parents[1] / "tests/stored/1/whisper"
+TINY = Path(__file__).parents[1] / "tests/stored/3/whisper"
 
 
 def main() -> None:

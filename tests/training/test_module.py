@@ -6,10 +6,10 @@ import torch
 import yaml
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
+from nemo_like.nn.dropout import Dropout
 
 import nemo_like
 from nemo_like import InputError, SpeechModule
-from nemo_like.nn.dropout import Dropout
 from tests.helpers import (
     RATE,
     assert_close,
