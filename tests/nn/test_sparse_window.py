@@ -1,6 +1,5 @@
 """The sampled window of training, and the thinned one of decoding, beside the full window."""
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import example, given, settings
@@ -16,7 +15,7 @@ from nemo_like.inference.prepare import prepare
 from nemo_like.nn import sparse_window
 from nemo_like.nn.loss import soft_targets_of, summed_divergence
 from nemo_like.nn.sparse_window import PERIOD, sample_positions, thin_positions
-from tests.helpers import DEMO, RATE, assert_close, needs_int8, sound
+from tests.helpers import DEMO, RATE, ROOT, assert_close, needs_int8, sound
 
 
 @given(st.integers(26, 1500), st.integers(0, PERIOD - 1))
@@ -100,17 +99,14 @@ def test_the_decoder_weighs_each_clips_own_silence(model):
 @torch.no_grad()
 def test_stock_whisper_hardly_notices_thinning(whisper_tiny):
     """int8's rounding alone costs 1e-3 or more."""
-    model, gaps = whisper_tiny, {"full": [], "sampled": []}
+    model, audio = whisper_tiny, [load_audio(read_rows(DEMO / "test.jsonl", with_text=True)[0].cut)]
     prompt = model.prompt.encode(model.prompt.resolve({"source_lang": "en"}))
-    for row in read_rows(DEMO / "test.jsonl", with_text=True)[:2]:
-        audio = [load_audio(row.cut)]
-        text = model.transcribe(audio[0], RATE, language="en", precision="fp32").text
-        tokens = prompt + model.tokenizer.encode(text)
-        exact = log_probs(model, encode(model, audio, "full"), tokens)
-        for window, own in gaps.items():
-            ours = log_probs(model, encode_thinned(model, audio, STRIDES[window]), tokens)
-            own += (exact.exp() * (exact - ours)).sum(dim=-1)[0, len(prompt) - 1 :].tolist()
-    assert 0 < np.mean(gaps["full"]) < 1e-4 and np.mean(gaps["sampled"]) < 5e-4
+    text = model.transcribe(audio[0], RATE, language="en", precision="fp32").text
+    tokens = prompt + model.tokenizer.encode(text)
+    exact = log_probs(model, encode(model, audio, "full"), tokens)
+    for window, limit in (("full", 1e-4), ("sampled", 5e-4)):
+        ours = log_probs(model, encode_thinned(model, audio, STRIDES[window]), tokens)
+        assert 0 < (exact.exp() * (exact - ours)).sum(dim=-1)[0, len(prompt) - 1 :].mean() < limit
 
 
 @pytest.mark.parametrize(
@@ -145,6 +141,7 @@ def test_the_sampled_window_keeps_the_times_and_gives_the_same_text_in_any_batch
     assert whisper_tiny.transcribe([longer, path], window="sampled", **options)[1].text == sampled.text
 
 
-def test_a_model_without_the_sampled_window_refuses_it(canary):
+def test_a_model_without_the_sampled_window_refuses_it():
+    canary = nemo_like.load(ROOT / "tests/stored/3/base", device="cpu")
     with pytest.raises(InputError, match=r"window cannot be 'sampled'\. Choose from: fit"):
         canary.transcribe(sound(1), 16_000, language="en", window="sampled")

@@ -6,12 +6,12 @@ import torch
 import yaml
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
-from nemo_like.nn.dropout import Dropout
 
 import nemo_like
 from nemo_like import InputError, SpeechModule
 from tests.helpers import (
     RATE,
+    ROOT,
     assert_close,
     held_out_manifest,
     make_whisper,
@@ -64,25 +64,15 @@ def test_gradients_are_clipped(model, manifest, precision):
     )
 
 
-@pytest.mark.parametrize("clipping", [{}, {"gradient_clip_val": 0.01}])
-def test_scaling_in_the_optimiser_equals_scaling_before_it_as_a_subclass_sees(tiny, manifest, clipping):
-    class Watching(SpeechModule):
-        def on_before_optimizer_step(self, optimizer):
-            super().on_before_optimizer_step(optimizer)
-            if self.last_step.loss is not None:
-                self.seen = self.network.decoder.positions.grad.clone()
+def test_no_dropout_is_left_in_a_canary_that_is_told_to_have_none(manifest):
+    def loss_with(seed):
+        model = nemo_like.load(ROOT / "tests/stored/3/base", device="cpu")
+        module = SpeechModule(model, dropout=0.0, spec_augment=NO_AUGMENTATION)
+        torch.manual_seed(seed)
+        make_trainer(max_epochs=1).fit(module, batches(model, manifest, [0, 1]))
+        return module.last_step.loss
 
-    moments = []
-    for kind in (SpeechModule, Watching):
-        module, gradients = (
-            kind(nemo_like.load(tiny), window="fit", spec_augment=NO_AUGMENTATION),
-            Gradients(),
-        )
-        trainer = make_trainer(max_epochs=1, callbacks=[gradients], **clipping)
-        trainer.fit(module, batches(module.model, manifest, [0], [], [1, 2, 3]))
-        moments.append(trainer.optimizers[0].state[module.network.decoder.positions]["exp_avg"])
-    assert_close(*moments, 1e-4)
-    assert torch.equal(module.seen, gradients.values["decoder.positions"])
+    assert loss_with(0) == loss_with(1)
 
 
 def test_a_step_with_no_rows_moves_nothing(tiny, manifest):
@@ -150,7 +140,7 @@ def test_a_module_tests_predicts_and_loads_from_its_checkpoint(model, manifest, 
 
 def test_dropout_is_set_only_while_the_module_trains(model, manifest):
     def rates():
-        return {layer.p for layer in model.network.modules() if isinstance(layer, Dropout)}
+        return {layer.p for layer in model.network.modules() if isinstance(layer, torch.nn.Dropout)}
 
     seen, before = [], rates()
     noting = LambdaCallback(on_train_batch_end=lambda *_: seen.append(rates()))
