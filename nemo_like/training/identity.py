@@ -1,4 +1,8 @@
-"""What makes a run the same run, wherever it and its data now lie and however many ranks it has."""
+"""What makes a run the same run, wherever it and its data now lie and however many ranks it has.
+
+A run's identity is a part of its run.json: the settings that decide what it learns, and digests of its data
+and its starting model. A command continues the run only if it gives the same identity.
+"""
 
 import hashlib
 import re
@@ -14,22 +18,10 @@ from nemo_like.files import to_json
 from nemo_like.logging import clock, counted
 from nemo_like.model import Model
 from nemo_like.training.compose import TARGET, Command, flatten
-from nemo_like.training.config import KEPT_KEYS, Settings
+from nemo_like.training.config import KEPT_KEYS, Settings, on_resume
 from nemo_like.training.datamodule import SpeechDataModule
 
 LENGTH_SETTINGS = ("trainer.max_epochs", "trainer.max_steps")
-# These change where or how fast a run goes, and not what it learns. Paths are compared by content.
-_FREE_SECTIONS = ("checkpoint.", "logger.", "callbacks.")
-_FREE_SETTINGS = frozenset(
-    """
-    out model.pretrained model.tokenizer model.activation_checkpointing model.compile validation.patience
-    data.train data.val data.test data.replay data.general data.noise data.codec
-    data.num_workers data.pin_memory data.prefetch_factor data.profile data.probe_memory
-    trainer.accelerator trainer.devices trainer.num_nodes trainer.strategy trainer.accumulate_grad_batches
-    trainer.precision trainer.max_time trainer.enable_progress_bar trainer.log_every_n_steps
-    trainer.profiler trainer.enable_model_summary
-    """.split()  # noqa: SIM905
-)
 
 
 def _names_code(key: str, value: object) -> bool:
@@ -40,7 +32,7 @@ def _names_code(key: str, value: object) -> bool:
 
 
 def inherited_settings(record: Mapping[str, Any], command: Command) -> dict[str, Any]:
-    """Those of a stored run that decide what it learns."""
+    """The settings that a command takes from the run that it continues, where it does not set them."""
     stored = record["settings"] | record["kept"]
     # A run ends at the first of its two limits, so a new one would be in vain beside the old other.
     is_resized = any(map(command.sets, LENGTH_SETTINGS))
@@ -50,8 +42,8 @@ def inherited_settings(record: Mapping[str, Any], command: Command) -> dict[str,
     }
 
 
-def model_digest(model: Model) -> str:
-    """Of a slice of every tensor, which any training changes, so that a large model is not read twice."""
+def _model_digest(model: Model) -> str:
+    """Reads only a slice of each tensor, which any training changes, so a large model is not read twice."""
     digest = hashlib.sha256()
     for tensor in model.network.state_dict().values():
         digest.update(tensor.flatten()[:1024].float().cpu().numpy().tobytes())
@@ -59,6 +51,7 @@ def model_digest(model: Model) -> str:
 
 
 def _summary(corpus: Corpus, held_out: np.ndarray | None) -> dict[str, Any]:
+    """The parts of a corpus's identity, so that a refusal can say which of them changed."""
     specs = [part.source.spec for part in corpus.index.sources]
     seconds = corpus.index.column("duration")[corpus.usable].sum()
     return {
@@ -82,16 +75,12 @@ def identify(settings: Settings, model: Model, data: SpeechDataModule, test: Cor
     }
     contents = {name: corpus and corpus.digests["all"] for name, corpus in corpora.items()}
     # Random weights differ between processors, and the settings already fix them.
-    contents["model.pretrained"] = model_digest(model) if settings.model.pretrained else None
+    contents["model.pretrained"] = _model_digest(model) if settings.model.pretrained else None
     contents["data.replay"] = None if data.replay is None else data.replay.speech.digest()
     contents["data.noise"] = digest_of([round(seconds, 2) for seconds in noise]) if noise else None
     values = dict(flatten(asdict(settings)))
     return {
-        "settings": {
-            key: value
-            for key, value in values.items()
-            if key not in _FREE_SETTINGS and not key.startswith(_FREE_SECTIONS)
-        },
+        "settings": {key: value for key, value in values.items() if on_resume(key) == "fixed"},
         "kept": {key: values[key] for key in KEPT_KEYS},
         "contents": contents,
         "summaries": {
@@ -118,7 +107,7 @@ def _how_data_differs(before: Mapping[str, Any], now: Mapping[str, Any]) -> list
 
 
 def differences(stored: Mapping[str, Any], this: Mapping[str, Any]) -> list[str]:
-    """Apart from the run's length, which may grow."""
+    """How two identities differ, in words. The length of the run is left out, since it may grow."""
     found = []
     for name, digest in this["contents"].items():
         how = _how_data_differs(stored["summaries"].get(name), this["summaries"].get(name))
@@ -135,5 +124,6 @@ def differences(stored: Mapping[str, Any], this: Mapping[str, Any]) -> list[str]
 
 
 def is_same_run(stored: Mapping[str, Any], this: Mapping[str, Any]) -> bool:
-    lengths = ([identity["settings"].get(key) for key in LENGTH_SETTINGS] for identity in (stored, this))
-    return next(lengths) == next(lengths) and not differences(stored, this)
+    """Whether two identities agree in everything, the length included."""
+    is_as_long = all(stored["settings"].get(key) == this["settings"].get(key) for key in LENGTH_SETTINGS)
+    return is_as_long and not differences(stored, this)
