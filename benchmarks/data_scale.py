@@ -25,7 +25,7 @@ import torch
 from machine import processor_name
 
 import nemo_like
-from nemo_like.data.sampler import BucketedBatches, IndexedFeed, RankLayout, SamplerState
+from nemo_like.data.sampler import BucketedBatches
 from nemo_like.training.module import SpeechModule
 
 WORDS = "the quick brown fox jumps over a lazy dog while seven wizards box".split()  # noqa: SIM905
@@ -157,9 +157,9 @@ def ranks() -> None:
     for num_rows in (1_000_000, 10_000_000):
         seconds = np.random.default_rng(0).uniform(1, 15, num_rows)
         started = time.perf_counter()
-        feed = IndexedFeed(BucketedBatches(seconds, 600, 0), np.arange(num_rows, dtype=np.int32), 0, 512)
+        batches = BucketedBatches(seconds, 600, 0)
         built = time.perf_counter()
-        num_steps = sum(1 for _ in feed.orders(SamplerState(), RankLayout(7, 512)))
+        num_steps = len([batches[index] for index in range(7, batches.batches_per_pass, 512)])
         dealt = time.perf_counter() - built
         print(
             f"{num_rows:,} rows, 600 s batches, one rank of 512: {built - started:.1f} s to start, "

@@ -23,6 +23,7 @@ def ours(model: str, data: str, cuts_file: str) -> Callable[[], Turn]:
         batch_duration=_BATCH_SECONDS,
         num_workers=0,
     )
+    module.setup()
     Path(cuts_file).write_bytes(
         pickle.dumps([module.train_corpus[row].cut for row in module.train_rows.tolist()])
     )

@@ -21,19 +21,21 @@ def typical_batch(model: Any, data: str, num_clips: int, path: str) -> Callable[
     import torch
 
     import nemo_like
-    from nemo_like.training import defaults
+    from nemo_like.data.sampler import GlobalBatchSize, padded_seconds
+    from nemo_like.training.trainer import default_precision
 
     module = nemo_like.SpeechDataModule(model, data, replay=None, style="as_written")
-    durations = module.batching.durations
-    seconds = (num_clips + 0.5) * module.batching.padded_seconds(durations, "fit").mean()
-    stream = module.batching.stream("fit", seconds)
+    module.setup()
+    durations = module.train_durations
+    seconds = (num_clips + 0.5) * padded_seconds(durations, model.network.encoder, "fit").mean()
+    stream = module.make_sampler("fit", GlobalBatchSize(1, 1, seconds)).batches
     batches = (stream[index] for index in range(min(stream.batches_per_pass, 1_000)))
     rows = min(batches, key=lambda rows: abs(durations[rows].mean() - durations.mean()))
     cuts = [module.train_corpus[int(module.train_rows[row])].cut for row in rows]
     dataset = nemo_like.PromptedAudioToTextLhotseDataset(model.tokenizer, model.prompt)
     tensors = {name: value for name, value in vars(dataset[cuts]).items() if isinstance(value, torch.Tensor)}
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    torch.save(tensors | {"precision": defaults.precision(torch.device("cpu"))}, path)
+    torch.save(tensors | {"precision": default_precision(torch.device("cpu"))}, path)
     return lambda: dataset[cuts]
 
 
@@ -47,11 +49,11 @@ def our_steps(
 
     import nemo_like
     from nemo_like.cli.allocator import keep_freed_memory
-    from nemo_like.training import defaults
+    from nemo_like.training.trainer import default_precision
 
     keep_freed_memory()
     done: queue.SimpleQueue[int] = queue.SimpleQueue()
-    go, precision = threading.Semaphore(0), defaults.precision(torch.device("cpu"))
+    go, precision = threading.Semaphore(0), default_precision(torch.device("cpu"))
 
     def pause(trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
         if module.last_step.loss is None:

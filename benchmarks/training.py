@@ -15,7 +15,7 @@ from benchmarks.comparison import Comparison, Contender, Row, Setup, Turn, short
 _NUM_VALIDATED = 8
 _LABEL = """
 import sys, nemo_like
-nemo_like.SpeechDataModule(nemo_like.load(sys.argv[1], device="cpu"), sys.argv[2], style="as_written")
+nemo_like.SpeechDataModule(nemo_like.load(sys.argv[1], device="cpu"), sys.argv[2], style="as_written").setup()
 """
 
 

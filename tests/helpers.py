@@ -122,9 +122,15 @@ def held_out_manifest(folder, count=8):
     return write_rows(folder / "held/test.jsonl", make_rows(folder / "held", count, seconds=0.41))
 
 
+def read_data(*arguments, **settings):
+    data = nemo_like.SpeechDataModule(*arguments, **settings)
+    data.setup()
+    return data
+
+
 def plain_data(*arguments, **settings):
     """A data module whose batches are the rows as they are."""
-    return nemo_like.SpeechDataModule(*arguments, replay=None, style="as_written", join_share=0, **settings)
+    return read_data(*arguments, replay=None, style="as_written", join_share=0, **settings)
 
 
 def assert_close(ours, theirs, tolerance=1e-4):

@@ -141,8 +141,8 @@ class Corpus:
         is_screened = training is not None and training.screen
         self._scored = scored if scored and is_screened else {}
         is_small = index.column("duration").sum() <= _MAX_SECONDS_DECODED_AHEAD
-        is_streamed = any(source.is_streamed for source in index.sources)
-        self._screens_ahead = is_screened and is_small and not is_streamed
+        self.is_streamed = any(source.is_streamed for source in index.sources)
+        self._screens_ahead = is_screened and is_small and not self.is_streamed
         self.screens_on_loading = is_screened and not self._screens_ahead
 
         # The rows as their sources have them, before they were cut or packed into windows.

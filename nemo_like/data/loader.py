@@ -1,18 +1,21 @@
-"""The workers' side of loading: each batch is a pure function of its order."""
+"""The workers' side of loading: from the sampler's `BatchIndices` to a batch of tensors.
+
+A batch depends on its indices alone, so neither the number of workers nor a resume changes it.
+"""
 
 import gc
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from nemo_like.data.augment import Augmentation
+from nemo_like.data.config import DataSettings
 from nemo_like.data.cuts import Row, slots_of, with_styled_texts
 from nemo_like.data.dataset import PromptedAudioToTextLhotseDataset, PromptedAudioToTextMiniBatch, collate
 from nemo_like.data.faults import require_usable
@@ -25,7 +28,7 @@ from nemo_like.logging import profile_stages, timed
 from nemo_like.model import Model
 from nemo_like.text.tokenizer import BpeDropout
 
-# SIGUSR1 is the usual choice for SLURM's warning.
+# Those on which a run saves and stops. SIGUSR1 is the usual choice for SLURM's warning.
 STOP_SIGNALS = frozenset(
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
 )
@@ -33,8 +36,9 @@ STOP_SIGNALS = frozenset(
 
 @dataclass
 class SampledBatch(PromptedAudioToTextMiniBatch):
-    """A batch from a SpeechDataModule."""
+    """A batch from a `SpeechDataModule`, with what the data module and the loggers need to know of it."""
 
+    # Only the last batch of an optimiser step has one.
     sampler_state: SamplerState | None = None
     # The number of each clip's source. A row holds several clips if they were joined.
     sources: list[int] = field(default_factory=list)
@@ -50,31 +54,76 @@ class SampledBatch(PromptedAudioToTextMiniBatch):
         )
 
 
-def _screened(row: Row, samples: np.ndarray | InputError) -> np.ndarray | InputError:
-    try:
-        if isinstance(samples, np.ndarray):
-            require_usable(row, samples)
-    except InputError as error:
-        return error
-    return samples
-
-
 class BatchDataset(Dataset):
+    """`dataset[indices]` reads those rows of `index`, and augments, joins and respells them if it is to.
+
+    With `is_screened`, it skips the rows whose audio `check` would call an error.
+    """
+
     def __init__(
         self,
         model: Model,
-        reader: RowIndex,
+        index: RowIndex,
+        *,
         augmentation: Augmentation | None = None,
         splitter: BpeDropout | None = None,
-        *,
         join_share: float = 0.0,
         is_screened: bool = False,
         profile: bool = False,
     ) -> None:
+        # The network stays out of this object, which spawned workers get as a pickle.
         self._dataset = PromptedAudioToTextLhotseDataset(model.tokenizer, model.prompt)
         self._max_samples, self._max_tokens = model.network.encoder.max_samples, model.max_tokens
-        self._reader, self._augmentation, self._splitter = reader, augmentation, splitter
+        self._index, self._augmentation, self._splitter = index, augmentation, splitter
         self._join_share, self._is_screened, self._profile = join_share, is_screened, profile
+
+    def __getitem__(self, indices: BatchIndices) -> SampledBatch:
+        if not self._profile:
+            return self._make(indices)
+        # What no other stage claims is collating.
+        with profile_stages() as seconds, timed("collate"):
+            batch = self._make(indices)
+        batch.seconds = dict(seconds)
+        return batch
+
+    def _make(self, indices: BatchIndices) -> SampledBatch:
+        batch = self._read(indices)
+        if self._augmentation:
+            with timed("augment"):
+                self._augment(batch, self._augmentation)
+        # All of a batch is joined or none, so that its rows stay alike in length.
+        generator = np.random.default_rng([batch.seed or 0, 2])
+        if len(batch.audio) > 1 and generator.random() < self._join_share:
+            batch = concatenate_clips(
+                batch, self._dataset.prompt, self._max_samples, self._max_tokens, generator
+            )
+        if self._splitter is not None:
+            with timed("tokenise"):
+                self._split_tokens(batch, self._splitter)
+        return batch
+
+    def _read(self, indices: BatchIndices) -> SampledBatch:
+        index = self._index
+        with timed("read"):
+            rows = [
+                (index.source_of(row), index[row]) if isinstance(row, int) else row for row in indices.rows
+            ]
+        cuts = [row.cut for _, row in rows]
+        with timed("decode"):
+            loaded = load_each(cuts)
+            if self._is_screened:
+                loaded = [_screened(row, samples) for (_, row), samples in zip(rows, loaded, strict=True)]
+        if indices.texts:
+            cuts = list(map(with_styled_texts, cuts, indices.texts))
+        plain = self._dataset.batch_of(cuts, loaded)
+        failed = {problem.where for problem in plain.skipped}
+        numbered = zip(indices.rows, rows, strict=True)
+        return SampledBatch(
+            **vars(replace(plain, seed=indices.seed)),
+            sampler_state=indices.sampler_state,
+            sources=[source for source, row in rows if row.where not in failed],
+            skipped_rows=[n for n, (_, row) in numbered if isinstance(n, int) and row.where in failed],
+        )
 
     def _augment(self, batch: SampledBatch, augmentation: Augmentation) -> None:
         generator, clips = np.random.default_rng(batch.seed), []
@@ -97,74 +146,45 @@ class BatchDataset(Dataset):
         answers = [row[start:-1] for row, start in zip(rows, batch.prompt_lens.tolist(), strict=True)]
         batch.transcript, batch.transcript_lens = collate(answers, pad_id, torch.long)
 
-    def _load(self, order: BatchIndices) -> SampledBatch:
-        reader = self._reader
-        with timed("read"):
-            rows = [(reader.source_of(r), reader[r]) if isinstance(r, int) else r for r in order.rows]
-        cuts = [row.cut for _, row in rows]
-        with timed("decode"):
-            loaded = load_each(cuts)
-            if self._is_screened:
-                loaded = [_screened(row, samples) for (_, row), samples in zip(rows, loaded, strict=True)]
-        cuts = list(map(with_styled_texts, cuts, order.texts)) if order.texts else cuts
-        batch = SampledBatch(**vars(self._dataset.batch_of(cuts, loaded)))
-        batch.seed = order.seed
-        failed = {problem.where for problem in batch.skipped}
-        batch.sampler_state, batch.sources = (
-            order.sampler_state,
-            [source for source, row in rows if row.where not in failed],
-        )
-        pairs = zip(order.rows, rows, strict=True)
-        batch.skipped_rows = [n for n, (_, row) in pairs if isinstance(n, int) and row.where in failed]
-        if self._augmentation:
-            with timed("augment"):
-                self._augment(batch, self._augmentation)
-        # All of a batch or none, so that its rows stay alike in length.
-        generator = np.random.default_rng([batch.seed or 0, 2])
-        if len(batch.audio) > 1 and generator.random() < self._join_share:
-            batch = concatenate_clips(
-                batch, self._dataset.prompt, self._max_samples, self._max_tokens, generator
-            )
-        if self._splitter is not None:
-            with timed("tokenise"):
-                self._split_tokens(batch, self._splitter)
-        return batch
 
-    def __getitem__(self, order: BatchIndices) -> SampledBatch:
-        if not self._profile:
-            return self._load(order)
-        # What no other stage claims is collating.
-        with profile_stages() as seconds, timed("collate"):
-            batch = self._load(order)
-        batch.seconds = dict(seconds)
-        return batch
+def _screened(row: Row, samples: np.ndarray | InputError) -> np.ndarray | InputError:
+    try:
+        if isinstance(samples, np.ndarray):
+            require_usable(row, samples)
+    except InputError as error:
+        return error
+    return samples
 
 
-class Dealer(DistributedSampler):
-    """Already deals to one rank. Being a DistributedSampler stops Lightning from wrapping it in another."""
-
-    def __init__(self, deal: Callable[[], Iterator[BatchIndices]], length: int | None) -> None:
-        self._deal, self._length, self.shuffle = deal, length, False
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._deal()
-
-    def __len__(self) -> int:
-        if self._length is None:
-            raise TypeError("The epochs of this loader differ in length.")
-        return self._length
-
-
-def _end_when_parent_says() -> None:
-    while signal.sigwaitinfo(STOP_SIGNALS).si_pid != os.getppid():
-        pass
-    os._exit(0)
+def make_loader(
+    dataset: Dataset, sampler: Sampler, settings: DataSettings, device: torch.device
+) -> DataLoader:
+    """`device` is where the batches are going."""
+    if (num_workers := settings.num_workers) is None:
+        # On a processor, workers would only take cores from the network.
+        num_workers = 0 if device.type == "cpu" else min(4, os.cpu_count() or 1)
+    return DataLoader(
+        dataset,
+        sampler=sampler,
+        batch_size=None,
+        num_workers=num_workers,
+        persistent_workers=num_workers > 0,
+        prefetch_factor=settings.prefetch_factor if num_workers else None,
+        worker_init_fn=_start_worker,
+        pin_memory=device.type == "cuda" if settings.pin_memory is None else settings.pin_memory,
+    )
 
 
-def start_worker(_: int) -> None:
+def _start_worker(_: int) -> None:
     # A full collection writes to every object, which would copy all that a forked worker shares.
     gc.freeze()
     # A terminal or a scheduler signals every process, but the step before the save needs its batches.
     if hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         threading.Thread(target=_end_when_parent_says, daemon=True).start()
+
+
+def _end_when_parent_says() -> None:
+    while signal.sigwaitinfo(STOP_SIGNALS).si_pid != os.getppid():
+        pass
+    os._exit(0)

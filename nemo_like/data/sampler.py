@@ -1,26 +1,306 @@
-"""The one seeded, endless stream of batches. It depends on the rows' lengths, their shares and the seed."""
+"""Decides which rows go into which batch, and which rank gets it. It sees lengths only, and reads no audio.
 
-import bisect
+All ranks work out the same endless list of batches from the seed, and each takes its own by index. So the
+count of batches consumed is all the state there is, and a run resumes exactly on any number of ranks.
+"""
+
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch.utils.data import DistributedSampler
 
+from nemo_like.audio import SAMPLE_RATE
+from nemo_like.data.config import DataSettings
+from nemo_like.data.corpus import Corpus
 from nemo_like.data.cuts import Row
+from nemo_like.errors import InputError
+from nemo_like.nn.encoder import Encoder
 
-# Rows are shuffled among batches only with rows this near in length, which bounds the padding.
+# The default of data.batch_tokens, for each second of a batch. It is well above the rate of speech in any
+# script, so it binds only on long contexts and tiny clips.
+TOKENS_PER_SECOND = 50
+# The default of data.batch_duration, in average clips.
+_CLIPS_PER_BATCH = 12
+# Rows share a batch only with rows this near in length, which bounds the padding.
 _BUCKET_RATIO = 1.15
 # A larger corpus is shuffled in blocks, this many rows at a time, so that the disk's cache helps.
-SHUFFLE_WINDOW = 65_536
+_SHUFFLE_BUFFER = 65_536
 _ROWS_PER_BLOCK = 64
 _ROWS_PER_LAP = 1_024
-_CLIPS_PER_BATCH = 12
+_ROWS_PADDED_AT_ONCE = 65_536
+
+# Row numbers, or rows that were streamed, each with the number of its source.
+BatchRows = Sequence[int] | Sequence[tuple[int, Row]]
+# For each row of a batch, the texts to train it with, or None for its own.
+BatchTexts = Sequence[list[str] | None]
+
+
+class RankLayout(NamedTuple):
+    """This process's place among the ranks, and the batches that each of them accumulates in a step."""
+
+    rank: int = 0
+    num_ranks: int = 1
+    accumulation: int = 1
+
+
+class GlobalBatchSize(NamedTuple):
+    """The size of an optimiser step over all ranks, as training began. Progress is counted in such steps."""
+
+    num_ranks: int
+    accumulation: int
+    batch_duration: float
+
+    @property
+    def num_batches(self) -> int:
+        return self.num_ranks * self.accumulation
+
+
+class SamplerState(NamedTuple):
+    """How far training is. Steps are of the `GlobalBatchSize`, so on other ranks they can be fractions."""
+
+    # The batches consumed, over all ranks.
+    position: int = 0
+    step: float = 0.0
+    # The epochs finished, and the steps since the last one.
+    epoch: int = 0
+    epoch_step: float = 0.0
+    # Only for sequential sources: the target tokens in this epoch, and the shards read of each.
+    tokens: int = 0
+    shards: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class BatchIndices:
+    """All that a worker needs to make one batch. With no rows it is a filler, which has no weight."""
+
+    rows: BatchRows = ()
+    seed: int | None = None
+    # The state once this batch is consumed. Only the last batch of a step has one.
+    sampler_state: SamplerState | None = None
+    # The batch's place in the list of all batches, unless a source is sequential.
+    index: int | None = None
+    texts: BatchTexts = ()
+
+
+@dataclass(frozen=True)
+class TrainingLimits:
+    """The Trainer arguments of these names, for the sampler to count over all ranks.
+
+    With neither maximum, training takes whole epochs: enough to reach `target_steps`, within `passes`.
+    """
+
+    max_epochs: int | None
+    max_steps: int | None
+    limit_train_batches: int | float | None
+    target_steps: int
+    passes: tuple[int, int]
+
+    def num_epochs(self, steps_per_epoch: float) -> int | None:
+        """None if only `max_steps` ends training."""
+        if self.max_epochs or self.max_steps:
+            return self.max_epochs
+        fewest, most = self.passes
+        return min(max(fewest, math.ceil(self.target_steps / steps_per_epoch)), most)
+
+    def batches_per_epoch(self, batches_per_pass: int, num_ranks: int) -> int:
+        if (limit := self.limit_train_batches) is None:
+            return batches_per_pass
+        if isinstance(limit, int):
+            return min(batches_per_pass, limit * num_ranks)
+        return max(1, int(batches_per_pass * limit))
+
+
+class TrainingSampler(DistributedSampler):
+    """Yields one rank's `BatchIndices` from `state` to the end of that epoch, in whole optimiser steps.
+
+    `rows` are the numbers of the corpus's training rows. Workers run ahead of the model, so whoever trains
+    reports each step to `advance_to`. With no `layout` there is no Trainer to do that, and a batch counts as
+    consumed once it is yielded. Being a DistributedSampler stops Lightning from wrapping it in another.
+    """
+
+    shuffle = False
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        rows: np.ndarray,
+        settings: DataSettings,
+        *,
+        encoder: Encoder,
+        window: str,
+        size: GlobalBatchSize,
+        seed: int,
+        layout: RankLayout | None = None,
+        limits: TrainingLimits | None = None,
+        texts_of: Callable[[BatchRows], BatchTexts] | None = None,
+    ) -> None:
+        self.size, self.window, self.state = size, window, SamplerState()
+        self._corpus, self._rows, self._settings, self._seed = corpus, rows, settings, seed
+        self._encoder, self._limits, self._texts_of = encoder, limits, texts_of
+        self._layout, self._advances_itself = layout or RankLayout(), layout is None
+
+        sources = corpus.index.sources
+        is_weighted = any(one.source.spec.weight or one.is_streamed for one in sources)
+        is_mixed = len(sources) > 1 and (is_weighted or settings.temperature != 1)
+        self._shares = source_shares(corpus, rows, settings.temperature)
+        self.batches = BucketedBatches(
+            self._lengths(corpus.index.column("duration")[rows], corpus.num_tokens[rows]),
+            size.batch_duration,
+            seed,
+            mixture=list(zip(corpus.counts(rows), self._shares, strict=True)) if is_mixed else (),
+            shuffle_buffer=settings.shuffle_buffer or _SHUFFLE_BUFFER,
+        )
+        # The batches and the steps before each epoch, as far as they have been worked out.
+        self._epoch_positions, self._epoch_steps = [0], [0]
+        # The number of the pass that was looked at last, and the target tokens before each of its batches.
+        self._tokens_before: tuple[int, np.ndarray] = (-1, np.empty(0))
+
+    def _lengths(self, durations: np.ndarray, num_tokens: np.ndarray) -> np.ndarray:
+        """A row counts as its seconds or its tokens, whichever is more of a batch, so both bounds hold."""
+        duration = self.size.batch_duration
+        seconds_per_token = duration / (self._settings.batch_tokens or TOKENS_PER_SECOND * duration)
+        seconds = padded_seconds(durations, self._encoder, self.window)
+        return np.maximum(seconds, num_tokens * seconds_per_token, out=seconds)
+
+    def __iter__(self) -> Iterator[BatchIndices]:
+        for rows, index, state in self._rest_of_epoch(self.state):
+            if self._advances_itself and state is not None:
+                self.advance_to(state)
+            # All that is random about a batch follows from its index, whichever rank or worker gets it.
+            seed = int(np.random.SeedSequence([self._seed, index, 1]).generate_state(1)[0])
+            texts = () if self._texts_of is None else self._texts_of(rows)
+            yield BatchIndices(rows, seed, state, None if self._corpus.is_streamed else index, texts)
+
+    def __len__(self) -> int:
+        if self._limits is not None or self._settings.tokens_per_epoch or self._corpus.is_streamed:
+            raise TypeError("The epochs of this loader differ in length.")
+        _, num_ranks, accumulation = self._layout
+        return math.ceil(self.batches.batches_per_pass / (num_ranks * accumulation)) * accumulation
+
+    def advance_to(self, state: SamplerState) -> None:
+        self.state = state
+
+    @property
+    def num_epochs(self) -> int | None:
+        """None if no number of epochs ends training."""
+        return None if self._limits is None else self._limits.num_epochs(self.steps_in(1))
+
+    @cached_property
+    def total_steps(self) -> float:
+        """The step after which it yields no more. It is infinite with no `limits`."""
+        max_steps = math.inf if self._limits is None else self._limits.max_steps or math.inf
+        if self.num_epochs is None:
+            return max_steps
+        # Every epoch has a step, so no more of them need be worked out.
+        return min(self.steps_in(int(min(self.num_epochs, max_steps))), max_steps)
+
+    def steps_in(self, num_epochs: int) -> float:
+        """The steps that the first epochs take. It is infinite if they never end."""
+        while len(self._epoch_steps) <= num_epochs:
+            start = self._epoch_positions[-1]
+            end = self._end_of_epoch(start)
+            self._epoch_positions.append(end)
+            self._epoch_steps.append(self._epoch_steps[-1] + math.ceil((end - start) / self.size.num_batches))
+        return self._epoch_steps[num_epochs]
+
+    def _end_of_epoch(self, position: int) -> int:
+        """The position after the epoch that starts at this one."""
+        per_pass, limits = self.batches.batches_per_pass, self._limits
+        if (wanted := self._settings.tokens_per_epoch) is None:
+            return position + (
+                limits.batches_per_epoch(per_pass, self.size.num_ranks) if limits else per_pass
+            )
+        number, place = divmod(position, per_pass)
+        while True:
+            if self._tokens_before[0] != number:
+                tokens = self.batches.sums(self._corpus.num_targets[self._rows], number)
+                self._tokens_before = (number, np.concatenate([[0], np.cumsum(tokens)]))
+            before = self._tokens_before[1]
+            if (left := before[-1] - before[place]) >= wanted:
+                return number * per_pass + int(np.searchsorted(before, before[place] + wanted))
+            wanted, number, place = wanted - left, number + 1, 0
+
+    def _rest_of_epoch(self, state: SamplerState) -> Iterator[tuple[BatchRows, int, SamplerState | None]]:
+        """Each batch's rows and index, with the state after it if it ends a step."""
+        (rank, num_ranks, accumulation), epoch = self._layout, state.epoch
+        steps_after, steps_before = self.steps_in(epoch + 1), self.steps_in(epoch)
+        start, epoch_end = self._epoch_positions[epoch : epoch + 2]
+        end = epoch_end
+        if self.total_steps < steps_after:
+            end = start + int(self.total_steps - steps_before) * self.size.num_batches
+
+        def state_at(position: int) -> SamplerState:
+            if position == epoch_end:
+                return SamplerState(position, float(steps_after), epoch + 1)
+            epoch_step = (position - start) / self.size.num_batches
+            return SamplerState(position, steps_before + epoch_step, epoch, epoch_step)
+
+        batches_per_step = num_ranks * accumulation
+        for first in range(state.position, end, batches_per_step):
+            after = state_at(min(first + batches_per_step, end))
+            own = range(first + rank, first + batches_per_step, num_ranks)
+            for index in own:
+                rows = self._rows[self.batches[index]].tolist() if index < end else []
+                yield rows, index, after if index == own[-1] else None
+
+
+class ScoringSampler(DistributedSampler):
+    """Yields one rank's share of these batches. Fillers, not repeated rows, give every rank as many."""
+
+    shuffle = False
+
+    def __init__(self, batches: Sequence[BatchIndices], layout: RankLayout) -> None:
+        fillers = [BatchIndices()] * (-len(batches) % layout.num_ranks)
+        self._own = [*batches, *fillers][layout.rank :: layout.num_ranks]
+
+    def __iter__(self) -> Iterator[BatchIndices]:
+        return iter(self._own)
+
+    def __len__(self) -> int:
+        return len(self._own)
+
+
+def source_shares(corpus: Corpus, rows: np.ndarray, temperature: float) -> list[float]:
+    """Each source's share of the rows that training draws."""
+    sources, counts = corpus.index.sources, corpus.counts(rows)
+    weights = [one.source.spec.weight for one in sources]
+    if any(weights) and temperature != 1:
+        raise InputError("data.train has weights, so data.temperature cannot apply. Remove one of them.")
+    for one, count in zip(sources, counts, strict=True):
+        if not count:
+            raise InputError(f"data.train: all of the source {one.name} was held out. Set data.val.")
+    # The size of a sequential source is not known.
+    if any(weights) or corpus.is_streamed:
+        sizes = [weight or 1.0 for weight in weights]
+    else:
+        sizes = [count ** (1 / temperature) for count in counts]
+    return [size / sum(sizes) for size in sizes]
+
+
+def padded_seconds(durations: np.ndarray, encoder: Encoder, window: str) -> np.ndarray:
+    """What each clip costs the encoder, with the silence that this window adds."""
+    seconds = np.empty(len(durations))
+    for start in range(0, len(durations), _ROWS_PADDED_AT_ONCE):
+        some = durations[start : start + _ROWS_PADDED_AT_ONCE]
+        padded = encoder.padded_samples(torch.from_numpy(np.rint(some * SAMPLE_RATE)).long(), window)
+        seconds[start : start + len(some)] = padded.numpy() / SAMPLE_RATE
+    return seconds
+
+
+def default_batch_duration(padded: np.ndarray) -> float:
+    """For clips of these padded seconds. It ignores the hardware, so a command trains alike everywhere."""
+    return float(math.ceil(max(30.0, _CLIPS_PER_BATCH * padded.mean())))
 
 
 @dataclass(frozen=True)
 class Bucket:
+    """Rows of about one length, and how many of them fill a batch."""
+
     rows: np.ndarray
     batch_size: int
     # Each source's rows here, and how many of them a pass takes on average. Empty if it takes each once.
@@ -32,30 +312,12 @@ class Bucket:
         return math.ceil(most / self.batch_size)
 
 
-def _by_length(lengths: np.ndarray, batch_duration: float) -> list[tuple[np.ndarray, int]]:
-    rows = np.argsort(lengths, kind="stable").astype(np.int32)
-    lengths, buckets, end = lengths[rows], [], len(rows)
-    while end:
-        longest = lengths[end - 1]
-        batch_size = max(1, int(batch_duration // longest))
-        num_near = end - int(np.searchsorted(lengths[:end], longest / _BUCKET_RATIO))
-        # Whole batches only, so that just the last bucket can have a short one.
-        start = max(0, end - max(1, num_near // batch_size) * batch_size)
-        buckets.append((rows[start:end], batch_size))
-        end = start
-    return buckets
-
-
-def _interleaving(counts: Sequence[int], generator: np.random.Generator) -> np.ndarray:
-    """An order for several lists laid end to end, which spreads each evenly and keeps its own order."""
-    return np.argsort(np.concatenate([(np.arange(n) + generator.random(n)) / max(n, 1) for n in counts]))
-
-
 class BucketedBatches:
-    """`stream[i]` is the row numbers of batch i. Every pass has equally many batches.
+    """An endless, seeded list of batches of rows that are alike in length: `batches[i]` is their numbers.
 
-    A pass holds each row once. With `mixture`, each source's number of rows and share of the rows drawn, it
-    holds as many rows as there are, and each source carries on from where the last pass left it.
+    It is made of passes, which all have equally many batches. A pass holds each row once. `mixture` is each
+    source's number of rows, and its share of the rows drawn. With that, a pass holds as many rows as there
+    are, and each source carries on from where the last pass left it.
     """
 
     def __init__(
@@ -65,10 +327,10 @@ class BucketedBatches:
         seed: int,
         *,
         mixture: Sequence[tuple[int, float]] = (),
-        shuffle_window: float = SHUFFLE_WINDOW,
+        shuffle_buffer: int = _SHUFFLE_BUFFER,
     ) -> None:
         self._seed, self._num_rows = seed, len(lengths)
-        self._num_windows = max(1, math.ceil(len(lengths) / shuffle_window))
+        self._num_buffers = max(1, math.ceil(len(lengths) / shuffle_buffer))
         self.buckets = []
         for rows, batch_size in _by_length(lengths, batch_duration):
             draws, start = [], 0
@@ -81,11 +343,12 @@ class BucketedBatches:
         self._current: tuple[int, np.ndarray, np.ndarray] = (-1, np.empty(0), np.empty(0))
 
     def _shuffled(self, rows: np.ndarray, cycle: int, generator: np.random.Generator) -> np.ndarray:
-        if self._num_windows == 1:
+        """Blocks of neighbouring rows go into buffers at random, and each buffer is shuffled by itself."""
+        if self._num_buffers == 1:
             return generator.permutation(rows)
         num_blocks = self._num_rows // _ROWS_PER_BLOCK + 1
-        windows = np.random.default_rng([self._seed, cycle, 2]).integers(self._num_windows, size=num_blocks)
-        return rows[np.argsort(windows[rows // _ROWS_PER_BLOCK] + generator.random(len(rows)))]
+        buffers = np.random.default_rng([self._seed, cycle, 2]).integers(self._num_buffers, size=num_blocks)
+        return rows[np.argsort(buffers[rows // _ROWS_PER_BLOCK] + generator.random(len(rows)))]
 
     def _draw(self, rows: np.ndarray, quota: float, number: int) -> np.ndarray:
         """Pass `number`'s stretch of an endless list of `rows`, which is shuffled anew each time round."""
@@ -120,7 +383,7 @@ class BucketedBatches:
             pieces.append(rows)
             spans.append(first + np.stack([edges[:-1], edges[1:]], axis=1))
             first += len(rows)
-        if self._num_windows == 1 and not self.buckets[0].draws:
+        if self._num_buffers == 1 and not self.buckets[0].draws:
             order = generator.permutation(self.batches_per_pass)
         else:
             order = _interleaving([bucket.num_batches for bucket in self.buckets], generator)
@@ -139,139 +402,21 @@ class BucketedBatches:
         return running[spans[:, 1]] - running[spans[:, 0]]
 
 
-def batch_seed(seed: int, index: int) -> int:
-    """Seeds all that is random about batch `index`, whichever rank or worker gets it."""
-    return int(np.random.SeedSequence([seed, index, 1]).generate_state(1)[0])
+def _by_length(lengths: np.ndarray, batch_duration: float) -> list[tuple[np.ndarray, int]]:
+    """Each bucket's rows and batch size, from the longest down."""
+    rows = np.argsort(lengths, kind="stable").astype(np.int32)
+    lengths, buckets, end = lengths[rows], [], len(rows)
+    while end:
+        longest = lengths[end - 1]
+        batch_size = max(1, int(batch_duration // longest))
+        num_near = end - int(np.searchsorted(lengths[:end], longest / _BUCKET_RATIO))
+        # Whole batches only, so that just the last bucket can have a short one.
+        start = max(0, end - max(1, num_near // batch_size) * batch_size)
+        buckets.append((rows[start:end], batch_size))
+        end = start
+    return buckets
 
 
-def default_batch_duration(padded_seconds: np.ndarray) -> float:
-    """It does not follow the hardware, so that a command trains the same way everywhere."""
-    return float(math.ceil(max(30.0, _CLIPS_PER_BATCH * padded_seconds.mean())))
-
-
-class RankLayout(NamedTuple):
-    rank: int = 0
-    num_ranks: int = 1
-    accumulation: int = 1
-
-    @property
-    def step_size(self) -> int:
-        return self.num_ranks * self.accumulation
-
-
-class SamplerState(NamedTuple):
-    """How far a run is: the whole state of its data. A step here is of the size that the run began with."""
-
-    # The batches consumed, over all ranks.
-    position: int = 0
-    step: float = 0.0
-    # The epochs finished, and the steps since the last one.
-    epoch: int = 0
-    epoch_step: float = 0.0
-    # Only for sequential sources: the target tokens in this epoch, and the shards read of each.
-    tokens: int = 0
-    shards: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True)
-class BatchIndices:
-    """What a worker makes a batch from. With no rows it is a filler, which has no weight."""
-
-    # Row numbers, or rows that were streamed, each with the number of its source.
-    rows: Sequence[int] | Sequence[tuple[int, Row]] = ()
-    seed: int | None = None
-    # Only the last batch of a step has one.
-    sampler_state: SamplerState | None = None
-    # The batch's place in the stream, unless its source is sequential.
-    index: int | None = None
-    # If rows are restyled: the texts to train each one with, or None for its own.
-    texts: Sequence[list[str] | None] = ()
-
-
-def empty_step(mark: SamplerState, layout: RankLayout) -> list[BatchIndices]:
-    return [BatchIndices()] * (layout.accumulation - 1) + [BatchIndices(sampler_state=mark)]
-
-
-class Feed:
-    """`step_size` is the batches in a step when the run began. The stream ends after `last_step` of those."""
-
-    step_size: int
-    last_step: float = math.inf
-
-    def steps_in(self, num_epochs: int) -> float:
-        """The steps that the first epochs take. It is infinite if they never end."""
-        raise NotImplementedError
-
-    def orders(self, mark: SamplerState, layout: RankLayout) -> Iterator[BatchIndices]:
-        """This rank's batches from `mark` to the end of its epoch, in whole steps."""
-        raise NotImplementedError
-
-
-class IndexedFeed(Feed):
-    def __init__(
-        self,
-        stream: BucketedBatches,
-        rows: np.ndarray,
-        seed: int,
-        step_size: int,
-        *,
-        batches_per_epoch: int | None = None,
-        budget: tuple[int, np.ndarray] | None = None,
-    ) -> None:
-        """`rows` numbers the stream's rows. `budget` is an epoch's target tokens, and those of each row."""
-        self.stream, self._rows, self._seed, self.step_size = stream, rows, seed, step_size
-        self._batches_per_epoch, self._budget = batches_per_epoch or stream.batches_per_pass, budget
-        # The batches and the steps before each epoch, as far as they have been worked out.
-        self._positions, self._steps = [0], [0]
-        self._running: tuple[int, np.ndarray] = (-1, np.empty(0))
-
-    def _end_of_epoch(self, position: int) -> int:
-        if self._budget is None:
-            return position + self._batches_per_epoch
-        wanted, tokens = self._budget
-        number, place = divmod(position, self.stream.batches_per_pass)
-        while True:
-            if self._running[0] != number:
-                self._running = (number, np.concatenate([[0], np.cumsum(self.stream.sums(tokens, number))]))
-            running = self._running[1]
-            if running[-1] - running[place] >= wanted:
-                end = int(np.searchsorted(running, running[place] + wanted))
-                return number * self.stream.batches_per_pass + end
-            wanted, number, place = wanted - (running[-1] - running[place]), number + 1, 0
-
-    def _work_out(self, num_epochs: float = 0, position: float = -1, step: float = -1) -> None:
-        while (
-            len(self._positions) <= num_epochs or self._positions[-1] <= position or self._steps[-1] <= step
-        ):
-            start = self._positions[-1]
-            self._positions.append(self._end_of_epoch(start))
-            self._steps.append(self._steps[-1] + math.ceil((self._positions[-1] - start) / self.step_size))
-
-    def steps_in(self, num_epochs: int) -> int:
-        self._work_out(num_epochs)
-        return self._steps[num_epochs]
-
-    def mark_at(self, position: int) -> SamplerState:
-        self._work_out(position=position)
-        epoch = bisect.bisect_right(self._positions, position) - 1
-        epoch_step = (position - self._positions[epoch]) / self.step_size
-        return SamplerState(position, self._steps[epoch] + epoch_step, epoch, epoch_step)
-
-    def position_of(self, step: int) -> int:
-        self._work_out(step=step)
-        epoch = bisect.bisect_right(self._steps, step) - 1
-        return self._positions[epoch] + (step - self._steps[epoch]) * self.step_size
-
-    def orders(self, mark: SamplerState, layout: RankLayout) -> Iterator[BatchIndices]:
-        self._work_out(mark.epoch + 1)
-        end = self._positions[mark.epoch + 1]
-        if self.last_step < self._steps[mark.epoch + 1]:
-            end = self.position_of(int(self.last_step))
-        for first in range(mark.position, end, layout.step_size):
-            after = self.mark_at(min(first + layout.step_size, end))
-            own = range(first + layout.rank, first + layout.step_size, layout.num_ranks)
-            for index in own:
-                rows = self._rows[self.stream[index]].tolist() if index < end else []
-                yield BatchIndices(
-                    rows, batch_seed(self._seed, index), after if index == own[-1] else None, index
-                )
+def _interleaving(counts: Sequence[int], generator: np.random.Generator) -> np.ndarray:
+    """An order for several lists laid end to end, which spreads each evenly and keeps its own order."""
+    return np.argsort(np.concatenate([(np.arange(n) + generator.random(n)) / max(n, 1) for n in counts]))

@@ -1,8 +1,15 @@
-"""SpeechDataModule: screens the rows, holds some out, and deals the stream's batches to the ranks."""
+"""SpeechDataModule: reads the sources, has the starting model label what it must, and makes the loaders.
+
+A training batch goes from the sampler (`data/sampler.py`), which picks its rows, to a worker
+(`data/loader.py`), which reads, augments and tokenises them. `distill/dataset.py` then adds the replay.
+"""
 
 import dataclasses
+import math
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,15 +18,26 @@ from lightning import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 
 from nemo_like.data.augment import Augmentation
-from nemo_like.data.batching import Batching, BatchingOptions
 from nemo_like.data.config import DataSettings
 from nemo_like.data.corpus import Corpus, warn_of_overlap, warn_of_validating_on
-from nemo_like.data.cuts import Row
 from nemo_like.data.index import RowIndex, Sources
-from nemo_like.data.loader import BatchDataset, Dealer, SampledBatch, start_worker
+from nemo_like.data.loader import BatchDataset, SampledBatch, make_loader
 from nemo_like.data.overlap import AudioIndex
-from nemo_like.data.sampler import BatchIndices, Feed, IndexedFeed, RankLayout, SamplerState, empty_step
-from nemo_like.errors import InputError, Problem, require_at_least, require_choice
+from nemo_like.data.sampler import (
+    BatchIndices,
+    GlobalBatchSize,
+    RankLayout,
+    SamplerState,
+    ScoringSampler,
+    TrainingLimits,
+    TrainingSampler,
+    default_batch_duration,
+    padded_seconds,
+    source_shares,
+)
+from nemo_like.data.sources.reading import source_files
+from nemo_like.data.streaming import StreamingSampler, require_streamable
+from nemo_like.errors import InputError, Problem, require_at_least, suggest
 from nemo_like.files import PathLike
 from nemo_like.inference.language import detect_languages
 from nemo_like.inference.transcribe import default_batch_size
@@ -28,20 +46,39 @@ from nemo_like.model import Model
 from nemo_like.parallel import chunked
 from nemo_like.text.languages import resolve_language
 from nemo_like.text.tokenizer import BpeDropout
-from nemo_like.training import defaults, ranks
+from nemo_like.training import ranks
+from nemo_like.training.config import TeacherSettings
 from nemo_like.training.distill.dataset import DistillationDataset
+from nemo_like.training.distill.distillation import Distillation
 from nemo_like.training.distill.labels import LabelStore, PseudoLabels
-from nemo_like.training.distill.replay import SHIPPED, Replay, is_users_own, own_replay, shipped_replay
-from nemo_like.training.distill.restyle import STYLES, Restyler
-from nemo_like.training.distill.speech import UnlabelledSpeech
+from nemo_like.training.distill.restyle import Restyler
+
+
+@dataclasses.dataclass(frozen=True)
+class RunContext:
+    """What a data module needs to know besides the `data.*` settings. The defaults suit any Trainer."""
+
+    teacher: TeacherSettings = dataclasses.field(default_factory=TeacherSettings)
+    # Where the starting model labels. None is the Trainer's device, or with no Trainer the model's.
+    device: torch.device | None = None
+    # A resumed run's own labels, which are used before those in the cache.
+    labels: Path | None = None
+    # Whether the starting model was given languages that it cannot label.
+    adds_languages: bool = False
+    # Whether sources are read as a run of format 3 read them.
+    is_unsifted: bool = False
+    # None leaves the end of training to the Trainer's own limits.
+    limits: TrainingLimits | None = None
+    # Has the last word on the size that follows from the settings and the Trainer.
+    choose_size: Callable[[GlobalBatchSize], GlobalBatchSize] | None = None
 
 
 class SpeechDataModule(LightningDataModule):
-    """`train`, `val` and `test` are each a source or a list of them. The keywords are the `data.*` settings.
+    """Turns speech with text into batches for a `SpeechModule` that trains `model`.
 
-    The sources are read here, so that a fault shows before anything is trained. The model labels the replay
-    and restyles the text here too, while it is still the starting model. `general` is the rows of
-    general speech that a run scores, by setting. Their audio, like that of `test`, is kept out of training.
+    `train`, `val` and `test` are each a source or a list of them. With no `val`, some of `train` is held out.
+    The other keywords are the `data.*` settings. Nothing is read before `prepare_data` or `setup`, where
+    `model` also labels the replay and restyles the text, so it must still be the starting model then.
     """
 
     def __init__(
@@ -51,140 +88,132 @@ class SpeechDataModule(LightningDataModule):
         val: Sources | RowIndex | None = None,
         test: Sources | RowIndex | None = None,
         *,
-        replay: Sources | None = SHIPPED,
-        replay_ratio: float | None = None,
-        style: str = "auto",
-        join_share: float = defaults.JOIN_SHARE,
-        screen: bool = True,
-        general: Mapping[str, Iterable[Row]] | None = None,
-        language: str | None = None,
-        codec: str | None = None,
-        batch_duration: float | str | None = None,
-        batch_tokens: int | None = None,
-        temperature: float = 1.0,
-        tokens_per_epoch: int | None = None,
-        shuffle_buffer: int | None = None,
-        min_duration: float | None = None,
-        max_duration: float | None = None,
-        min_tokens_per_second: float | None = None,
-        max_tokens_per_second: float | None = None,
-        speed_change: float | None = None,
-        gain_db: float = 0.0,
-        noise: PathLike | None = None,
-        noise_share: float = 0.5,
-        reverb_share: float = 0.0,
-        telephone_share: float = 0.0,
-        token_splitting: float = 0.0,
-        num_workers: int | None = None,
-        pin_memory: bool | None = None,
-        prefetch_factor: int = 2,
-        profile: bool = False,
         seed: int = 0,
+        context: RunContext | None = None,
+        **settings: Any,
     ) -> None:
         super().__init__()
-        options = BatchingOptions(
-            batch_duration, batch_tokens, temperature, tokens_per_epoch, shuffle_buffer, seed
-        )
-        settings = DataSettings(
-            screen=screen,
-            min_duration=min_duration,
-            max_duration=max_duration,
-            min_tokens_per_second=min_tokens_per_second,
-            max_tokens_per_second=max_tokens_per_second,
-            speed_change=speed_change,
-            gain_db=gain_db,
-            noise_share=noise_share,
-            reverb_share=reverb_share,
-            telephone_share=telephone_share,
-            noise=None if noise is None else str(noise),
-        )
+        known = [field.name for field in dataclasses.fields(DataSettings)]
+        for name in sorted(settings.keys() - known):
+            raise InputError(f"SpeechDataModule has no setting {name}.{suggest(name, known)}")
+        self.settings = DataSettings(train=train, val=val, test=test, **settings)
+        require_at_least("seed", seed, 0)
+        self._model, self._seed, self._context = model, seed, context or RunContext()
+        given = self.settings.language
+        self._given_language = given and resolve_language(given, model.prompt.languages, "data.language")
+        self._is_read = False
+        self._sampler: TrainingSampler | None = None
+        # From a checkpoint: the batches in a step when training began.
+        self._first_batches_per_step: int | None = None
+        # By setting, the numbers of the rows whose audio did not load.
+        self._failed_rows: dict[str, set[int]] = {"data.train": set(), "data.val": set()}
+
+    # Reading
+
+    def prepare_data(self) -> None:
+        """Builds the indexes and the labels in the cache, where the other ranks' `setup` finds them."""
+        self._read()
+
+    def setup(self, stage: str | None = None) -> None:
+        """Reads the sources, the first time that it is called."""
+        self._read()
+        if stage == "fit" and self.trainer is not None and not self.trainer.global_step:
+            # A new Trainer starts from the first batch, unless it goes on to load a checkpoint.
+            self._sampler = self._first_batches_per_step = None
+
+    def _read(self) -> None:
+        if self._is_read:
+            return
+        settings, model, context = self.settings, self._model, self._context
         self.augmentation = Augmentation(settings)
-        require_at_least("data.num_workers", num_workers, 0)
-        require_at_least("data.prefetch_factor", prefetch_factor, 1)
-        require_at_least("data.replay_ratio", replay_ratio, 0.01)
-        require_choice("data.style", style, STYLES)
-        for name, share in (("token_splitting", token_splitting), ("join_share", join_share)):
-            if not 0 <= share <= 1:
-                raise InputError(f"data.{name} cannot be {share}. Give a share from 0 to 1.")
-        self.join_share = join_share
-        if language is not None:
-            language = resolve_language(language, model.prompt.languages, "data.language")
-        self._model, self.profile, self.token_splitting = model, profile, token_splitting
-        self._num_workers, self._pin_memory, self._prefetch_factor = num_workers, pin_memory, prefetch_factor
-        suppressed = {*model.suppressed_tokens, *model.suppressed_first_tokens}
-        self._splitter = BpeDropout(model.tokenizer, token_splitting, suppressed) if token_splitting else None
         # Read now, so that workers need not, and a wrong folder shows at once.
         self.noise_cuts = self.augmentation.noise_cuts
+        # Made now, since training changes which tokens are suppressed.
+        suppressed = {*model.suppressed_tokens, *model.suppressed_first_tokens}
+        splitting = settings.token_splitting
+        self._splitter = BpeDropout(model.tokenizer, splitting, suppressed) if splitting else None
 
-        train = RowIndex.open("data.train", train, codec)
-        test = None if test is None else RowIndex.open("data.test", test, codec)
-        scored = {**({} if test is None else {"data.test": test}), **(general or {})}
-        tested = {setting: AudioIndex(rows) for setting, rows in scored.items()}
-        self.train_corpus = self.val_corpus = Corpus(
-            train,
-            model,
-            language,
+        device = context.device or (self.trainer.strategy.root_device if self.trainer else model.device)
+        self.distillation = Distillation(
             settings,
-            detect_languages=detect_languages,
-            scored=tested,
+            context.teacher,
+            LabelStore(model, device, context.labels),
+            self._open,
+            adds_languages=context.adds_languages,
+            seed=self._seed,
         )
-        self.language, self.train_rows = self.train_corpus.language, self.train_corpus.usable
-        self.held_out_by: str | None = None
-        if val is None:
-            self.train_rows, self.val_rows, self.held_out_by = self.train_corpus.hold_out(seed)
-        else:
-            rows = RowIndex.open("data.val", val, codec)
-            self.val_corpus = Corpus(
-                rows,
-                model,
-                self.language,
-                detect_languages=detect_languages,
-                is_detected=self.train_corpus.is_detected,
-            )
-            self.val_rows = self.val_corpus.usable
-            warn_of_validating_on(tested, self.val_corpus)
-        self.batching = Batching(self.train_corpus, self.train_rows, model.network.encoder, options)
-        warn_of_overlap(self.train_corpus, self.train_rows, self.val_corpus, self.val_rows)
-        self.test_corpus: Corpus | None = None
-        if test is not None:
-            self.test_corpus = Corpus(
-                test,
-                model,
-                self.language,
-                detect_languages=detect_languages,
-                is_detected=self.train_corpus.is_detected,
-            )
-            warn_of_overlap(self.train_corpus, self.train_rows, self.test_corpus, self.test_corpus.usable)
-        if self.batching.is_sequential:
+        self._read_corpora()
+        self.source_shares = source_shares(self.train_corpus, self.train_rows, settings.temperature)
+        if self.is_sequential:
+            if context.limits is not None:
+                require_streamable(context.limits, settings.tokens_per_epoch)
             notice(
                 "data.train has a sequential source. Its shards are split among the ranks, and a resumed run "
                 "starts at the beginning of a shard, so it repeats some rows."
             )
+        # Labelling is slow, so it comes after every check.
+        self._restyle()
+        seconds = math.inf if self.is_sequential else float(self.train_durations.sum())
+        self.replay = self.distillation.label_replay(seconds)
+        self._is_read = True
 
-        # A student's run sets this: the lessons that the training rows stand for.
-        self.distilled: PseudoLabels | None = None
-        store = LabelStore(model, model.device)
-        self.restyle(style, store)
-        self.replay: Replay | None = None
-        if is_users_own(replay):
-            rows = RowIndex.open("data.replay", replay, codec, needs_text=False)
-            assumed = None if model.prompt.language_probe else self.language
-            speech = UnlabelledSpeech(rows, model, assumed, max_hours=defaults.TEACHER_HOURS, seed=seed)
-            self.replay = own_replay(store, speech, replay_ratio, seed)
-        elif replay == SHIPPED:
-            self.replay = shipped_replay(
-                store, self.batching.seconds, replay_ratio, seed, defaults.TEACHER_HOURS
-            )
-        self.sampler_state = SamplerState()
-        # A run sets its own feed, and may ask for a step of no rows to come first.
-        self.feed: Feed | None = None
-        self.leads_with_empty_step = False
-        self._is_planned = False
-        self._stored: dict[str, Any] = {}
-        self._failed_rows: dict[str, set[int]] = {"data.train": set(), "data.val": set()}
+    def _open(self, name: str, *, needs_text: bool = True) -> RowIndex | None:
+        if (sources := getattr(self.settings, name)) is None:
+            return None
+        codec, is_unsifted = self.settings.codec, self._context.is_unsifted
+        return RowIndex.open(f"data.{name}", sources, codec, needs_text=needs_text, is_unsifted=is_unsifted)
 
-    def restyle(self, style: str, store: LabelStore) -> None:
+    def _read_corpora(self) -> None:
+        """Finds the rows to train, validate and test on, and keeps scored audio out of training."""
+        settings, distillation, is_student = (
+            self.settings,
+            self.distillation,
+            self._context.teacher.labels_train,
+        )
+        scored: dict[str, AudioIndex] = {}
+        if (test := self._open("test")) is not None:
+            distillation.refuse_overlap(test, "data.test")
+            scored["data.test"] = AudioIndex(test)
+        # A student's general speech may be its own validation clips.
+        if (not is_student or settings.general) and (general := distillation.general_rows()):
+            scored[distillation.general_setting] = AudioIndex(general)
+        self._student_labels: PseudoLabels | None = None
+        if is_student:
+            train_cuts, val_cuts, self._student_labels = distillation.label_for_student()
+            train: RowIndex | None = RowIndex.open("data.train", train_cuts, settings.codec)
+            val: RowIndex | None = RowIndex.open("data.val", val_cuts, settings.codec)
+        else:
+            train, val = self._open("train"), self._open("val")
+        if train is None:
+            raise InputError("data.train has no rows. Give a manifest or a folder of audio.")
+
+        corpus_of = partial(Corpus, model=self._model, detect_languages=detect_languages)
+        self.train_corpus = self.val_corpus = corpus_of(
+            train, language=self._given_language, training=settings, scored=scored
+        )
+        self.language, self.train_rows = self.train_corpus.language, self.train_corpus.usable
+        scored_corpus_of = partial(
+            corpus_of, language=self.language, is_detected=self.train_corpus.is_detected
+        )
+        self.held_out_by: str | None = None
+        if val is None:
+            self.train_rows, self.val_rows, self.held_out_by = self.train_corpus.hold_out(self._seed)
+        else:
+            self.val_corpus = scored_corpus_of(val)
+            self.val_rows = self.val_corpus.usable
+            warn_of_validating_on(scored, self.val_corpus)
+        warn_of_overlap(self.train_corpus, self.train_rows, self.val_corpus, self.val_rows)
+        self.test_corpus = None if test is None else scored_corpus_of(test)
+        if self.test_corpus is not None:
+            warn_of_overlap(self.train_corpus, self.train_rows, self.test_corpus, self.test_corpus.usable)
+        distillation.refuse_overlap(
+            (self.val_corpus[row] for row in self.val_rows.tolist()),
+            "the rows held out of data.train (or set data.val)" if self.held_out_by else "data.val",
+        )
+
+    def _restyle(self) -> None:
         """Settles how the text is written for training, and so for the validation loss."""
+        style, store = self.settings.style, self.distillation.store
         self.train_style = self._val_style = Restyler(self.train_corpus, style, store)
         if self.val_corpus is not self.train_corpus:
             self._val_style = Restyler(self.val_corpus, style if self.train_style else "as_written", store)
@@ -196,86 +225,157 @@ class SpeechDataModule(LightningDataModule):
                 "data.style=as_written keeps it as it is."
             )
 
+    # What was read
+
+    @property
+    def is_sequential(self) -> bool:
+        """Whether `train` has a sequential source. `train_rows` are then only its first rows."""
+        return self.train_corpus.is_streamed
+
+    @property
+    def train_durations(self) -> np.ndarray:
+        return self.train_corpus.index.column("duration")[self.train_rows]
+
     def answers(self) -> Iterator[list[int]]:
         """Between them, they hold each token that the training text has, and each that it starts with."""
-        facts = self.train_corpus.stats
-        yield from ([int(token)] for token in facts.first_tokens)
-        yield [int(next(iter(facts.first_tokens))), *map(int, facts.answer_tokens)]
+        stats = self.train_corpus.stats
+        yield from ([int(token)] for token in stats.first_tokens)
+        yield [int(next(iter(stats.first_tokens))), *map(int, stats.answer_tokens)]
 
-    def _layout(self) -> RankLayout:
-        trainer = self.trainer
-        if trainer is None:
-            return RankLayout()
+    def input_files(self) -> Iterator[PathLike]:
+        yield from filter(None, [self.settings.noise])
+        corpora = filter(None, (self.train_corpus, self.val_corpus, self.test_corpus))
+        for index in {*(corpus.original for corpus in corpora), *self.distillation.indexes()}:
+            yield from (path for one in index.sources for path in source_files(one.source, ()))
+
+    # Training batches
+
+    @property
+    def sampler(self) -> TrainingSampler:
+        """It is made when first asked for, since it follows the Trainer's ranks and the module's window."""
+        if self._sampler is None:
+            self._read()
+            window = getattr(self.trainer and self.trainer.lightning_module, "window", "fit")
+            self._sampler = self.make_sampler(window, self._global_batch_size(window), self._context.limits)
+        return self._sampler
+
+    @property
+    def total_steps(self) -> int | None:
+        """The steps that the sampler yields before training ends. None if the Trainer's own limits end it."""
+        return None if self._context.limits is None else int(self.sampler.total_steps)
+
+    def _global_batch_size(self, window: str) -> GlobalBatchSize:
+        _, num_ranks, accumulation = self._layout or RankLayout()
+        if self._first_batches_per_step is not None:
+            num_ranks, accumulation = 1, self._first_batches_per_step
+        if (duration := self.settings.batch_duration) in (None, "auto"):
+            encoder = self._model.network.encoder
+            duration = default_batch_duration(padded_seconds(self.train_durations, encoder, window))
+        size = GlobalBatchSize(num_ranks, accumulation, float(duration))
+        return size if self._context.choose_size is None else self._context.choose_size(size)
+
+    def make_sampler(
+        self, window: str, size: GlobalBatchSize, limits: TrainingLimits | None = None
+    ) -> TrainingSampler:
+        """A new one, at the first batch."""
+        kind: Callable[..., TrainingSampler] = TrainingSampler
+        if self.is_sequential:
+            kind = partial(StreamingSampler, sum_over_ranks=self._sum_over_ranks)
+        return kind(
+            self.train_corpus,
+            self.train_rows,
+            self.settings,
+            encoder=self._model.network.encoder,
+            window=window,
+            size=size,
+            seed=self._seed,
+            layout=self._layout,
+            limits=limits,
+            texts_of=self.train_style.texts,
+        )
+
+    @property
+    def _layout(self) -> RankLayout | None:
+        if (trainer := self.trainer) is None:
+            return None
         return RankLayout(trainer.global_rank, trainer.world_size, trainer.accumulate_grad_batches)
 
-    def plan(self, window: str, batch_duration: float, step_size: int, **options: Any) -> Feed:
-        """Fixes the feed, for a caller who also decides when epochs and validations end."""
-        self.feed = self.batching.feed(window, batch_duration, step_size, self._sum_over_ranks, **options)
-        self._is_planned, self._size = True, (window, batch_duration)
-        return self.feed
+    @property
+    def _device(self) -> torch.device:
+        return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
 
     def _sum_over_ranks(self, count: int) -> int:
-        return count if self.trainer is None else int(ranks.reduce(self.trainer, [count], "sum")[0])
-
-    def current_feed(self) -> Feed:
-        if self.feed is None:
-            window = getattr(self.trainer and self.trainer.lightning_module, "window", "fit")
-            step_size = self._stored.get("step_size") or self._layout().step_size
-            duration = self.batching.usual_duration(window)
-            self.feed = self.batching.feed(window, duration, step_size, self._sum_over_ranks)
-            self._size = (window, duration)
-        return self.feed
-
-    def _loader(
-        self, batches: Dataset, deal: Callable[[], Iterator[BatchIndices]], length: int | None
-    ) -> DataLoader:
-        device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
-        workers = defaults.num_workers(device) if self._num_workers is None else self._num_workers
-        return DataLoader(
-            batches,
-            sampler=Dealer(deal, length),
-            batch_size=None,
-            num_workers=workers,
-            persistent_workers=workers > 0,
-            prefetch_factor=self._prefetch_factor if workers else None,
-            worker_init_fn=start_worker,
-            pin_memory=device.type == "cuda" if self._pin_memory is None else self._pin_memory,
-        )
+        return int(ranks.reduce(self.trainer, [count], "sum")[0])
 
     def train_dataloader(self) -> DataLoader:
-        feed, layout = self.current_feed(), self._layout()
-
-        def deal() -> Iterator[BatchIndices]:
-            if self.leads_with_empty_step:
-                self.leads_with_empty_step = False
-                yield from empty_step(self.sampler_state, layout)
-            for order in feed.orders(self.sampler_state, layout):
-                if self.trainer is None:  # Nothing will say which batches were used.
-                    self.sampler_state = order.sampler_state or self.sampler_state
-                yield dataclasses.replace(order, texts=self.train_style.texts(order.rows))
-
-        length = None
-        if (
-            isinstance(feed, IndexedFeed)
-            and not self._is_planned
-            and not self.batching.options.tokens_per_epoch
-        ):
-            length = -(-feed.stream.batches_per_pass // layout.step_size) * layout.accumulation
-        reader = self.train_corpus.index
-        batches: Dataset = BatchDataset(
+        sampler, corpus = self.sampler, self.train_corpus
+        dataset: Dataset = BatchDataset(
             self._model,
-            reader,
-            self.augmentation,
-            self._splitter,
-            join_share=self.join_share,
-            is_screened=self.train_corpus.screens_on_loading,
-            profile=self.profile,
+            corpus.index,
+            augmentation=self.augmentation,
+            splitter=self._splitter,
+            join_share=self.settings.join_share,
+            is_screened=corpus.screens_on_loading,
+            profile=self.settings.profile,
         )
-        if self.distilled is not None or self.replay is not None:
-            batches = DistillationDataset(batches, self._model, *self._size, self.distilled, self.replay)
-        return self._loader(batches, deal, length)
+        if self._student_labels is not None or self.replay is not None:
+            dataset = DistillationDataset(
+                dataset,
+                self._model,
+                sampler.window,
+                sampler.size.batch_duration,
+                self._student_labels,
+                self.replay,
+            )
+        return make_loader(dataset, sampler, self.settings, self._device)
 
-    def _scored_batches(self, corpus: Corpus, numbers: np.ndarray) -> list[list[int]]:
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        """Counts the batch as consumed, and its unreadable rows as skipped."""
+        if not isinstance(batch, SampledBatch):
+            return batch
+        trainer = self.trainer
+        if trainer is not None and (trainer.testing or trainer.predicting):
+            self._require_test().count_skipped(batch.skipped)
+            return batch
+        corpus = self.train_corpus if trainer is None or trainer.training else self.val_corpus
+        corpus.count_skipped(batch.skipped)
+        self._failed_rows[corpus.setting].update(batch.skipped_rows)
+        if batch.sampler_state is not None:
+            self.sampler.advance_to(batch.sampler_state)
+        return batch
+
+    # Scored batches
+
+    def val_dataloader(self) -> DataLoader:
+        self._read()
+        return self._scoring_loader(self.val_corpus, self._val_indices())
+
+    def test_dataloader(self) -> DataLoader:
+        corpus = self._require_test()
+        return self._scoring_loader(corpus, [*map(BatchIndices, self._by_length(corpus, corpus.usable))])
+
+    def predict_dataloader(self) -> DataLoader:
+        """The usable rows of `test`, in their order."""
+        corpus, size = self._require_test(), default_batch_size(self._model)
+        return self._scoring_loader(corpus, [*map(BatchIndices, chunked(corpus.usable.tolist(), size))])
+
+    def val_batches(self, most: int) -> list[SampledBatch]:
+        """An even sample of the validation batches, whatever the rank."""
+        dataset, batches = BatchDataset(self._model, self.val_corpus.index), self._val_indices()
+        return [dataset[indices] for indices in batches[:: math.ceil(len(batches) / most)]]
+
+    def _require_test(self) -> Corpus:
+        self._read()
+        if self.test_corpus is None:
+            raise InputError("This SpeechDataModule has nothing to test or predict. Give it test=DATA.")
+        return self.test_corpus
+
+    def _val_indices(self) -> list[BatchIndices]:
+        batches = self._by_length(self.val_corpus, self.val_rows)
+        return [BatchIndices(rows, texts=self._val_style.texts(rows)) for rows in batches]
+
+    def _by_length(self, corpus: Corpus, numbers: np.ndarray) -> list[list[int]]:
+        """These rows in batches: one source after another, and the longest rows first."""
         size, durations, batches = default_batch_size(self._model), corpus.index.column("duration"), []
         for own in np.split(numbers, np.cumsum(corpus.counts(numbers))[:-1]):
             rows = own[np.argsort(-durations[own], kind="stable")].tolist()
@@ -284,99 +384,44 @@ class SpeechDataModule(LightningDataModule):
             batches += long + [rows[start : start + size] for start in range(len(long), len(rows), size)]
         return batches
 
-    def _val_orders(self) -> list[BatchIndices]:
-        batches = self._scored_batches(self.val_corpus, self.val_rows)
-        return [BatchIndices(batch, texts=self._val_style.texts(batch)) for batch in batches]
+    def _scoring_loader(self, corpus: Corpus, batches: list[BatchIndices]) -> DataLoader:
+        sampler = ScoringSampler(batches, self._layout or RankLayout())
+        return make_loader(BatchDataset(self._model, corpus.index), sampler, self.settings, self._device)
 
-    def val_batches(self, most: int) -> list[SampledBatch]:
-        """An even sample of them, whatever the rank."""
-        batches, orders = BatchDataset(self._model, self.val_corpus.index), self._val_orders()
-        return [batches[order] for order in orders[:: -(-len(orders) // most)]]
-
-    def _scoring_loader(self, corpus: Corpus, orders: list[BatchIndices]) -> DataLoader:
-        rank, num_ranks, _ = self._layout()
-        # Fillers, not repeated rows, give every rank as many batches.
-        own = (orders + [BatchIndices()] * (-len(orders) % num_ranks))[rank::num_ranks]
-        return self._loader(BatchDataset(self._model, corpus.index), lambda: iter(own), len(own))
-
-    def val_dataloader(self) -> DataLoader:
-        return self._scoring_loader(self.val_corpus, self._val_orders())
-
-    def _tested(self) -> Corpus:
-        if self.test_corpus is None:
-            raise InputError("This SpeechDataModule has nothing to test or predict. Give it test=DATA.")
-        return self.test_corpus
-
-    def test_dataloader(self) -> DataLoader:
-        corpus = self._tested()
-        return self._scoring_loader(corpus, [*map(BatchIndices, self._scored_batches(corpus, corpus.usable))])
-
-    def predict_dataloader(self) -> DataLoader:
-        """The usable rows of `test`, in their order."""
-        corpus, size = self._tested(), default_batch_size(self._model)
-        return self._scoring_loader(corpus, [*map(BatchIndices, chunked(corpus.usable.tolist(), size))])
-
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        trainer = self.trainer
-        if trainer is not None and (trainer.testing or trainer.predicting):
-            if self.test_corpus is not None and isinstance(batch, SampledBatch):
-                self.test_corpus.count_skipped(batch.skipped)
-            return batch
-        corpus = self.train_corpus if trainer is None or trainer.training else self.val_corpus
-        corpus.count_skipped(batch.skipped)
-        if isinstance(batch, SampledBatch):
-            self._failed_rows[corpus.setting].update(batch.skipped_rows)
-            # Here, and not as batches are dealt, since workers run ahead.
-            self.sampler_state = batch.sampler_state or self.sampler_state
-        return batch
-
-    def setup(self, stage: str) -> None:
-        if (
-            stage == "fit"
-            and not self._is_planned
-            and self.trainer is not None
-            and not self.trainer.global_step
-        ):
-            self.sampler_state, self.feed, self._stored = SamplerState(), None, {}
+    # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank must call it: each has met its own unreadable rows, and has read its own shards."""
-        corpora = {corpus.setting: corpus for corpus in (self.train_corpus, self.val_corpus)}
+        sampler, train = self.sampler, self.train_corpus
         failed = {
-            setting: {row: corpus.skipped[corpus[row].where].reason for row in self._failed_rows[setting]}
-            for setting, corpus in corpora.items()
+            corpus.setting: {
+                n: corpus.skipped[corpus[n].where].reason for n in self._failed_rows[corpus.setting]
+            }
+            for corpus in (train, self.val_corpus)
         }
-        corpus, is_sequential = self.train_corpus, self.batching.is_sequential
-        streamed = corpus.skipped_elsewhere | corpus.skipped if is_sequential else {}
-        own = (
-            failed,
-            {where: problem.reason for where, problem in streamed.items()},
-            self.sampler_state.shards,
-        )
+        streamed = train.skipped_elsewhere | train.skipped if self.is_sequential else {}
+        own = (failed, {where: problem.reason for where, problem in streamed.items()}, sampler.state.shards)
         all_failed, all_streamed, all_shards = zip(*ranks.gather(self.trainer, own), strict=True)
         state = {
-            "mark": self.sampler_state._replace(
-                shards=tuple(map(min, zip(*all_shards, strict=True)))
-            )._asdict(),
-            "step_size": self.current_feed().step_size,
+            "mark": sampler.state._replace(shards=tuple(map(min, zip(*all_shards, strict=True))))._asdict(),
+            "step_size": sampler.size.num_batches,
             "failed_rows": {name: dict(ChainMap(*(rank[name] for rank in all_failed))) for name in failed},
             "failed_streamed": dict(ChainMap(*all_streamed)),
         }
-        self._take_failed(state)
+        self._count_failed(state)
         return state
 
-    def _take_failed(self, state: dict[str, Any]) -> None:
-        """By number, since a row's place in messages changes when its data is moved."""
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._first_batches_per_step = state_dict["step_size"]
+        if self._sampler is not None and self._sampler.size.num_batches != state_dict["step_size"]:
+            self._sampler = None
+        self.sampler.advance_to(SamplerState(**state_dict["mark"]))
+        self._count_failed(state_dict)
+
+    def _count_failed(self, state: dict[str, Any]) -> None:
+        """Rows are stored by number, since their place in messages changes when the data is moved."""
         for corpus in (self.train_corpus, self.val_corpus):
             reasons = state["failed_rows"][corpus.setting]
             self._failed_rows[corpus.setting].update(reasons)
-            corpus.count_skipped(
-                Problem(corpus[row].where, reason) for row, reason in sorted(reasons.items())
-            )
-        streamed = state["failed_streamed"]
-        self.train_corpus.note_skipped_elsewhere(Problem(where, why) for where, why in streamed.items())
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._stored, self.sampler_state = dict(state_dict), SamplerState(**state_dict["mark"])
-        self.feed = self.feed if self._is_planned else None
-        self._take_failed(state_dict)
+            corpus.count_skipped(Problem(corpus[n].where, reason) for n, reason in sorted(reasons.items()))
+        self.train_corpus.note_skipped_elsewhere(Problem(*pair) for pair in state["failed_streamed"].items())

@@ -66,12 +66,12 @@ def _summary(corpus: Corpus, held_out: np.ndarray | None) -> dict[str, Any]:
     }
 
 
-def identify(settings: Settings, model: Model, data: SpeechDataModule, test: Corpus | None) -> dict[str, Any]:
+def identify(settings: Settings, model: Model, data: SpeechDataModule) -> dict[str, Any]:
     held_out, noise = data.val_rows if data.held_out_by else None, [cut.duration for cut in data.noise_cuts]
     corpora = {
         "data.train": data.train_corpus,
         "data.val": None if data.held_out_by else data.val_corpus,
-        "data.test": test,
+        "data.test": data.test_corpus,
     }
     contents = {name: corpus and corpus.digests["all"] for name, corpus in corpora.items()}
     # Random weights differ between processors, and the settings already fix them.
@@ -83,6 +83,7 @@ def identify(settings: Settings, model: Model, data: SpeechDataModule, test: Cor
         "settings": {key: value for key, value in values.items() if on_resume(key) == "fixed"},
         "kept": {key: values[key] for key in KEPT_KEYS},
         "contents": contents,
+        "teacher_prompts": data.distillation.prompts(),
         "summaries": {
             name: _summary(corpus, held_out if name == "data.train" else None)
             for name, corpus in corpora.items()

@@ -65,10 +65,9 @@ class ThroughputMonitor(Callback):
         self._smoothed_loss = math.nan
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert self._module.progress is not None
-        step, total = self._module.progress()
+        step, total = self._data.sampler.state.step, self._data.sampler.total_steps
         self._training_bar = Progress("Training", int(total), done=int(step), enabled=self._shows_progress)
-        self._step_start = self._data.sampler_state
+        self._step_start = self._data.sampler.state
         self.resume_clock()
 
     def resume_clock(self) -> None:
@@ -89,7 +88,7 @@ class ThroughputMonitor(Callback):
         self._count_batch(batch)
         self._lap()
         step_end = batch.sampler_state  # Only a step's last batch has one.
-        if step_end is None or step_end.position == self._step_start.position:
+        if step_end is None:
             return
         totals = ranks.reduce(trainer, list(self._in_step.values()), "sum")
         sums = dict(zip(self._names, totals, strict=True)) | {"tokens": self._module.last_step.num_targets}
@@ -129,19 +128,21 @@ class ThroughputMonitor(Callback):
         return trained | {"lr": step.lr, "tokens": sums["tokens"]} | rounded
 
     def _log(self, trainer: Trainer, epoch: int, figures: dict[str, Any]) -> None:
-        row = {"epoch": epoch, "batches": self._data.sampler_state.position, **figures}
+        row = {"epoch": epoch, "batches": self._data.sampler.state.position, **figures}
         for logger in trainer.loggers:
             logger.log_metrics(dict(row), step=trainer.global_step)
             logger.save()
 
     def _show(self, num_steps: int, num_ranks: int) -> None:
-        assert self._training_bar is not None and self._module.progress is not None
-        is_first, (step, total) = math.isnan(self._smoothed_loss), self._module.progress()
+        assert self._training_bar is not None
+        is_first, sampler = math.isnan(self._smoothed_loss), self._data.sampler
         if (loss := self._module.last_step.loss) is not None:
             self._smoothed_loss = loss if is_first else 0.8 * self._smoothed_loss + 0.2 * loss
         speed = self._since_start["audio"] / self._since_start["seconds"] * num_ranks
         detail = f"loss {self._smoothed_loss:.3f}  {speed:.0f} s of audio/s"
-        self._training_bar.advance(num_steps, detail, always=is_first or step >= total)
+        self._training_bar.advance(
+            num_steps, detail, always=is_first or sampler.state.step >= sampler.total_steps
+        )
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         counts = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
@@ -154,7 +155,7 @@ class ThroughputMonitor(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._validation_bar is not None and self._module.last_validation is not None
         self._validation_bar.close()
-        state = self._data.sampler_state
+        state = self._data.sampler.state
         has_just_ended_epoch = state.epoch > 0 and not state.epoch_step
         figures = validation.logged_figures(self._module.last_validation.scores)
         self._log(trainer, state.epoch - has_just_ended_epoch, figures)

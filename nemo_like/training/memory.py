@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator
 
 import torch
-from lightning import Trainer
+from lightning import Callback, LightningModule, Trainer
 
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.data.packing import MAX_PAUSE
+from nemo_like.data.sampler import GlobalBatchSize, padded_seconds
 from nemo_like.devices import is_out_of_memory
 from nemo_like.errors import InputError
+from nemo_like.logging import notice
 from nemo_like.training import ranks
 from nemo_like.training.datamodule import SpeechDataModule
 from nemo_like.training.module import SpeechModule
@@ -26,28 +28,115 @@ _LAST_RESORTS = (
 )
 
 
-class MemoryProbe:
-    def __init__(self, trainer: Trainer, module: SpeechModule, data: SpeechDataModule) -> None:
-        self._trainer, self._module, self._data = trainer, module, data
-        self._durations, self._num_tokens = data.batching.durations, data.batching.num_tokens
-        self._longest = float(data.batching.padded_seconds(self._durations, module.window).max())
+def has_own_memory(device: torch.device) -> bool:
+    """Whether running out of memory raises an error. On a host it swaps, or the process is killed."""
+    return device.type == "cuda"
 
-    def _shapes(self, batch_duration: float) -> Iterator[tuple[int, int, int]]:
-        """The rows, samples and tokens of each bucket's largest batch, after augmentation and joining."""
-        model, data = self._module.model, self._data
-        stretch = SAMPLE_RATE / (1 - (data.augmentation.settings.speed_change or 0))
-        max_samples = model.network.encoder.max_samples
-        for bucket in data.batching.stream(self._module.window, batch_duration).buckets:
-            is_full = bool(bucket.draws) or data.batching.is_sequential
-            num_rows = bucket.batch_size if is_full else min(bucket.batch_size, len(bucket.rows))
-            num_samples = min(math.ceil(self._durations[bucket.rows].max() * stretch), max_samples)
-            num_tokens = math.ceil(self._num_tokens[bucket.rows].max() * (1 + 2 * data.token_splitting))
-            yield num_rows, num_samples, min(num_tokens, model.max_tokens)
-            # Attention grows faster than the length, so the longest joined rows need the most.
-            size = min(num_rows, (max_samples + MAX_PAUSE) // (num_samples + MAX_PAUSE))
-            if data.join_share and size > 1:
-                num_joined = size * (num_samples + MAX_PAUSE) - MAX_PAUSE
-                yield math.ceil(num_rows / size), num_joined, min(size * num_tokens, model.max_tokens)
+
+class MemoryCheck(Callback):
+    """Stops a run whose largest batches do not fit before its first step, and names settings that do fit."""
+
+    def __init__(self, module: SpeechModule, data: SpeechDataModule, *, is_resumed: bool) -> None:
+        self._module, self._data, self._is_resumed = module, data, is_resumed
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        settings = self._data.settings
+        if settings.batch_duration == "auto" and not self._is_resumed:
+            return  # `largest_batch_size` has tried it.
+        is_wanted = settings.probe_memory
+        if has_own_memory(trainer.strategy.root_device) if is_wanted is None else is_wanted:
+            size = self._data.sampler.size
+            _MemoryProbe(self._module, self._data, size).require_fit(size.batch_duration, self._is_resumed)
+
+
+def largest_batch_size(
+    module: SpeechModule, data: SpeechDataModule, default: GlobalBatchSize
+) -> GlobalBatchSize:
+    """For `data.batch_duration=auto`. Every rank must call it, with `module` on its Trainer's device."""
+    if not has_own_memory(module.trainer.strategy.root_device):
+        notice("data.batch_duration=auto measures only a GPU, so the default is used.")
+        return default
+    return default._replace(batch_duration=_MemoryProbe(module, data, default).largest_duration())
+
+
+class _MemoryProbe:
+    """Runs made-up batches forward and backward, with `size` at other durations. It leaves no trace."""
+
+    def __init__(self, module: SpeechModule, data: SpeechDataModule, size: GlobalBatchSize) -> None:
+        self._trainer, self._module, self._data, self._size = module.trainer, module, data, size
+        self._durations, self._num_tokens = (
+            data.train_durations,
+            data.train_corpus.num_tokens[data.train_rows],
+        )
+        padded = padded_seconds(self._durations, module.model.network.encoder, module.window)
+        self._longest, self._total_seconds = float(padded.max()), float(padded.sum())
+
+    def require_fit(self, batch_duration: float, is_resumed: bool) -> None:
+        module = self._module
+        if module.device_mesh is not None:
+            # FSDP cannot carry on after an error, and other ranks would wait for this one's shards.
+            self._try(batch_duration)
+            module.zero_grad(set_to_none=True)
+            return
+        if (divisor := self._divisor_that_fits(batch_duration)) == 1:
+            return
+
+        def smaller(by: int) -> str:
+            seconds, batches = batch_duration / by, self._trainer.accumulate_grad_batches * by
+            return f"data.batch_duration={seconds:g} trainer.accumulate_grad_batches={batches}"
+
+        remedies = [smaller(divisor)] if divisor else []
+        if not module.activation_checkpointing:
+            set_activation_checkpointing(module.network, True)
+            if divisor := self._divisor_that_fits(batch_duration):
+                remedies.append(
+                    "model.activation_checkpointing=true" + f" {smaller(divisor)}" * (divisor > 1)
+                )
+        advice = f"This fits: {'. So does this: '.join(remedies)}."
+        if not remedies:
+            advice = f"Not even one clip fits. {_LAST_RESORTS}"
+        elif is_resumed:
+            advice += (
+                " Another batch size is another run: give it a new out, and this one as model.pretrained."
+            )
+        elif module.lora is None:
+            advice += " recipe=lora also needs less."
+        raise InputError(
+            f"A batch of {batch_duration:g} s does not fit in the memory of {module.device}. {advice}"
+        )
+
+    def largest_duration(self) -> float:
+        """Halves a batch that is as large as is useful until it fits, and then bisects three times."""
+        useful = self._total_seconds / (_MIN_STEPS_PER_EPOCH * self._size.num_batches)
+        useful = _MAX_AUTO_SECONDS if self._data.is_sequential else min(useful, _MAX_AUTO_SECONDS)
+        largest = max(self._size.batch_duration, useful) / (1 - _SPARE_SHARE)
+        if (divisor := self._divisor_that_fits(largest)) is None:
+            self.require_fit(self._longest / 2, is_resumed=False)
+        fitting = first_fit = largest / (divisor or 1)
+        for step in (first_fit / 2, first_fit / 4, first_fit / 8) if divisor != 1 else ():
+            fitting += step * self._fits(fitting + step)
+        return float(max(1, round(fitting * (1 - _SPARE_SHARE))))
+
+    def _divisor_that_fits(self, batch_duration: float) -> int | None:
+        divisor = 1
+        while not self._fits(batch_duration / divisor):
+            if batch_duration / divisor <= self._longest / 2:  # Long clips are alone in their batches by now.
+                return None
+            divisor *= 2
+        return divisor
+
+    def _fits(self, batch_duration: float) -> bool:
+        """Whether it does on every rank."""
+        fits = True
+        try:
+            self._try(batch_duration)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            fits = False
+        self._module.zero_grad(set_to_none=True)
+        torch.cuda.empty_cache()
+        return bool(ranks.reduce(self._trainer, [fits], "min")[0])
 
     def _try(self, batch_duration: float) -> None:
         module = self._module
@@ -64,73 +153,20 @@ class MemoryProbe:
             torch.stack(losses).sum().backward()
         del moments
 
-    def fits(self, batch_duration: float) -> bool:
-        """On every rank."""
-        fits = True
-        try:
-            self._try(batch_duration)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            fits = False
-        self._module.zero_grad(set_to_none=True)
-        torch.cuda.empty_cache()
-        return bool(ranks.reduce(self._trainer, [fits], "min")[0])
-
-    def _divisor_that_fits(self, batch_duration: float) -> int | None:
-        divisor = 1
-        while not self.fits(batch_duration / divisor):
-            if batch_duration / divisor <= self._longest / 2:  # Long clips are alone in their batches by now.
-                return None
-            divisor *= 2
-        return divisor
-
-    def require_fit(self, batch_duration: float, *, is_resumed: bool = False) -> None:
-        """Or else says which overrides were tried and fit."""
-        if self._module.device_mesh is not None:
-            # FSDP cannot carry on after an error, and other ranks would wait for this one's shards.
-            self._try(batch_duration)
-            self._module.zero_grad(set_to_none=True)
-            return
-        if (divisor := self._divisor_that_fits(batch_duration)) == 1:
-            return
-        module, accumulation = self._module, self._trainer.accumulate_grad_batches
-
-        def smaller(by: int) -> str:
-            seconds, batches = batch_duration / by, accumulation * by
-            return f"data.batch_duration={seconds:g} trainer.accumulate_grad_batches={batches}"
-
-        remedies = [smaller(divisor)] if divisor else []
-        if not module.activation_checkpointing:
-            set_activation_checkpointing(module.network, True)
-            if divisor := self._divisor_that_fits(batch_duration):
-                remedies.append(
-                    "model.activation_checkpointing=true" + f" {smaller(divisor)}" * (divisor > 1)
-                )
-        advice = f"This fits: {'. So does this: '.join(remedies)}."
-        if remedies and module.lora is None and not is_resumed:
-            advice += " recipe=lora also needs less."
-        if not remedies:
-            advice = f"Not even one clip fits. {_LAST_RESORTS}"
-        elif is_resumed:
-            advice += (
-                " Another batch size is another run: give it a new out, and this one as model.pretrained."
-            )
-        raise InputError(
-            f"A batch of {batch_duration:g} s does not fit in the memory of {module.device}. {advice}"
-        )
-
-    def largest_fit(self, usual: float, step_size: int) -> float:
-        """For `data.batch_duration=auto`."""
-        seconds = self._data.batching.padded_seconds(self._durations, self._module.window).sum()
-        useful = (
-            math.inf if self._data.batching.is_sequential else seconds / (_MIN_STEPS_PER_EPOCH * step_size)
-        )
-        too_large = float(max(usual, min(useful, _MAX_AUTO_SECONDS))) / (1 - _SPARE_SHARE)
-        if (divisor := self._divisor_that_fits(too_large)) is None:
-            self.require_fit(self._longest / 2)
-        fitting = too_large / (divisor or 1)
-        for share in (1 / 2, 1 / 4, 1 / 8) if divisor != 1 else ():
-            step = too_large / (divisor or 1) * share
-            fitting += step * self.fits(fitting + step)
-        return float(max(1, round(fitting * (1 - _SPARE_SHARE))))
+    def _shapes(self, batch_duration: float) -> Iterator[tuple[int, int, int]]:
+        """The rows, samples and tokens of each bucket's largest batch, after augmentation and joining."""
+        model, data, settings = self._module.model, self._data, self._data.settings
+        stretch = SAMPLE_RATE / (1 - (settings.speed_change or 0))
+        max_samples = model.network.encoder.max_samples
+        sampler = data.make_sampler(self._module.window, self._size._replace(batch_duration=batch_duration))
+        for bucket in sampler.batches.buckets:
+            is_full = bool(bucket.draws) or data.is_sequential
+            num_rows = bucket.batch_size if is_full else min(bucket.batch_size, len(bucket.rows))
+            num_samples = min(math.ceil(self._durations[bucket.rows].max() * stretch), max_samples)
+            num_tokens = math.ceil(self._num_tokens[bucket.rows].max() * (1 + 2 * settings.token_splitting))
+            yield num_rows, num_samples, min(num_tokens, model.max_tokens)
+            # Attention grows faster than the length, so the longest joined rows need the most.
+            size = min(num_rows, (max_samples + MAX_PAUSE) // (num_samples + MAX_PAUSE))
+            if settings.join_share and size > 1:
+                num_joined = size * (num_samples + MAX_PAUSE) - MAX_PAUSE
+                yield math.ceil(num_rows / size), num_joined, min(size * num_tokens, model.max_tokens)

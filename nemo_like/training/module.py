@@ -119,7 +119,6 @@ class SpeechModule(LightningModule):
         )
         self.has_fixed_length = self.optimization.has_fixed_length
         self._normalizer = GradientNormalizer()
-        self.progress: Callable[[], tuple[float, float]] | None = None
 
         self.last_step = StepResult()
         self.last_validation: Validation | None = None
@@ -164,7 +163,9 @@ class SpeechModule(LightningModule):
 
     def _progress(self) -> tuple[float, float] | None:
         """The steps done and in all, where the data counts them. They then do not depend on the ranks."""
-        return self.progress() if self.progress else None
+        if self._data is None or (total := self._data.total_steps) is None:
+            return None
+        return self._data.sampler.state.step, total
 
     # Setting up.
 
@@ -237,7 +238,7 @@ class SpeechModule(LightningModule):
         if batch.seed is not None:
             torch.manual_seed(batch.seed)
         # The text of a stream, or of the caller's own loader, is known only as it comes.
-        if batch.seed is None or (self._data is not None and self._data.batching.is_sequential):
+        if batch.seed is None or (self._data is not None and self._data.is_sequential):
             rows = zip(
                 batch.prompted_transcript, batch.prompt_lens, batch.prompted_transcript_lens, strict=True
             )
@@ -327,7 +328,7 @@ class SpeechModule(LightningModule):
 
     def _sync_suppressed_tokens(self) -> None:
         """Of a stream, each rank has met only the text of its own shards."""
-        if self._data is not None and self._data.batching.is_sequential:
+        if self._data is not None and self._data.is_sequential:
             for tokens in (self.model.suppressed_tokens, self.model.suppressed_first_tokens):
                 everywhere = set(tokens).intersection(*ranks.gather(self.trainer, tokens))
                 tokens[:] = [token for token in tokens if token in everywhere]

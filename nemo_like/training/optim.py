@@ -145,11 +145,8 @@ class Optimization:
         return math.ceil(min(total_steps / 10, self._max_warmup))
 
     def _lr_factor(self, step: float) -> float:
-        if (progress := self._progress()) is None:
-            return lr_factor(step, self._planned_warmup, self._total_steps, str(self._scheduler))
-        # A run's length can change after the optimiser is made, when it measures its batch size.
-        step, total = progress
-        return lr_factor(step, self._warmup(total), total, str(self._scheduler))
+        step, total = self._progress() or (step, self._total_steps)
+        return lr_factor(step, self._planned_warmup, total, str(self._scheduler))
 
     def reset_lr(self, trainer: Trainer) -> None:
         """The rate in a checkpoint is wrong for a run that is being extended."""
@@ -193,7 +190,7 @@ def _planned_steps(trainer: Trainer, data: SpeechDataModule | None) -> float | N
     if num_epochs < 0 or math.isfinite(trainer.num_training_batches):
         return total
     if data is not None:
-        return min(total, data.current_feed().steps_in(num_epochs))
+        return min(total, data.sampler.steps_in(num_epochs))
     if (num_batches := _count_batches(trainer.train_dataloader)) is None:
         return None if math.isinf(total) else total
     if math.isinf(num_batches):

@@ -10,13 +10,13 @@ from torch import distributed
 Value = TypeVar("Value")
 
 
-def _is_alone(trainer: Trainer | None) -> bool:
-    return trainer is None or trainer.world_size == 1 or not distributed.is_initialized()
+def _is_alone(trainer: Trainer) -> bool:
+    return trainer.world_size == 1 or not distributed.is_initialized()
 
 
-def reduce(trainer: Trainer, values: Sequence[float], operation: str) -> list[float]:
+def reduce(trainer: Trainer | None, values: Sequence[float], operation: str) -> list[float]:
     """The `sum`, `min` or `max` of each value over the ranks."""
-    if _is_alone(trainer):
+    if trainer is None or _is_alone(trainer):
         return [float(value) for value in values]
     tensor = torch.tensor(values, dtype=torch.float64, device=trainer.strategy.root_device)
     distributed.all_reduce(tensor, getattr(distributed.ReduceOp, operation.upper()))
@@ -24,7 +24,8 @@ def reduce(trainer: Trainer, values: Sequence[float], operation: str) -> list[fl
 
 
 def gather(trainer: Trainer | None, value: Value) -> list[Value]:
-    if _is_alone(trainer):
+    """Each rank's value, in the order of the ranks."""
+    if trainer is None or _is_alone(trainer):
         return [value]
     values = [value] * distributed.get_world_size()
     distributed.all_gather_object(values, value)

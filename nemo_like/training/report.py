@@ -68,7 +68,7 @@ def finish_run(
         tested |= figures
     kept = validation["after"]
     assert kept is not None
-    seconds = None if data.batching.is_sequential else round(float(data.batching.durations.sum()), 1)
+    seconds = None if data.is_sequential else round(float(data.train_durations.sum()), 1)
     return {
         "format_version": FORMAT_VERSION,
         "pretrained": settings.model.pretrained,
@@ -79,7 +79,7 @@ def finish_run(
         "steps": history[-1]["step"],
         "best_step": kept["step"],
         "window": kept["window"],
-        "num_train_rows": None if data.batching.is_sequential else len(data.train_rows),
+        "num_train_rows": None if data.is_sequential else len(data.train_rows),
         "num_val_rows": len(data.val_rows),
         "held_out_by": data.held_out_by,
         "validation": validation,
@@ -87,7 +87,7 @@ def finish_run(
         "is_restyled": evaluator.is_restyled,
         "num_parameters": module.model.num_parameters,
         "num_trained_parameters": module.num_trained_parameters,
-        "train_seconds": evaluator.distillation.student_seconds() or seconds,
+        "train_seconds": data.distillation.student_seconds() or seconds,
         "replay_seconds": data.replay and data.replay.speech.seconds,
         "has_adapter": module.lora is not None and bool(kept["step"]),
         "history": [{key: scores[key] for key in _HISTORY_KEYS if key in scores} for scores in history],
@@ -154,7 +154,7 @@ def _retention_figures(retention: Retention, on_general: Retention) -> dict[str,
 
 def _skipped_rows(evaluator: FinalEvaluator) -> dict[str, list[dict[str, str]]]:
     data = evaluator.data
-    skipped = {setting: list(problems) for setting, problems in evaluator.distillation.problems.items()}
+    skipped = {setting: list(problems) for setting, problems in data.distillation.problems.items()}
     for corpus in dict.fromkeys(filter(None, (data.train_corpus, data.val_corpus, data.test_corpus))):
         skipped.setdefault(corpus.setting, []).extend((corpus.skipped_elsewhere | corpus.skipped).values())
     return {setting: [*map(dataclasses.asdict, problems)] for setting, problems in skipped.items()}

@@ -36,7 +36,6 @@ from nemo_like.text.style import is_bare
 from nemo_like.text.words import with_leading_space
 from nemo_like.training.config import Settings
 from nemo_like.training.datamodule import SpeechDataModule
-from nemo_like.training.distill.course import Distillation
 from nemo_like.training.distill.replay import shipped_test_rows
 from nemo_like.training.module import SpeechModule
 from nemo_like.training.objective import choosing_precision
@@ -80,11 +79,10 @@ class FinalEvaluator:
         settings: Settings,
         module: SpeechModule,
         data: SpeechDataModule,
-        distillation: Distillation,
         starting_model: Callable[[], Model],
         device: torch.device,
     ) -> None:
-        self.settings, self.module, self.data, self.distillation = settings, module, data, distillation
+        self.settings, self.module, self.data = settings, module, data
         self.normalizer, self.is_restyled = settings.validation.normalizer, bool(data.train_style)
         self._starting_model, self._device = starting_model, device
 
@@ -239,7 +237,7 @@ class RetentionSuite:
                 self._baselines[name] = _Baseline.of_rows(
                     rows, evaluator, precision=precision, may_sample=True
                 )
-            if rows := evaluator.distillation.held_out_rows():
+            if rows := evaluator.data.distillation.held_out_rows():
                 # A student's speed is measured on these, unless there is a data.general.
                 is_timed = settings.teacher.labels_train and not settings.data.general
                 replay = _Baseline.of_rows(rows, evaluator, precision=precision, is_timed=is_timed)
@@ -254,7 +252,7 @@ class RetentionSuite:
                     is_restyled=evaluator.is_restyled,
                 )
         if "held_out_replay" in self._baselines:
-            evaluator.distillation.count("data.replay", self._baselines["held_out_replay"].problems)
+            evaluator.data.distillation.count("data.replay", self._baselines["held_out_replay"].problems)
 
     def _choose_dictations(self) -> dict[str, list[Row]]:
         """A few groups of validation rows, each under the name of the clip that joins them."""
@@ -285,7 +283,7 @@ class RetentionSuite:
 
     def measure_general(self, model: Model) -> Retention:
         """On data.general, or else on a student's own held-out clips. These take no part in the choice."""
-        settings, distillation = self._evaluator.settings, self._evaluator.distillation
+        settings, distillation = self._evaluator.settings, self._evaluator.data.distillation
         is_student = settings.teacher.labels_train
         is_due = settings.data.general or (is_student and "held_out_replay" not in self._baselines)
         if not is_due or not (rows := distillation.general_rows()):

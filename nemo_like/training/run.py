@@ -1,24 +1,32 @@
-"""`train`: from settings to a better model, with the figures that show it."""
+"""`train`: one run, from its settings to a better model and the report that shows it.
+
+A run builds the model, the module and the data module, and checks everything before it writes anything.
+It then takes its folder, fits with Lightning from the start or from a checkpoint, and scores the result.
+"""
 
 import dataclasses
 import itertools
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from lightning import Callback, Trainer
+from lightning import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
-from lightning.pytorch.loggers import Logger
 
-from nemo_like.data.sampler import Feed
+from nemo_like.data.index import RowIndex
+from nemo_like.data.sampler import GlobalBatchSize, TrainingLimits
 from nemo_like.errors import InputError
-from nemo_like.files import read_json, require_version, write_json
-from nemo_like.logging import clock, counted, is_first_process, notice, printable
-from nemo_like.training import defaults, ranks
+from nemo_like.files import PathLike, read_json, require_version, write_json
+from nemo_like.formats.load import model_files
+from nemo_like.logging import clock, counted, is_first_process, notice, printable, warn
+from nemo_like.model import Model
+from nemo_like.training import ranks
 from nemo_like.training import report as reporting
-from nemo_like.training.callbacks import Schedule, Steering, epoch_limit, length_of, seconds_of
+from nemo_like.training.build_model import build_module, default_language, starting_model, warn_of_text_faults
+from nemo_like.training.callbacks import Checkpointing, Stopping, ValidationSchedule, seconds_of
 from nemo_like.training.checkpoint import AtomicCheckpointIO, BestModelCheckpoint
 from nemo_like.training.compose import (
     Command,
@@ -30,23 +38,23 @@ from nemo_like.training.compose import (
     make_loggers,
 )
 from nemo_like.training.config import Settings
-from nemo_like.training.identity import LENGTH_SETTINGS, differences, inherited_settings, is_same_run
+from nemo_like.training.datamodule import RunContext, SpeechDataModule
+from nemo_like.training.identity import differences, identify, inherited_settings, is_same_run
 from nemo_like.training.loggers import RunLoggers, ThroughputMonitor, require_logger
-from nemo_like.training.memory import MemoryProbe
-from nemo_like.training.preparation import Prepared, prepare
-from nemo_like.training.report import finish_run
+from nemo_like.training.memory import MemoryCheck, largest_batch_size
+from nemo_like.training.resume import ResumeOnAnyRanks
 from nemo_like.training.retention import FinalEvaluator
 from nemo_like.training.run_folder import RunFolder
-from nemo_like.training.trainer import build_trainer, fill_defaults, lightning_session
+from nemo_like.training.trainer import TrainerBuilder, lightning_session
 
+# The default length: the steps to aim for, and the fewest and most passes over the data that may give them.
+# A small corpus needs more passes to get enough steps, and overfits after too many.
+_FINE_TUNING_LENGTH = (600, 2, 10)
+_NEW_MODEL_LENGTH = (3_000, 10, 100)
+_NEW_MODEL_SPEED_CHANGE = 0.15
 
-class _Plan(NamedTuple):
-    prepared: Prepared
-    # The Trainer's, and a Trainer that only shows what they mean.
-    options: dict[str, Any]
-    trial: Trainer
-    callbacks: list[Callback]
-    loggers: list[Logger]
+# The content of run.json.
+_Record = dict[str, Any]
 
 
 def train(
@@ -73,9 +81,9 @@ def train(
         folder = RunFolder(Path(out).expanduser())
         folder.require_ours(overwrite=overwrite)
         run = _open_run(command, folder, overwrite=overwrite)
-        if run.record is None:
-            folder.require_no_input(itertools.chain(as_paths(config), run.prepared.files()))
-        report = run.carry_out()
+        if run.resumed is None:
+            folder.require_no_input(itertools.chain(as_paths(config), run.input_files()))
+        report = run.finished_report() or run.fit_and_report()
     if command.is_quick_trial:
         notice("trainer.fast_dev_run: training and validation work. Nothing was saved.")
     elif is_first_process():
@@ -85,98 +93,146 @@ def train(
 
 def _open_run(command: Command, folder: RunFolder, *, overwrite: bool) -> "_Run":
     """The run in `folder`, or a new one if there is none, or if it differs and may be replaced."""
-    if (record := folder.read_record()) is None:
+    if (found := folder.read_record()) is None:
         folder.require_writable()
-
-    def plan(earlier: dict[str, Any] | None) -> _Plan:
-        settings, options, trial = _settle(command, earlier)
-        require_logger(settings.logger.name)
-        added = make_callbacks(settings.callbacks), make_loggers(settings.logger.options, folder.path)
-        labels, is_unsifted = (folder.labels, earlier["is_unsifted"]) if earlier else (None, False)
-        prepared = prepare(settings, trial.strategy.root_device, labels, is_unsifted=is_unsifted)
-        return _Plan(prepared, options, trial, *added)
-
-    if record is None or not overwrite:
-        return _Run(plan(record), folder, record, is_resumed=record is not None)
     # A run that may be replaced passes nothing on, unless it began with the defaults of another release.
-    for earlier in [record, None] if record["is_unsifted"] else [None]:
-        planned = plan(earlier)
-        if is_resumed := folder.has_state() and is_same_run(record, planned.prepared.identity):
-            break
-    return _Run(planned, folder, record, is_resumed=is_resumed)
-
-
-def _settle(command: Command, record: dict[str, Any] | None) -> tuple[Settings, dict[str, Any], Trainer]:
-    """The settings, and what `fill_defaults` makes of the trainer's."""
-    settings = command.settings(None if record is None else inherited_settings(record, command))
-    options, trial = fill_defaults(settings.trainer)
-    # Accumulation stands in for ranks, so it holds only for as many as the run began with.
-    key = "accumulate_grad_batches"
-    if record and record["pace"]["num_ranks"] == trial.world_size and not command.sets(f"trainer.{key}"):
-        settings.trainer[key] = record["pace"]["accumulation"]
-        options, trial = fill_defaults(settings.trainer)
-    return settings, options, trial
+    if found is not None and (found["is_unsifted"] or not overwrite):
+        run = _Run(command, folder, found, inherits=True, overwrite=overwrite)
+        if run.resumed is not None:
+            return run
+    return _Run(command, folder, found, inherits=False, overwrite=overwrite)
 
 
 class _Run:
-    def __init__(
-        self, plan: _Plan, folder: RunFolder, found: dict[str, Any] | None, *, is_resumed: bool
-    ) -> None:
-        """`found` is the record of the run in `folder`, which is either resumed or replaced."""
-        prepared, self.options, self.trial, self.callbacks, self.loggers = plan
-        self.prepared, self.folder, self.found = prepared, folder, found
-        self.record = record = found if is_resumed else None
-        self.settings, self.module, self.data = prepared.settings, prepared.module, prepared.data
-        if record is not None and (changes := differences(record, prepared.identity)):
-            raise self._another_run(changes)
-        self.pace = self._first_pace()
-        self.lock, self.checkpoint_io = folder.lock, AtomicCheckpointIO(folder)
-        self.keeper = BestModelCheckpoint(folder, self.settings)
-        shows = self.options.get("enable_progress_bar", True)
-        self.meters = ThroughputMonitor(self.module, self.data, shows_progress=shows)
-        self.run_loggers = RunLoggers(
-            self.settings.logger, folder, self.module, self.data, is_resumed=is_resumed
-        )
-        self.steering = Steering(self.settings, self.data, self.keeper, self._save)
-        self.feed = self._plan()
+    """One command's work on a run. Making it reads and checks everything, and writes only to the cache.
 
-    def _another_run(self, found: list[str]) -> InputError:
+    `found` is the record in `folder`. With `inherits`, it gives the settings that the command leaves out.
+    `resumed` is that record if its run is continued, and None if this one starts afresh.
+    """
+
+    def __init__(
+        self, command: Command, folder: RunFolder, found: _Record | None, *, inherits: bool, overwrite: bool
+    ) -> None:
+        self.folder, self.found = folder, found
+        earlier = found if inherits else None
+        self.settings, self.builder = _settle_settings(command, earlier)
+        require_logger(self.settings.logger.name)
+        self.own_callbacks = make_callbacks(self.settings.callbacks)
+        self.own_loggers = make_loggers(self.settings.logger.options, folder.path)
+        if self.settings.model.pretrained and (self.settings.model.encoder or self.settings.model.decoder):
+            warn("model.pretrained has its own sizes, so model.encoder and model.decoder are not used.")
+
+        self.is_unsifted = earlier is not None and earlier["is_unsifted"]
+        self.train_index = self._open_training_text()
+        model = self.starting_model()
+        self.module = build_module(model, self.settings)
+        self.data = self._read_data(model, labels=None if earlier is None else folder.labels)
+
+        self.identity = identify(self.settings, model, self.data) | {"is_unsifted": self.is_unsifted}
+        self.resumed = found
+        if found is not None and overwrite:
+            self.resumed = found if folder.has_state() and is_same_run(found, self.identity) else None
+        elif found is not None and (changes := differences(found, self.identity)):
+            raise self._another_run(changes)
+
+        self.checkpoint_io = AtomicCheckpointIO(folder)
+        self.best = BestModelCheckpoint(folder, self.settings)
+        shows_progress = self.builder.options.get("enable_progress_bar", True)
+        self.monitor = ThroughputMonitor(self.module, self.data, shows_progress=shows_progress)
+        self.loggers = RunLoggers(
+            self.settings.logger, folder, self.module, self.data, is_resumed=self.resumed is not None
+        )
+
+    def _open_training_text(self) -> RowIndex | None:
+        """It comes before the model, whose tokenizer may be learnt from it. A student's rows have no text."""
+        if self.settings.teacher.labels_train:
+            return None
+        data = self.settings.data
+        return RowIndex.open("data.train", data.train, data.codec, is_unsifted=self.is_unsifted)
+
+    def starting_model(self) -> Model:
+        """A fresh copy, which is the same each time."""
+        return starting_model(self.settings, self.train_index)
+
+    def _read_data(self, model: Model, labels: Path | None) -> SpeechDataModule:
+        settings, is_new = self.settings, self.settings.model.pretrained is None
+        keywords = vars(settings.data) | {"language": default_language(settings)}
+        if self.train_index is not None:
+            keywords["train"] = self.train_index
+        if is_new and settings.data.speed_change is None:
+            keywords["speed_change"] = _NEW_MODEL_SPEED_CHANGE
+        context = RunContext(
+            teacher=settings.teacher,
+            device=self.builder.preview.strategy.root_device,
+            labels=labels,
+            adds_languages=bool(settings.model.add_languages),
+            is_unsifted=self.is_unsifted,
+            limits=self._limits(
+                self.builder.options.get("max_epochs"), self.builder.options.get("max_steps")
+            ),
+            choose_size=self._choose_batch_size,
+        )
+        data = SpeechDataModule(model, **keywords, seed=settings.seed, context=context)
+        # Lightning would call it too, but a fault must show before anything is written.
+        data.setup()
+        warn_of_text_faults(data.train_corpus.stats, is_new_model=is_new, is_restyled=bool(data.train_style))
+        return data
+
+    def _limits(self, max_epochs: int | None, max_steps: int | None) -> TrainingLimits:
+        optim, is_new = self.settings.optim, self.settings.model.pretrained is None
+        target_steps, fewest, most = _NEW_MODEL_LENGTH if is_new else _FINE_TUNING_LENGTH
+        return TrainingLimits(
+            max_epochs=None if max_epochs == -1 else max_epochs,
+            max_steps=None if max_steps == -1 else max_steps,
+            limit_train_batches=self.builder.count_or_share("limit_train_batches"),
+            target_steps=optim.target_steps or target_steps,
+            passes=(fewest, optim.max_passes or most),
+        )
+
+    def _choose_batch_size(self, default: GlobalBatchSize) -> GlobalBatchSize:
+        """A run counts its steps in the size that it began with, whatever its ranks are now."""
+        if self.resumed is not None:
+            return GlobalBatchSize(**self.resumed["pace"])
+        if self.settings.data.batch_duration == "auto":
+            return largest_batch_size(self.module, self.data, default)
+        return default
+
+    def _another_run(self, changes: list[str]) -> InputError:
         return InputError(
-            f"{self.folder.path} holds another run: {'; '.join(found)}. "
+            f"{self.folder.path} holds another run: {'; '.join(changes)}. "
             "Set out to a new folder, repeat that run's command to continue it, or add --overwrite."
         )
 
-    def _first_pace(self) -> dict[str, Any]:
-        """The ranks, accumulation and batch size that the run began with, in which its steps are counted."""
-        if self.record is not None:
-            return self.record["pace"]
-        num_ranks, accumulation = self.trial.world_size, self.trial.accumulate_grad_batches
-        duration = self.data.batching.usual_duration(self.module.window)
-        return {"num_ranks": num_ranks, "accumulation": accumulation, "batch_duration": duration}
+    def input_files(self) -> Iterator[PathLike]:
+        for name in filter(None, (self.settings.model.pretrained, self.settings.model.tokenizer)):
+            yield from model_files(name)
+        yield from self.data.input_files()
 
-    def _plan(self) -> Feed:
-        pace, options = self.pace, dict(self.options)
-        for name in options.keys() & {"limit_train_batches", "val_check_interval"}:
-            if isinstance(options[name], float):  # To Lightning 3.0 is a count, and 1.0 a share.
-                options[name] = getattr(self.trial, name)
-        feed = self.data.plan(
-            self.module.window,
-            pace["batch_duration"],
-            pace["num_ranks"] * pace["accumulation"],
-            limit=lambda num_batches: epoch_limit(options, pace["num_ranks"], num_batches),
-        )
-        self.max_epochs, total = length_of(self.settings, options, feed)
-        feed.last_step = total
-        self.steering.schedule = Schedule.of(options, feed, total, pace["accumulation"])
-        self.module.progress = lambda: (self.data.sampler_state.step, total)
-        return feed
-
-    def _finished_report(self) -> dict[str, Any] | None:
-        """None if the run has yet to finish, or is being extended."""
-        if self.record is None:
+    def finished_report(self) -> dict[str, Any] | None:
+        """The report in the folder, unless the run has yet to finish, or is given more steps or time."""
+        folder, record = self.folder, self.resumed
+        if record is None or self._is_extended(record) or not folder.report.exists():
             return None
-        stored = {key.removeprefix("trainer."): self.record["settings"].get(key) for key in LENGTH_SETTINGS}
-        before, now = length_of(self.settings, stored, self.feed)[1], self.feed.last_step
+        report = read_json(folder.report)
+        require_version(report, reporting.FORMAT_VERSION, folder.report)
+        ran_out_of_time = report.get("stopped_by") == "max_time"
+        if ran_out_of_time and seconds_of(self.builder.options.get("max_time")) > seconds_of(
+            record.get("max_time")
+        ):
+            return None
+        limit = "max_time" if ran_out_of_time else "max_steps or max_epochs"
+        notice(f"The run in {folder.path} has already finished. A larger {limit} extends it.")
+        return report
+
+    def _is_extended(self, record: _Record) -> bool:
+        """Whether the command gives the run more steps. Fewer are refused."""
+        names = ("max_epochs", "max_steps")
+        old = self._limits(*(record["settings"].get(f"trainer.{name}") for name in names))
+        new = self._limits(*(self.builder.options.get(name) for name in names))
+        if old == new:
+            return False
+        window, size = self.module.window, GlobalBatchSize(**record["pace"])
+        before, now = (int(self.data.make_sampler(window, size, limits).total_steps) for limits in (old, new))
         if now < before:
             raise self._another_run(
                 [f"it has {before:,} steps, and max_steps or max_epochs now gives {now:,}"]
@@ -186,161 +242,169 @@ class _Run:
                 f"The scheduler of the run in {self.folder.path} was made for {before:,} steps, so it cannot "
                 f"be extended. Start a new one from its model: set model.pretrained={self.folder.path}."
             )
-        if now > before or not self.folder.report.exists():
-            return None
-        report = read_json(self.folder.report)
-        require_version(report, reporting.FORMAT_VERSION, self.folder.report)
-        has_more_time = seconds_of(self.options.get("max_time")) > seconds_of(self.record.get("max_time"))
-        return None if report.get("stopped_by") == "max_time" and has_more_time else report
+        return now > before
 
-    def _announce(self, trainer: Trainer) -> None:
-        data, model, batching = self.data, self.module.model, self.data.batching
-        if self.settings.model.pretrained is None:
-            vocabulary = model.network.decoder.config.vocab_size
-            notice(f"A new model of {model.num_parameters:,} parameters and {vocabulary:,} tokens.")
-        size = f"{counted(len(data.train_rows), 'row')} ({clock(batching.durations.sum())} of audio)"
-        origin = f" held out by {data.held_out_by} ({self.folder.val_split})" if data.held_out_by else ""
-        size = "a stream" if batching.is_sequential else size
-        notice(f"Training on {size}, validating on {len(data.val_rows):,}{origin}.")
-        if len(parts := data.train_corpus.index.sources) > 1:
-            shares = (f"{part.name} {share:.1%}" for part, share in zip(parts, batching.shares, strict=True))
-            notice(f"Shares of the rows drawn: {', '.join(shares)}.")
-        if data.replay is not None:
-            seconds = sum(example.seconds for example in data.replay.labels)
-            notice(f"Replaying {counted(len(data.replay.labels), 'example')} ({clock(seconds)}) beside them.")
-        trained = self.module.num_trained_parameters
-        if trained != model.num_parameters:
-            notice(f"Training {trained:,} parameters, {trained / model.num_parameters:.1%} of the model's.")
-        window = f"with the {self.module.window} window, " if len(model.network.encoder.windows) > 1 else ""
-        device = trainer.strategy.root_device
-        devices = device if trainer.world_size == 1 else f"{trainer.world_size} {device.type} ranks"
-        notice(
-            f"{counted(int(self.feed.last_step), 'step')} of up to {self.pace['batch_duration']:g} s "
-            f"a batch, at a peak rate of {self.module.lr:g}, {window}on {devices} in {trainer.precision}."
+    def fit_and_report(self) -> dict[str, Any]:
+        started, folder, is_first = time.monotonic(), self.folder, self.builder.preview.is_global_zero
+        folder.require_writable()
+        with ExitStack() as stack:
+            if is_first:
+                stack.enter_context(folder.lock)
+                stack.enter_context(self.loggers)
+                if folder.read_record() != self.found:
+                    raise InputError(f"Another run wrote to {folder.path} while this one started. Try again.")
+                if self.own_callbacks or self.own_loggers:
+                    folder.mark_as_run()
+            stopped_by = self._fit()
+            device = self.builder.preview.strategy.root_device
+            evaluator = FinalEvaluator(self.settings, self.module, self.data, self.starting_model, device)
+            # Only the first rank decodes again, to choose the model and to test it.
+            evaluates = is_first and not self.builder.options.get("fast_dev_run")
+            report = reporting.finish_run(evaluator, self.best, folder, evaluates=evaluates)
+            report["stopped_by"] = stopped_by
+            report["loading"] = self.monitor.profile() if self.settings.data.profile else None
+            report["seconds"] = round(time.monotonic() - started, 1)
+            if is_first:
+                folder.lock.require_held()
+                write_json(folder.report, report)
+                self.loggers.summarize(report)
+        return report
+
+    def _fit(self) -> str | None:
+        """Trains to the end, and returns what stopped it early, if anything did."""
+        settings, options, data = self.settings, self.builder.options, self.data
+        step = None if self.resumed is None else self._read_checkpoint()
+        validation = ValidationSchedule(
+            data, self.builder.count_or_share("val_check_interval"), options.get("check_val_every_n_epoch")
         )
+        stopping = Stopping(
+            data,
+            validation,
+            self.best,
+            max_time=options.get("max_time"),
+            patience=settings.validation.patience,
+        )
+        trainer = self.builder.build(
+            callbacks=[
+                ResumeOnAnyRanks(),
+                MemoryCheck(self.module, data, is_resumed=self.resumed is not None),
+                LambdaCallback(on_fit_start=lambda trainer, _: self._begin(trainer, step)),
+                self.monitor,
+                self.best,
+                *self.own_callbacks,
+                validation,
+                stopping,
+                Checkpointing(settings.checkpoint, validation, self._save_checkpoint),
+            ],
+            # The user's come first, so that `trainer.logger` is theirs.
+            logger=[*self.own_loggers, *self.loggers.all],
+            plugins=[self.checkpoint_io],
+            default_root_dir=self.folder.path,
+            # The sanity check is the starting model's validation.
+            num_sanity_val_steps=-1 if step is None else 0,
+        )
+        trainer.fit(self.module, data, ckpt_path=None if step is None else self.folder.last_checkpoint)
+        return stopping.stopped_by
 
-    def _fit_memory(self, trainer: Trainer) -> None:
-        has_own_memory, data = defaults.has_own_memory(trainer.strategy.root_device), self.settings.data
-        is_auto = data.batch_duration == "auto" and self.record is None
-        if is_auto and has_own_memory:
-            probe = MemoryProbe(trainer, self.module, self.data)
-            self.pace["batch_duration"] = probe.largest_fit(self.pace["batch_duration"], self.feed.step_size)
-            self.feed = self._plan()
-        elif is_auto:
-            notice("data.batch_duration=auto measures only a GPU, so the default is used.")
-        elif has_own_memory if data.probe_memory is None else data.probe_memory:
-            probe = MemoryProbe(trainer, self.module, self.data)
-            probe.require_fit(self.pace["batch_duration"], is_resumed=self.record is not None)
-
-    def _begin(self, trainer: Trainer, _: object) -> None:
-        """The model is on its device by now, and the ranks can agree on a batch size."""
-        if len(steps := set(ranks.gather(trainer, self.resumed_step))) > 1:
-            raise InputError(
-                f"The ranks read different checkpoints in {self.folder.path} (steps {sorted(steps)}). "
-                "Check that every node sees that folder, and repeat the command."
-            )
-        self._fit_memory(trainer)
-        settings, data, history = self.settings, self.data, self.keeper.history
-        if trainer.is_global_zero:
-            resolved = dataclasses.replace(
-                settings,
-                data=dataclasses.replace(
-                    settings.data, batch_duration=self.pace["batch_duration"], language=data.language
-                ),
-                optim=dataclasses.replace(settings.optim, lr=self.module.lr),
-                trainer=self.options | {"max_epochs": self.max_epochs},
-            )
-            kept: dict[str, Any] = {"pace": self.pace, "max_time": self.options.get("max_time")}
-            kept["has_trained"] = self.record is not None
-            if self.record is None:
-                self.folder.clear()
-            self.folder.start(self.prepared.identity | kept, resolved)
-            self.prepared.course.store.keep(self.folder.labels)
-            last_validated = history[-1]["step"] if history else -1
-            self.run_loggers.start(resolved, step=self.resumed_step, last_validated=last_validated)
-            if data.held_out_by:
-                self.folder.save_split(data.train_corpus, data.train_rows, data.val_rows)
-        self._announce(trainer)
-        if history:
-            notice(f"Continuing from step {self.resumed_step}.")
-
-    def _save(self, trainer: Trainer) -> None:
-        if trainer.is_global_zero:
-            self.lock.require_held()
-            self.run_loggers.sync()
-        trainer.save_checkpoint(self.folder.last_checkpoint, weights_only=False)
-        if trainer.is_global_zero:
-            self.folder.note_trained()
-            self.keeper.prune()
-        self.meters.resume_clock()
-
-    def _resume(self) -> int:
-        """Readies the run for its newest checkpoint, and returns that one's step, or -1."""
-        if self.record is None:
-            return -1
+    def _read_checkpoint(self) -> int:
+        """Takes the best models back to what the newest whole checkpoint knows of, and returns its step."""
         if (checkpoint := self.checkpoint_io.read_newest()) is None:
             raise InputError(
                 f"The run in {self.folder.path} has no checkpoint left, so it cannot continue. "
                 f"Start a new one from its model: set model.pretrained={self.folder.path}, and another out."
             )
-        self.keeper.load_state_dict(checkpoint["callbacks"][self.keeper.state_key])
-        self.data.load_state_dict(checkpoint[type(self.data).__qualname__])
-        steering = self.steering
-        steering.load_state_dict(checkpoint["callbacks"][steering.state_key])
-        is_over = steering.schedule.is_over(self.data.sampler_state) or steering.stopped_by is not None
-        # Lightning validates, and ends, only after a batch.
-        self.data.leads_with_empty_step = is_over or steering.owes_validation
-        if self.trial.is_global_zero:
-            self.keeper.restore(self.module.model)
+        self.best.load_state_dict(checkpoint["callbacks"][self.best.state_key])
+        if self.builder.preview.is_global_zero:
+            self.best.restore(self.module.model)
         return checkpoint["global_step"]
 
-    def carry_out(self) -> dict[str, Any]:
-        started, folder = time.monotonic(), self.folder
-        if (report := self._finished_report()) is not None:
-            limit = "max_time" if report.get("stopped_by") == "max_time" else "max_steps or max_epochs"
-            notice(f"The run in {folder.path} has already finished. A larger {limit} extends it.")
-            return report
-        folder.require_writable()
-        with ExitStack() as stack:
-            if self.trial.is_global_zero:
-                stack.enter_context(self.lock)
-                stack.enter_context(self.run_loggers)
-                if folder.read_record() != self.found:
-                    raise InputError(f"Another run wrote to {folder.path} while this one started. Try again.")
-                if self.callbacks or self.loggers:
-                    folder.mark_as_run()
-            self.resumed_step = self._resume()
-            is_fresh = self.resumed_step < 0
-            trainer = build_trainer(
-                self.options,
-                callbacks=[
-                    LambdaCallback(on_fit_start=self._begin),
-                    self.meters,
-                    self.keeper,
-                    *self.callbacks,
-                    self.steering,
-                ],
-                logger=[*self.loggers, *self.run_loggers.all],
-                plugins=[self.checkpoint_io],
-                default_root_dir=folder.path,
-                # The sanity check is the starting model's validation.
-                num_sanity_val_steps=-1 if is_fresh else 0,
+    def _begin(self, trainer: Trainer, step: int | None) -> None:
+        """Once the ranks have met and the batches are known to fit. `step` is the checkpoint's."""
+        if len(steps := set(ranks.gather(trainer, step or 0))) > 1:
+            raise InputError(
+                f"The ranks read different checkpoints in {self.folder.path} (steps {sorted(steps)}). "
+                "Check that every node sees that folder, and repeat the command."
             )
-            try:
-                trainer.fit(self.module, self.data, ckpt_path=None if is_fresh else folder.last_checkpoint)
-            finally:
-                self.steering.signals.close()
-            scores_more = trainer.is_global_zero and not self.options.get("fast_dev_run")
-            course, starting_model = self.prepared.course, self.prepared.starting_model
-            evaluator = FinalEvaluator(
-                self.settings, self.module, self.data, course, starting_model, trainer.strategy.root_device
+        # On every rank, since a sampler that is made now may have all of them probe their memory.
+        size, max_epochs = self.data.sampler.size, self.data.sampler.num_epochs or -1
+        if trainer.is_global_zero:
+            self._start_folder(size, max_epochs, step)
+        self._announce(trainer)
+        if step is not None:
+            notice(f"Continuing from step {step}.")
+
+    def _start_folder(self, size: GlobalBatchSize, max_epochs: int, step: int | None) -> None:
+        """Writes the record, the settings with their defaults worked out, the labels and the split."""
+        folder, settings, data, options = self.folder, self.settings, self.data, self.builder.options
+        resolved = dataclasses.replace(
+            settings,
+            data=dataclasses.replace(
+                settings.data, batch_duration=size.batch_duration, language=data.language
+            ),
+            optim=dataclasses.replace(settings.optim, lr=self.module.lr),
+            trainer=options | {"max_epochs": max_epochs},
+        )
+        kept = {"pace": size._asdict(), "max_time": options.get("max_time"), "has_trained": step is not None}
+        if step is None:
+            folder.clear()
+        folder.start(self.identity | kept, resolved)
+        data.distillation.store.keep(folder.labels)
+        if step is None:
+            self.loggers.start(resolved, step=-1, last_validated=-1)
+        else:
+            self.loggers.start(resolved, step=step, last_validated=self.best.history[-1]["step"])
+        if data.held_out_by:
+            folder.save_split(data.train_corpus, data.train_rows, data.val_rows)
+
+    def _announce(self, trainer: Trainer) -> None:
+        data, module, model = self.data, self.module, self.module.model
+        if self.settings.model.pretrained is None:
+            vocabulary = model.network.decoder.config.vocab_size
+            notice(f"A new model of {model.num_parameters:,} parameters and {vocabulary:,} tokens.")
+        rows = f"{counted(len(data.train_rows), 'row')} ({clock(data.train_durations.sum())} of audio)"
+        origin = f" held out by {data.held_out_by} ({self.folder.val_split})" if data.held_out_by else ""
+        notice(
+            f"Training on {'a stream' if data.is_sequential else rows}, "
+            f"validating on {len(data.val_rows):,}{origin}."
+        )
+        if len(sources := data.train_corpus.index.sources) > 1:
+            shares = (
+                f"{one.name} {share:.1%}" for one, share in zip(sources, data.source_shares, strict=True)
             )
-            report = finish_run(evaluator, self.keeper, folder, evaluates=scores_more)
-            report["stopped_by"] = self.steering.stopped_by
-            report["loading"] = self.meters.profile() if self.data.profile else None
-            report["seconds"] = round(time.monotonic() - started, 1)
-            if trainer.is_global_zero:
-                self.lock.require_held()
-                write_json(folder.report, report)
-                self.run_loggers.summarize(report)
-        return report
+            notice(f"Shares of the rows drawn: {', '.join(shares)}.")
+        if data.replay is not None:
+            seconds = sum(example.seconds for example in data.replay.labels)
+            notice(f"Replaying {counted(len(data.replay.labels), 'example')} ({clock(seconds)}) beside them.")
+        if (trained := module.num_trained_parameters) != model.num_parameters:
+            notice(f"Training {trained:,} parameters, {trained / model.num_parameters:.1%} of the model's.")
+        window = f"with the {module.window} window, " if len(model.network.encoder.windows) > 1 else ""
+        device = trainer.strategy.root_device
+        devices = device if trainer.world_size == 1 else f"{trainer.world_size} {device.type} ranks"
+        steps, seconds = counted(int(data.sampler.total_steps), "step"), data.sampler.size.batch_duration
+        notice(
+            f"{steps} of up to {seconds:g} s a batch, at a peak rate of {module.lr:g}, "
+            f"{window}on {devices} in {trainer.precision}."
+        )
+
+    def _save_checkpoint(self, trainer: Trainer) -> None:
+        if trainer.is_global_zero:
+            self.folder.lock.require_held()
+            self.loggers.sync()
+        trainer.save_checkpoint(self.folder.last_checkpoint, weights_only=False)
+        if trainer.is_global_zero:
+            self.folder.note_trained()
+            self.best.prune()
+        self.monitor.resume_clock()
+
+
+def _settle_settings(command: Command, earlier: _Record | None) -> tuple[Settings, TrainerBuilder]:
+    """The command's settings, over those that it inherits from an `earlier` one."""
+    settings = command.settings(None if earlier is None else inherited_settings(earlier, command))
+    builder = TrainerBuilder(settings.trainer)
+    if earlier is None or command.sets("trainer.accumulate_grad_batches"):
+        return settings, builder
+    # Accumulation stands in for ranks, so it holds only for as many as the run began with.
+    if (size := GlobalBatchSize(**earlier["pace"])).num_ranks == builder.preview.world_size:
+        settings.trainer["accumulate_grad_batches"] = size.accumulation
+        builder = TrainerBuilder(settings.trainer)
+    return settings, builder

@@ -15,14 +15,23 @@ from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from torch import distributed
 
-from nemo_like.devices import is_out_of_memory
+from nemo_like.devices import has_fast_bf16, is_out_of_memory
 from nemo_like.errors import InputError, first_line
 from nemo_like.parallel import end_with_parent
-from nemo_like.training import defaults
-from nemo_like.training.callbacks import OWN_OPTIONS, Stopped
+from nemo_like.training.callbacks import StoppedBySignal
 from nemo_like.training.heap import HeapTrimmer
 from nemo_like.training.parallelize import ShardedStrategy
+from nemo_like.training.resume import disable_signal_handlers
 
+# The sampler and the run's callbacks carry these out, so Lightning is not given them.
+_OWN_OPTIONS = (
+    "max_epochs",
+    "max_steps",
+    "max_time",
+    "val_check_interval",
+    "check_val_every_n_epoch",
+    "limit_train_batches",
+)
 # The last two speak only if a setting asks them to.
 _LOG_LEVELS = {
     **dict.fromkeys(("lightning.pytorch", "lightning.fabric"), logging.WARNING),
@@ -51,25 +60,76 @@ _LAUNCH_VARIABLES = (
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    levels = {name: logging.getLogger(name).level for name in _LOG_LEVELS}
+class TrainerBuilder:
+    """Checks the `trainer.*` settings, works out their defaults, and later builds the run's Trainer.
+
+    `options` has the devices and the precision filled in. `preview` is a Trainer that is never run. It shows
+    what Lightning makes of them, such as the device and the number of ranks.
+    """
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self.options = options = {key: value for key, value in given.items() if value is not None}
+        if (shape := _launched_shape()) is not None:
+            options.setdefault("num_nodes", shape[0])
+            options["devices"] = shape[1] if options.get("devices", 1) in (1, "auto") else options["devices"]
+        self.preview = _construct(options | {"enable_checkpointing": False})
+        is_sharded = options.get("strategy") == "fsdp"
+        options.setdefault(
+            "precision", default_precision(self.preview.strategy.root_device, is_sharded=is_sharded)
+        )
+
+    def count_or_share(self, name: str) -> Any:
+        """An option that takes either, as Lightning reads it: 3.0 is a count, and 1.0 a share."""
+        value = self.options.get(name)
+        return getattr(self.preview, name) if isinstance(value, float) else value
+
+    def build(self, **arguments: Any) -> Trainer:
+        """One that never ends and may validate after any batch, so that the run's callbacks decide both."""
+        passed = {key: value for key, value in self.options.items() if key not in _OWN_OPTIONS}
+        endless = {"max_epochs": -1, "check_val_every_n_epoch": None, "val_check_interval": 1}
+        device = self.preview.strategy.root_device
+        if device.type == "cpu":
+            arguments["callbacks"] = [HeapTrimmer(), *arguments["callbacks"]]
+        elif device.type == "cuda" and has_fast_bf16(device):
+            # TF32 for the products that are left in fp32, until the session ends.
+            torch.set_float32_matmul_precision("high")
+        trainer = _construct(passed | endless | arguments)
+        disable_signal_handlers(trainer)
+        return trainer
+
+
+def default_precision(device: torch.device, *, is_sharded: bool = False) -> str:
+    if has_fast_bf16(device):
+        return "bf16-mixed"
+    # Lightning's FSDP2 has no loss scaling.
+    return "16-mixed" if device.type == "cuda" and not is_sharded else "32-true"
+
+
+def _construct(options: Mapping[str, Any]) -> Trainer:
+    strategy = ShardedStrategy() if options.get("strategy") == "fsdp" else options.get("strategy", "auto")
+    # The run has its own progress bar, and its own way to make a quick trial.
+    replaced = {"enable_progress_bar": False, "fast_dev_run": False, "strategy": strategy}
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", PossibleUserWarning)
-            for message in _ANSWERED_WARNINGS:
-                warnings.filterwarnings("ignore", message)
-            for name in levels:
-                logging.getLogger(name).setLevel(_LOG_LEVELS[name])
-            yield
-    finally:
-        for name, level in levels.items():
-            logging.getLogger(name).setLevel(level)
+        return Trainer(**{"enable_model_summary": False, "logger": False, **options, **replaced})
+    except (MisconfigurationException, TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"A trainer setting is not valid: {first_line(error)}.") from None
+
+
+def _launched_shape() -> tuple[int, int] | None:
+    """The nodes, and the processes on each, that torchrun or srun has started."""
+    if TorchElasticEnvironment.detect():
+        per_node = int(os.environ["LOCAL_WORLD_SIZE"])
+        return int(os.environ["WORLD_SIZE"]) // per_node, per_node
+    # The job's own counts are also set in a batch script that starts only one process.
+    if SLURMEnvironment.detect() and (num_tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
+        num_nodes = int(os.environ.get("SLURM_STEP_NUM_NODES", 1))
+        return num_nodes, num_tasks // num_nodes
+    return None
 
 
 @contextmanager
 def lightning_session() -> Iterator[None]:
-    """Hides Lightning's chatter, and keeps its way of stopping from looking like success."""
+    """Surrounds a run: hides Lightning's chatter, explains its failures, and undoes what it sets globally."""
     is_child = os.environ.get(_LAUNCHER_VARIABLE) == str(os.getppid()) and "LOCAL_RANK" in os.environ
     if is_child:
         end_with_parent()
@@ -82,7 +142,7 @@ def lightning_session() -> Iterator[None]:
             yield
         if distributed.is_available() and distributed.is_initialized() and not was_distributed:
             distributed.destroy_process_group()  # A later run would wait for ranks that have left.
-    except Stopped as stop:
+    except StoppedBySignal as stop:
         if is_child:  # Lightning answers any other code by killing the first rank, which speaks for the job.
             raise SystemExit(0) from None
         raise (
@@ -112,56 +172,17 @@ def lightning_session() -> Iterator[None]:
             os.environ.pop(name, None)
 
 
-def _launched_shape() -> tuple[int, int] | None:
-    """The nodes, and the processes on each, that torchrun or srun has started."""
-    if TorchElasticEnvironment.detect():
-        per_node = int(os.environ["LOCAL_WORLD_SIZE"])
-        return int(os.environ["WORLD_SIZE"]) // per_node, per_node
-    # The job's own counts are also set in a batch script that starts only one process.
-    if SLURMEnvironment.detect() and (num_tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
-        num_nodes = int(os.environ.get("SLURM_STEP_NUM_NODES", 1))
-        return num_nodes, num_tasks // num_nodes
-    return None
-
-
-def _construct(options: Mapping[str, Any]) -> Trainer:
-    strategy = ShardedStrategy() if options.get("strategy") == "fsdp" else options.get("strategy", "auto")
-    # The run has its own callbacks for these.
-    replaced: dict[str, Any] = {
-        "enable_progress_bar": False,
-        "enable_checkpointing": False,
-        "fast_dev_run": False,
-    }
+@contextmanager
+def _quiet() -> Iterator[None]:
+    levels = {name: logging.getLogger(name).level for name in _LOG_LEVELS}
     try:
-        return Trainer(
-            **{"enable_model_summary": False, "logger": False, **options, **replaced, "strategy": strategy}
-        )
-    except (MisconfigurationException, TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"A trainer setting is not valid: {first_line(error)}.") from None
-
-
-def fill_defaults(given: Mapping[str, Any]) -> tuple[dict[str, Any], Trainer]:
-    """The options with the devices and precision worked out, and a Trainer that only shows what they mean."""
-    options = {key: value for key, value in given.items() if value is not None}
-    if (shape := _launched_shape()) is not None:
-        options.setdefault("num_nodes", shape[0])
-        options["devices"] = shape[1] if options.get("devices", 1) in (1, "auto") else options["devices"]
-    trial = _construct(options)
-    is_sharded = options.get("strategy") == "fsdp"
-    options.setdefault("precision", defaults.precision(trial.strategy.root_device, is_sharded=is_sharded))
-    return options, trial
-
-
-def build_trainer(options: Mapping[str, Any], **own: Any) -> Trainer:
-    passed = {key: value for key, value in options.items() if key not in OWN_OPTIONS}
-    endless = {"max_epochs": -1, "check_val_every_n_epoch": None, "val_check_interval": 1}
-    # A callback's request to stop then waits for the run, which validates and saves first.
-    endless["min_steps"] = 2**62
-    trainer = _construct(passed | endless | own)
-    if trainer.strategy.root_device.type == "cpu":
-        trainer.callbacks.insert(0, HeapTrimmer())  # type: ignore[attr-defined]
-    if defaults.uses_tf32(trainer.strategy.root_device):
-        torch.set_float32_matmul_precision("high")  # Until the session ends.
-    # Its handlers talk to other ranks from inside the signal, which hangs, and they exit with 0.
-    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
-    return trainer
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", PossibleUserWarning)
+            for message in _ANSWERED_WARNINGS:
+                warnings.filterwarnings("ignore", message)
+            for name in levels:
+                logging.getLogger(name).setLevel(_LOG_LEVELS[name])
+            yield
+    finally:
+        for name, level in levels.items():
+            logging.getLogger(name).setLevel(level)

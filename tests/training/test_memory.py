@@ -7,7 +7,7 @@ import torch
 
 from nemo_like import InputError
 from nemo_like.nn.network import EncoderDecoder
-from nemo_like.training import defaults
+from nemo_like.training import memory
 from tests.helpers import (
     PLAIN_TRAINING,
     SMALL_CANARY,
@@ -44,7 +44,7 @@ def small_card(monkeypatch):
         return forward(self, audio, *arguments, **options)
 
     monkeypatch.setattr(EncoderDecoder, "forward", limited)
-    monkeypatch.setattr(defaults, "has_own_memory", lambda device: True)
+    monkeypatch.setattr(memory, "has_own_memory", lambda device: True)
 
 
 def test_a_batch_too_large_is_found_at_the_start_with_overrides_that_fit(

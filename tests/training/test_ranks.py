@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import nemo_like
+from nemo_like.training.trainer import TrainerBuilder
 from tests.helpers import (
     ROOT,
     SMALL_CANARY,
@@ -237,6 +238,12 @@ def test_the_slurm_example_requeues_itself_only_after_the_warning(tmp_path, code
     )
     assert done.returncode == code and ("requeue 7" in done.stdout) == requeues
     assert "nemo-like train trainer=ddp out=run" in done.stdout
+
+
+def test_a_batch_script_without_srun_is_one_process(monkeypatch):
+    for name in ("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE"):
+        monkeypatch.setenv(name, "4")
+    assert TrainerBuilder({"accelerator": "cpu", "devices": 1}).preview.world_size == 1
 
 
 def command(launcher, arguments, log):

@@ -15,13 +15,12 @@ from lhotse import CutSet
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.data.cuts import WHERE_FIELD, Row, slots_of, with_fields, with_slots
 from nemo_like.data.index import RowIndex
-from nemo_like.data.sampler import BucketedBatches
+from nemo_like.data.sampler import TOKENS_PER_SECOND, BucketedBatches
 from nemo_like.data.sources import read_rows
 from nemo_like.errors import InputError
 from nemo_like.logging import quietly, warn
 from nemo_like.model import Model
 from nemo_like.nn.encoder import Encoder
-from nemo_like.training import defaults
 from nemo_like.training.distill.examples import replay_requests
 from nemo_like.training.distill.labels import LabelStore, PseudoLabels
 from nemo_like.training.distill.speech import UnlabelledSpeech
@@ -54,7 +53,7 @@ class Replay:
         """Batches of examples' numbers, bounded in padded seconds and in tokens as the run's own are."""
         lengths = torch.tensor([round(example.seconds * SAMPLE_RATE) for example in self.labels])
         seconds = encoder.padded_samples(lengths, window).numpy() / SAMPLE_RATE
-        tokens = np.array([len(example.tokens) for example in self.labels]) / defaults.batch_tokens(1)
+        tokens = np.array([len(example.tokens) for example in self.labels]) / TOKENS_PER_SECOND
         return BucketedBatches(np.maximum(seconds, tokens), batch_duration * self.ratio, self.seed)
 
     def shapes(self, encoder: Encoder, window: str, batch_duration: float) -> Iterator[tuple[int, int, int]]:

@@ -6,12 +6,12 @@ import lightning
 import pytest
 
 import nemo_like
-from nemo_like import InputError, SpeechDataModule, SpeechModule
+from nemo_like import InputError, SpeechModule
 from nemo_like.data.cuts import slots_of
 from nemo_like.training.distill import examples, replay, restyle, teacher
 from nemo_like.training.distill.labels import Example
 from nemo_like.training.distill.replay import Replay
-from tests.helpers import ROOT, SHIPPED, make_rows, read_jsonl, sound, write_rows, write_wav
+from tests.helpers import ROOT, SHIPPED, make_rows, read_data, read_jsonl, sound, write_rows, write_wav
 from tests.training.runs import assert_same_run, compose_settings, crash
 
 
@@ -105,7 +105,7 @@ def test_a_plain_trainer_gets_the_same_protection(default_run, taught, manifest)
     )
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
     trainer = lightning.Trainer(max_steps=8, accelerator="cpu", callbacks=[watch], **quiet)
-    data = SpeechDataModule(model, manifest, batch_duration=4)
+    data = read_data(model, manifest, batch_duration=4)
     trainer.fit(SpeechModule(model), data)
     assert all(batch.replayed is not None for batch in seen) and data.train_style and model.window == "full"
     assert any(len(batch.audio) < len(batch.sources) for batch in seen)
@@ -118,7 +118,7 @@ def test_the_shipped_speech_teaches_its_true_language(default_run, taught, manif
         folder / "train.jsonl", [r | {"audio_filepath": str(SHIPPED / r["audio_filepath"])} for r in rows]
     )
     monkeypatch.setattr(replay, "SHIPPED_FOLDER", folder)
-    labels = SpeechDataModule(nemo_like.load(taught), manifest).replay.labels
+    labels = read_data(nemo_like.load(taught), manifest).replay.labels
     spoken = [(number, example) for number, example in enumerate(labels) if example.spans]
     assert {example.language for _, example in spoken} > {"en"}
     for number, example in spoken:
@@ -130,7 +130,7 @@ def test_the_shipped_speech_teaches_its_true_language(default_run, taught, manif
 def test_a_model_that_can_label_nothing_trains_with_a_warning(model, manifest, caplog, monkeypatch, tmp_path):
     monkeypatch.setenv("NEMO_LIKE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(teacher._Teacher, "_is_usable", lambda *_: False)
-    assert SpeechDataModule(model, manifest).replay is None and "nothing is replayed" in caplog.text
+    assert read_data(model, manifest).replay is None and "nothing is replayed" in caplog.text
 
 
 def test_replay_that_overlaps_what_is_scored_is_refused_before_labelling(

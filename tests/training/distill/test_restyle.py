@@ -5,12 +5,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import nemo_like
-from nemo_like import SpeechDataModule
 from nemo_like.data.cuts import text_of, training_texts
 from nemo_like.data.sources import read_rows
 from nemo_like.text.normalizers import normalized_words
 from nemo_like.training.distill import restyle
-from tests.helpers import DEMO, make_rows, read_jsonl, write_rows
+from tests.helpers import DEMO, make_rows, read_data, read_jsonl, write_rows
 
 
 def bare_demo(tmp_path, change=str.upper, count=6, **fields):
@@ -23,7 +22,7 @@ def bare_demo(tmp_path, change=str.upper, count=6, **fields):
 
 
 def trained_texts(model, path, **settings):
-    data = SpeechDataModule(model, path, path, replay=None, join_share=0, **settings)
+    data = read_data(model, path, path, replay=None, join_share=0, **settings)
     batches = list(data.train_dataloader())
     for batch in batches:
         decoded = [model.tokenizer.decode(row) for row in batch.transcript.tolist()]
@@ -49,7 +48,7 @@ def test_a_corpus_too_large_to_restyle_ahead_gets_the_starting_models_style_all_
 ):
     ahead = trained_texts(model, manifest)
     monkeypatch.setattr(restyle, "_MAX_SECONDS_AHEAD", 0)
-    data = SpeechDataModule(model, manifest, manifest, replay=None, join_share=0)
+    data = read_data(model, manifest, manifest, replay=None, join_share=0)
     model.network.decoder.embedding.data.neg_()
     cuts = [cut for batch in data.train_dataloader() for cut in batch.cuts]
     assert {text_of(cut): training_texts(cut)[0] for cut in cuts} == ahead != {text: text for text in ahead}
@@ -70,7 +69,7 @@ def test_a_corpus_too_large_to_restyle_ahead_gets_the_starting_models_style_all_
 def test_which_text_is_restyled(model, tmp_path, texts, fields, style, is_restyled):
     model.new_languages = ("de",)
     path = write_rows(tmp_path / "m.jsonl", [row | fields for row in make_rows(tmp_path, 8, texts)])
-    assert bool(SpeechDataModule(model, path, path, replay=None, style=style).train_style) == is_restyled
+    assert bool(read_data(model, path, path, replay=None, style=style).train_style) == is_restyled
 
 
 @settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])

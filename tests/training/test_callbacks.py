@@ -1,18 +1,17 @@
-"""A run's ranks, its validation points and what it logs."""
+"""When a run validates, stops and saves."""
 
+import threading
+
+import lightning
 import pytest
+import torch
 
-from nemo_like.training.trainer import fill_defaults
+from nemo_like import SpeechModule
 from tests.helpers import (
     sound,
     write_wav,
 )
-
-
-def test_a_batch_script_without_srun_is_one_process(monkeypatch):
-    for name in ("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE"):
-        monkeypatch.setenv(name, "4")
-    assert fill_defaults({"accelerator": "cpu", "devices": 1})[1].world_size == 1
+from tests.training.runs import crash
 
 
 @pytest.mark.parametrize(
@@ -54,3 +53,42 @@ def test_metrics_measure_each_step(train, tmp_path, capsys):
         for stage in ("read", "decode", "resample", "augment", "tokenise", "collate")
     )
     assert "The trainer waited for data" in capsys.readouterr().out
+
+
+def test_checkpoints_are_saved_by_elapsed_time(train, at_step, tmp_path):
+    at_step(2, lambda *_: (threading.Event().wait(0.1), at_step(3, crash)))
+    with pytest.raises(ZeroDivisionError):
+        train("checkpoint.every_minutes=0.001")
+    assert torch.load(tmp_path / "run/checkpoints/last.ckpt")["global_step"] == 2
+
+
+def test_a_run_that_ran_out_of_time_continues_with_more(train):
+    assert [train("trainer.max_time=00:00:00:00")["stopped_by"] for _ in range(2)] == ["max_time"] * 2
+    assert train()["steps"] == 8
+
+
+class AsksToStop(lightning.Callback):
+    """Sets `trainer.should_stop` the first time that this hook is called."""
+
+    def __init__(self, hook):
+        setattr(self, hook, lambda trainer, *_: (setattr(trainer, "should_stop", True), delattr(self, hook)))
+
+
+@pytest.mark.parametrize(
+    ("hook", "steps"),
+    [("on_train_epoch_start", [0, 1]), ("on_train_batch_end", [0, 1]), ("on_train_epoch_end", [0, 4])],
+)
+def test_a_request_to_stop_waits_for_a_whole_step_and_its_validation(train, hook, steps):
+    callback = {"callbacks.stop._target_": f"{__name__}.AsksToStop", "callbacks.stop.hook": hook}
+    report = train(callback, "trainer.accumulate_grad_batches=2")
+    assert report["stopped_by"] == "callback" and [entry["step"] for entry in report["history"]] == steps
+
+
+class StopsItself(SpeechModule):
+    def on_train_batch_end(self, *_):
+        self.trainer.should_stop = self.global_step == 3
+
+
+def test_a_module_may_ask_to_stop_after_the_callbacks_have_run(train):
+    report = train(f"module._target_={__name__}.StopsItself")
+    assert (report["stopped_by"], report["steps"]) == ("callback", 4)

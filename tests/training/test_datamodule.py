@@ -1,4 +1,4 @@
-"""Sources as training sees them: mixed, filtered, indexed, streamed and cut into windows."""
+"""SpeechDataModule: when it reads, and how it mixes, filters, indexes and streams its sources."""
 
 import pickle
 from collections import Counter
@@ -7,14 +7,15 @@ import lightning
 import numpy as np
 import psutil
 import pytest
+from lightning.pytorch.callbacks import LambdaCallback
 
 import nemo_like
-from nemo_like import InputError, SpeechModule
+from nemo_like import InputError, SpeechDataModule, SpeechModule
 from nemo_like.data import index
 from nemo_like.data.cuts import leaves, training_texts
-from nemo_like.data.sampler import RankLayout, SamplerState
-from nemo_like.data.sources import Source, register_source
+from tests.data.sequential import SequentialSource, write_sequential
 from tests.helpers import (
+    held_out_manifest,
     make_rows,
     plain_data,
     read_jsonl,
@@ -33,23 +34,63 @@ def sources(tmp_path):
     return small, large
 
 
-@pytest.fixture
-def train(tiny, tmp_path):
-    def run(*overrides, out="run"):
-        common = [
-            f"model.pretrained={tiny}",
-            "data.batch_duration=4",
-            "trainer=cpu",
-            "model.decode_window=fit",
-            "recipe=plain",
-        ]
-        return nemo_like.train(common, "trainer.precision=32", *overrides, out=tmp_path / out)
-
-    return run
-
-
 def texts(batches):
     return [cut.supervisions[0].text for batch in batches for cut in batch.cuts]
+
+
+def test_nothing_is_read_before_setup_and_nothing_twice(model, manifest, tmp_path):
+    later = tmp_path / "later.jsonl"
+    data = SpeechDataModule(model, later, replay=None, style="as_written")
+    with pytest.raises(InputError, match=r"later\.jsonl does not exist"):
+        data.setup("fit")
+    manifest.rename(later)
+    data.setup("fit")
+    later.unlink()
+    data.setup("fit")
+    assert (len(data.train_rows), len(data.val_rows)) == (19, 1)
+
+
+@pytest.mark.parametrize(("loader", "num_rows"), [("train", 19), ("val", 1), ("test", 4), ("predict", 4)])
+def test_a_loader_needs_no_trainer_and_no_setup(model, manifest, tmp_path, loader, num_rows):
+    test = held_out_manifest(tmp_path, 4)
+    data = SpeechDataModule(model, manifest, test=test, replay=None, style="as_written", join_share=0)
+    assert len(texts(getattr(data, f"{loader}_dataloader")())) == num_rows
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"batch_duraton": 4}, "no setting batch_duraton.*batch_duration"),
+        ({"join_share": 2}, r"data\.join_share cannot be 2"),
+        ({"language": "xx"}, r"data\.language is 'xx'"),
+        ({"seed": -1}, "seed cannot be -1"),
+    ],
+)
+def test_a_wrong_setting_is_refused_at_once(model, settings, message):
+    with pytest.raises(InputError, match=message):
+        SpeechDataModule(model, "unread.jsonl", **settings)
+
+
+def test_a_trainer_of_ones_own_resumes_exactly_and_a_new_one_starts_again(tiny, manifest, tmp_path):
+    def fit(data, stop_at, checkpoint=None):
+        seeds = []
+
+        def note(trainer, module, outputs, batch, _):
+            seeds.append(batch.seed)
+            trainer.should_stop = trainer.global_step == stop_at
+
+        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+        callbacks = [LambdaCallback(on_train_batch_end=note)]
+        trainer = lightning.Trainer(
+            accelerator="cpu", max_steps=9, limit_val_batches=0, callbacks=callbacks, **quiet
+        )
+        trainer.fit(SpeechModule(nemo_like.load(tiny), window="fit"), data, ckpt_path=checkpoint)
+        trainer.save_checkpoint(tmp_path / f"{stop_at}.ckpt")
+        return seeds
+
+    data, fresh = (plain_data(nemo_like.load(tiny), manifest, batch_duration=4) for _ in range(2))
+    first, whole = fit(data, 3), fit(data, 9)
+    assert first + fit(fresh, 8, tmp_path / "3.ckpt") == whole[:8] and len(set(whole)) == 9
 
 
 @pytest.mark.parametrize(
@@ -65,10 +106,19 @@ def test_sources_are_drawn_by_weight_or_by_size(model, sources, weights, tempera
     assert drawn.count("a") / len(drawn) == pytest.approx(share, abs=0.02) and abs(len(drawn) - 200) < 5
 
 
+def test_batches_are_bounded_by_tokens_too(model, sources):
+    batches = list(
+        plain_data(model, sources, sources[0], batch_duration=100, batch_tokens=30).train_dataloader()
+    )
+    assert (
+        24 < max(batch.prompted_transcript.numel() for batch in batches) <= 30 and len(texts(batches)) == 40
+    )
+
+
 def test_each_source_is_reported_and_overlap_is_named(train, sources, tiny, tmp_path, capsys, caplog):
     listed = [{"path": sources[0], "name": "calls", "weight": 1}, {"path": sources[1], "weight": 1}]
     scored = {"data.val": listed, "data.test": listed, "data.screen": False}
-    report = train({"data.train": listed}, scored, "trainer.max_epochs=1")
+    report = train({"data.train": listed}, scored, "trainer.max_steps=-1", "trainer.max_epochs=1")
     for scores in (report["validation"]["before"], report["test"]["before"]):
         assert scores["num_utterances"] == 40
         for name, path in zip(("calls", "large"), sources, strict=True):
@@ -113,43 +163,9 @@ def test_filters_leave_rows_out_and_say_so(model, sources, capsys):
         plain_data(model, sources, min_tokens_per_second=6)
 
 
-def test_batches_are_bounded_by_tokens_too(model, sources):
-    batches = list(
-        plain_data(model, sources, sources[0], batch_duration=100, batch_tokens=30).train_dataloader()
-    )
-    assert (
-        24 < max(batch.prompted_transcript.numel() for batch in batches) <= 30 and len(texts(batches)) == 40
-    )
-
-
-def test_padding_is_under_a_tenth_on_librispeech(whisper_tiny, test_data):
-    data = plain_data(whisper_tiny, test_data / "speech/librispeech/train.jsonl")
-    stream, seconds = data.current_feed().stream, data.batching.durations
-    padded = sum(len(stream[i]) * seconds[stream[i]].max() for i in range(stream.batches_per_pass))
-    assert padded < 1.1 * seconds.sum()
-
-
-@pytest.mark.parametrize("layout", [(1, 1), (3, 1), (2, 2)])
-def test_an_epoch_is_a_budget_of_tokens_over_all_ranks_and_the_stream_carries_on(model, sources, layout):
-    data = plain_data(model, sources, sources[0], batch_duration=4, tokens_per_epoch=130)
-    feed, mark, seen = data.current_feed(), SamplerState(), []
-    targets = data.train_corpus.num_targets
-    for epoch in range(4):
-        dealt = [list(feed.orders(mark, RankLayout(rank, *layout))) for rank in range(layout[0])]
-        batches = [order.rows for step in zip(*dealt, strict=True) for order in step if order.rows]
-        assert (
-            sum(targets[rows].sum() for rows in batches[:-1])
-            < 130
-            <= sum(targets[rows].sum() for rows in batches)
-        )
-        seen, mark = seen + batches, dealt[0][-1].sampler_state
-        assert mark.epoch == epoch + 1
-    assert seen == [feed.stream[index] for index in range(len(seen))]
-
-
 def test_a_budget_works_in_a_run_and_with_a_plain_trainer(train, model, sources, tmp_path):
     options = {"data.train": sources[1], "data.val": sources[0], "data.tokens_per_epoch": 50}
-    steps = train(options, "trainer.max_epochs=3")["steps"]
+    steps = train(options, "trainer.max_steps=-1", "trainer.max_epochs=3")["steps"]
     tokens = Counter()
     for row in read_metrics(tmp_path / "run"):
         tokens[row["epoch"]] += float(row["tokens"] or 0)
@@ -177,7 +193,7 @@ def test_an_indexed_corpus_trains_as_one_in_memory(train, tmp_path, request):
     options = [
         f"data.train={write_rows(tmp_path / 'm.jsonl', ['{', *rows])}",
         "data.language=de",
-        "trainer.max_epochs=1",
+        "trainer.max_steps=3",
     ]
     in_memory = train(options, out="memory")
     request.getfixturevalue("always_index")
@@ -222,55 +238,21 @@ def test_workers_persist_and_open_no_more_files(model, manifest, always_index):
     assert len(pids) == 1 and min(counts[-4:]) <= max(counts[:4])
 
 
-@register_source("test_tape")
-class Tape(Source):
-    """Four shards of ten rows, whose text is the shard's and the row's number."""
-
-    is_sequential, num_shards = True, 4
-
-    @classmethod
-    def detects(cls, path):
-        return path.suffix == ".tape"
-
-    def rows(self, shard):
-        for number in range(10):
-            audio = b"torn" if (shard, number) == (1, 1) else self.path.read_bytes()
-            yield {"audio": audio, "text": f"{shard}{number}", "lang": "en"}
-
-
 @pytest.fixture
-def tape(tmp_path):
-    return write_wav(tmp_path / "tape.wav", sound(0.5)).rename(tmp_path / "a.tape")
+def sequential(tmp_path):
+    return write_sequential(tmp_path)
 
 
-def streamed(model, tape, val, layout, mark, num_steps):
-    data = plain_data(model, tape, val, batch_duration=5, shuffle_buffer=5)
-    orders = data.current_feed().orders(mark, layout)
-    taken = [next(orders) for _ in range(num_steps)]
-    return [row.cut.supervisions[0].text for order in taken for _, row in order.rows], taken[-1].sampler_state
-
-
-def test_a_sequential_source_is_split_by_shard_shuffled_and_resumed_at_a_shard(model, tape, manifest):
-    (first, mark), (second, _) = (
-        streamed(model, tape, manifest, RankLayout(rank, 2), SamplerState(), 3) for rank in (0, 1)
-    )
-    assert len(set(first + second)) == 30 and not {text[0] for text in first} & {text[0] for text in second}
-    assert first[:5] != sorted(first[:5]) or second[:5] != sorted(second[:5])
-    _, mark = streamed(model, tape, manifest, RankLayout(0, 2), SamplerState(), 4)
-    resumed, _ = streamed(model, tape, manifest, RankLayout(0, 2), mark, 1)
-    assert {text[0] for text in resumed} == {first[-1][0]} != {first[0][0]} and f"{first[-1][0]}0" in resumed
-    # With more ranks than shards, they share each shard's rows.
-    shares = [streamed(model, tape, manifest, RankLayout(rank, 5), SamplerState(), 1)[0] for rank in (0, 2)]
-    assert {text[1] for text in shares[0]} == set("05") and {text[1] for text in shares[1]} == set("27")
-
-
-def test_a_sequential_source_needs_validation_data_and_a_budget(train, tape, manifest, tmp_path, capsys):
+def test_a_sequential_source_needs_validation_data_and_a_budget(
+    train, sequential, manifest, tmp_path, capsys
+):
     with pytest.raises(InputError, match=r"is sequential.*Set data\.val"):
-        train(f"data.train={tape}")
+        train(f"data.train={sequential}")
     options = {
-        "data.train": [{"path": tape, "weight": 3}, manifest],
-        "data.val": tape,
+        "data.train": [{"path": sequential, "weight": 3}, manifest],
+        "data.val": sequential,
         "data.shuffle_buffer": 40,
+        "trainer.max_steps": -1,
     }
     with pytest.raises(InputError, match=r"Set trainer\.max_steps, or data\.tokens_per_epoch"):
         train(options)
@@ -285,10 +267,14 @@ def test_a_sequential_source_needs_validation_data_and_a_budget(train, tape, man
     assert all(60 <= tokens[epoch] < 90 for epoch in "01") and not tokens["2"]
 
 
-def test_a_sequential_source_is_restyled_and_joined_as_it_is_read(model, tape, manifest, monkeypatch):
-    rows = Tape.rows
-    monkeypatch.setattr(Tape, "rows", lambda *given: (row | {"text": "GO ON"} for row in rows(*given)))
-    data = nemo_like.SpeechDataModule(model, tape, manifest, replay=None, join_share=1, shuffle_buffer=20)
+def test_a_sequential_source_is_restyled_and_joined_as_it_is_read(model, sequential, manifest, monkeypatch):
+    rows = SequentialSource.rows
+    monkeypatch.setattr(
+        SequentialSource, "rows", lambda *given: (row | {"text": "GO ON"} for row in rows(*given))
+    )
+    data = nemo_like.SpeechDataModule(
+        model, sequential, manifest, replay=None, join_share=1, shuffle_buffer=20
+    )
     batch = next(iter(data.train_dataloader()))
     assert len(batch.audio) < len(batch.sources)
     for cut, tokens in zip(batch.cuts, batch.transcript.tolist(), strict=True):
