@@ -33,12 +33,10 @@ def start_of_epoch(trainer: Trainer, *, step: int, epoch: int, validates_first: 
     # `global_step` is read from the first, or with manual optimisation from the second.
     automatic = state["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]["total"]
     manual = state["epoch_loop.manual_optimization.optim_step_progress"]["total"]
-    for counts, value in [
-        (automatic, step),
-        (manual, step),
-        *((c, epoch) for c in state["epoch_progress"].values()),
-    ]:
-        counts.update(dict.fromkeys(counts, value))
+    for counts in (automatic, manual):
+        counts.update(dict.fromkeys(counts, step))
+    for counts in state["epoch_progress"].values():
+        counts.update(dict.fromkeys(counts, epoch))
     # Loggers and their callbacks count by this one. Lightning adds one after a validation that comes first.
     state["epoch_loop.state_dict"]["_batches_that_stepped"] = step - validates_first
     if validates_first:

@@ -96,7 +96,7 @@ def test_a_large_corpus_is_read_a_few_blocks_at_a_time():
 
 
 def test_padding_is_under_a_tenth_on_librispeech(whisper_tiny, test_data):
-    data = plain_data(whisper_tiny, test_data / "speech/librispeech/train.jsonl")
+    data = plain_data(whisper_tiny, test_data / "speech/librispeech/train.jsonl", screen=False)
     seconds = data.train_durations
     assert (
         sum(len(rows) * seconds[rows].max() for rows in one_pass(data.sampler.batches)) < 1.1 * seconds.sum()

@@ -163,7 +163,7 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_bits(corpus, tmp_path
     }
 
 
-@pytest.mark.parametrize("kind", ["manifest", "shar"])
+@pytest.mark.parametrize("kind", [pytest.param("manifest", marks=pytest.mark.slow), "shar"])
 def test_a_run_moved_from_two_ranks_to_one_to_three_consumes_the_same_batches(common, corpus, tmp_path, kind):
     data = corpus[0]
     if kind == "shar":

@@ -15,15 +15,16 @@ from tests.helpers import (
 from tests.training.runs import assert_same_run
 
 
-@pytest.mark.parametrize("step", [2, 3, 8], ids=["plain", "before a validation", "the last"])
-def test_a_signal_saves_at_the_end_of_the_step(train, at_step, tmp_path, step):
+def test_a_signal_saves_at_the_end_of_the_step(train, at_step, tmp_path):
     options = ["trainer.val_check_interval=6", "trainer.accumulate_grad_batches=2"]
     unbroken, handler = train(options, out="unbroken"), signal.getsignal(signal.SIGTERM)
-    at_step(step, lambda *_: os.kill(os.getpid(), signal.SIGTERM))
-    with pytest.raises(SystemExit, match="143"):
-        train(options)
-    assert torch.load(tmp_path / "run/checkpoints/last.ckpt")["global_step"] == step
-    assert signal.getsignal(signal.SIGTERM) == handler and not (tmp_path / "run/report.json").exists()
+    # A plain step, one that leaves its validation to the next start, and the last.
+    for step in (2, 3, 8):
+        at_step(step, lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+        with pytest.raises(SystemExit, match="143"):
+            train(options)
+        assert torch.load(tmp_path / "run/checkpoints/last.ckpt")["global_step"] == step
+        assert signal.getsignal(signal.SIGTERM) == handler and not (tmp_path / "run/report.json").exists()
     assert train(options)["history"] == unbroken["history"]
     assert_same_run(tmp_path)
 

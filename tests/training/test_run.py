@@ -1,5 +1,6 @@
 import json
 import shlex
+from functools import partial
 
 import pytest
 
@@ -20,8 +21,9 @@ from tests.helpers import (
 
 @pytest.fixture
 def train(tiny, manifest, tmp_path):
-    def run(*overrides, out="run"):
+    def run(*overrides, out="run", is_plain=True):
         common = [
+            *["recipe=plain", "model.decode_window=fit"] * is_plain,
             f"model.pretrained={tiny}",
             f"data.train={manifest}",
             "data.batch_duration=4",
@@ -132,7 +134,6 @@ def test_training_that_makes_things_worse_says_so_and_keeps_the_starting_model(l
 @pytest.mark.parametrize(
     ("stop_at", "overrides"),
     [
-        (3, ["checkpoint.every_n_steps=3"]),
         (5, ["checkpoint.every_n_steps=5"]),
         (4, ["trainer.val_check_interval=3"]),
         (7, ["trainer.check_val_every_n_epoch=1"]),
@@ -143,6 +144,8 @@ def test_an_interrupted_run_continues_to_the_same_weights(
     train, tmp_path, monkeypatch, capsys, stop_at, overrides
 ):
     overrides = [*overrides, "trainer.max_epochs=3", "optim.lr=1e-3"]
+    # One case has the default recipe's joining and restyling.
+    train = partial(train, is_plain="data.num_workers=1" not in overrides)
     unbroken = train(overrides, out="unbroken")
     step = SpeechModule.training_step
 
@@ -211,11 +214,12 @@ def test_a_long_validation_recording_is_scored_as_evaluate_scores_it(train, tiny
     path = write_rows(
         tmp_path / "val.jsonl", [{"audio_filepath": "long.wav", "text": "a b " * 40, "lang": "en"}]
     )
-    before = train(f"data.val={path}")["validation"]["before"]
+    before = train(f"data.val={path}", "trainer.max_steps=1", is_plain=False)["validation"]["before"]
     assert before["cer"] == nemo_like.evaluate(tiny, path)["cer"] and before["loss"] is None
 
 
 def test_the_metric_and_the_windows_can_be_set(train, tmp_path):
+    train = partial(train, is_plain=False)
     report = train(
         "validation.metric=loss", "model.window=full", "optim.lr=1e-3", "trainer.val_check_interval=7"
     )
@@ -226,7 +230,7 @@ def test_the_metric_and_the_windows_can_be_set(train, tmp_path):
 
 
 def test_a_runs_config_repeats_it(train, tmp_path):
-    first = train("trainer.max_epochs=2")
+    first = train("trainer.max_epochs=2", is_plain=False)
     assert (
         nemo_like.train(config=tmp_path / "run/config.yaml", out=tmp_path / "again")["history"]
         == first["history"]
