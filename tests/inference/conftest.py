@@ -55,3 +55,9 @@ def speech(test_data):
         return [(load(path.parent / row["audio_filepath"]), row["text"]) for row in read_jsonl(path)[chosen]]
 
     return clips
+
+
+@pytest.fixture(scope="session")
+def chapter_transcript(test_data, whisper_tiny):
+    """Of 276 s of speech, with word times, which do not change the text."""
+    return whisper_tiny.transcribe(test_data / "speech/long/chapter.flac", timestamps="word")

@@ -4,12 +4,15 @@ import pytest
 
 import nemo_like
 from nemo_like import InputError
+from nemo_like.text.metrics import Utterance, score
 from tests.helpers import DEMO, RATE, read_jsonl, sound, write_rows
 
 
-def test_a_thousand_unspoken_terms_leave_ordinary_words_alone(whisper_tiny, test_data):
+def test_a_thousand_unspoken_terms_leave_ordinary_words_alone(whisper_tiny, test_data, chapter_transcript):
     chapter, terms = test_data / "speech/long/chapter.jsonl", test_data / "cases/unspoken-terms.txt"
-    plain, steered = (nemo_like.evaluate(whisper_tiny, chapter, hotwords=given) for given in ([], terms))
+    [row] = read_jsonl(chapter)
+    plain = score([Utterance("", row["text"], chapter_transcript.text, row["lang"])])
+    steered = nemo_like.evaluate(whisper_tiny, chapter, hotwords=terms)
     assert steered["wer"] <= plain["wer"] + 0.5
 
 

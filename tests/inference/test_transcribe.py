@@ -86,10 +86,10 @@ def test_other_precisions_and_a_beam_hear_a_plain_sentence(whisper_tiny, options
     assert text.endswith("can go home when the transport arrives.")
 
 
-def test_a_long_recording_loses_no_words_and_times_them(test_data, whisper_tiny):
+def test_a_long_recording_loses_no_words_and_times_them(test_data, chapter_transcript):
     folder = test_data / "speech/long"
     cues = parse_cues((folder / "chapter.srt").read_text(), "chapter.srt")
-    transcript = whisper_tiny.transcribe(folder / "chapter.flac", timestamps="word")
+    transcript = chapter_transcript
     scores = score([Utterance("", " ".join(cue.text for cue in cues), transcript.text, "en")], "english")
     assert scores["wer"] < 6.3 and scores["insertions"] + scores["deletions"] < 0.03 * scores["num_words"]
     words = [word for segment in transcript.segments for word in segment.words]
