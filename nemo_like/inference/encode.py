@@ -22,7 +22,6 @@ from nemo_like.nn.cache import CrossCache
 from nemo_like.nn.cpu.attention import HalfCrossCache
 from nemo_like.nn.encoder import Mapper
 from nemo_like.nn.sparse_window import SAMPLED
-from nemo_like.nn.whisper import SAMPLES_PER_POSITION
 
 # One position in so many of a window's silence is computed. Halving it costs far less than int8's rounding.
 STRIDES = {"full": 2, SAMPLED: 4}
@@ -96,7 +95,8 @@ def encode_thinned(model: Model, audio: Sequence[np.ndarray], stride: int) -> li
     # In int8, each core takes a window of its own.
     map_clips: Mapper = in_rounds if _is_prepared_in(model, "int8") else map
     windows = model.network.encoder.forward_thinned(clips, stride, map_clips)
-    return [EncoderOutput(frames, SAMPLES_PER_POSITION / SAMPLE_RATE, weights) for frames, weights in windows]
+    frame_seconds = model.network.encoder.samples_per_frame / SAMPLE_RATE
+    return [EncoderOutput(frames, frame_seconds, weights) for frames, weights in windows]
 
 
 def cross_cache(model: Model, encoded: Sequence[EncoderOutput]) -> CrossCache:

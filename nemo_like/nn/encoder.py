@@ -23,6 +23,8 @@ class Encoder(nn.Module):
     windows: ClassVar[tuple[str, ...]] = ("fit",)
     # Whether the state dict holds every tensor, so that loading can skip their random initialisation.
     is_all_state: ClassVar[bool] = False
+    # The audio that each output frame stands for. Only an encoder with a sparse window needs it.
+    samples_per_frame: ClassVar[int]
 
     def __init__(self, **settings: Any) -> None:
         super().__init__()

@@ -84,6 +84,7 @@ class WhisperEncoder(Encoder):
 
     windows = ("fit", "full")
     is_all_state = True
+    samples_per_frame = SAMPLES_PER_POSITION
     positions: Tensor
 
     def __init__(self, **settings: Any) -> None:
