@@ -67,6 +67,7 @@ def _summary(corpus: Corpus, held_out: np.ndarray | None) -> dict[str, Any]:
 
 
 def identify(settings: Settings, model: Model, data: SpeechDataModule) -> dict[str, Any]:
+    """The identity of a run, as run.json stores it. `model` is the starting one."""
     held_out, noise = data.val_rows if data.held_out_by else None, [cut.duration for cut in data.noise_cuts]
     corpora = {
         "data.train": data.train_corpus,
