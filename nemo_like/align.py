@@ -46,7 +46,7 @@ _IsShortEnough = Callable[[Sequence[Word]], bool]
 
 
 @dataclasses.dataclass(frozen=True)
-class AlignedSpan:
+class RecordingSpan:
     """A stretch of a recording with the user's text for it: a window to keep, or a span that is dropped.
 
     The field names are the keys of the report's `dropped`.
@@ -162,7 +162,7 @@ def _windows_and_report(
 
 def _align_recording(
     model: Model, result: RowResult, transcript: Transcript, max_seconds: float
-) -> list[AlignedSpan]:
+) -> list[RecordingSpan]:
     cut, clip = result.row.cut, result.clip
     assert cut is not None and clip is not None
     slots = model.prompt.resolve({**clip.slots, "source_lang": transcript.language})
@@ -182,7 +182,7 @@ def _align_recording(
     )
 
 
-def _manifest_row(row: Row, language: str, window: AlignedSpan) -> dict[str, Any]:
+def _manifest_row(row: Row, language: str, window: RecordingSpan) -> dict[str, Any]:
     source = row.cut and plain_source(row.cut)
     assert source is not None
     start, end = math.ceil(window.start * 1000), math.floor(window.end * 1000)
@@ -203,9 +203,9 @@ def _manifest_row(row: Row, language: str, window: AlignedSpan) -> dict[str, Any
 
 def cut_into_spans(
     matches: Sequence[TranscriptMatch], bounds: tuple[float, float], is_short_enough: _IsShortEnough
-) -> list[AlignedSpan]:
+) -> list[RecordingSpan]:
     """All of a transcript, in order, as windows to keep and spans to drop. `bounds` are the audio's."""
-    spans: list[AlignedSpan] = []
+    spans: list[RecordingSpan] = []
     for is_kept, group in itertools.groupby(zip(_keepable(matches), matches, strict=True), itemgetter(0)):
         run = [match for _, match in group]
         if is_kept:
@@ -246,7 +246,7 @@ def _pauses(matches: Sequence[TranscriptMatch]) -> list[float]:
 
 def _kept_windows(
     matches: Sequence[TranscriptMatch], is_short_enough: _IsShortEnough
-) -> Iterator[AlignedSpan]:
+) -> Iterator[RecordingSpan]:
     runs: list[list[Word]] = []
     for match in matches:
         word = Word(match.recognized[0].start, match.recognized[-1].end, match.text, 1.0)
@@ -255,10 +255,10 @@ def _kept_windows(
         runs[-1].append(word)
     for words in (words for run in runs for words in divide(run, is_short_enough)):
         reason = None if is_short_enough(words) else "too long to cut"
-        yield AlignedSpan(words[0].start, words[-1].end, joined(words), reason=reason)
+        yield RecordingSpan(words[0].start, words[-1].end, joined(words), reason=reason)
 
 
-def _dropped_span(matches: Sequence[TranscriptMatch], previous_end: float) -> AlignedSpan:
+def _dropped_span(matches: Sequence[TranscriptMatch], previous_end: float) -> RecordingSpan:
     faults = [match for match in matches if not match.agrees]
     written, spoken = sum(len(m.text) for m in faults), sum(len(joined(m.recognized)) for m in faults)
     if 2 * min(written, spoken) > max(written, spoken):
@@ -267,10 +267,10 @@ def _dropped_span(matches: Sequence[TranscriptMatch], previous_end: float) -> Al
         reason = "text not spoken" if written > spoken else "speech not in the text"
     words = [word for match in matches for word in match.recognized]
     start, end = (words[0].start, words[-1].end) if words else (previous_end, previous_end)
-    return AlignedSpan(start, end, "".join(match.text for match in matches).strip(), joined(words), reason)
+    return RecordingSpan(start, end, "".join(match.text for match in matches).strip(), joined(words), reason)
 
 
-def _with_margins(spans: Sequence[AlignedSpan], bounds: tuple[float, float]) -> list[AlignedSpan]:
+def _with_margins(spans: Sequence[RecordingSpan], bounds: tuple[float, float]) -> list[RecordingSpan]:
     """Each window grows into the pauses beside it, by at most half of one that borders other speech."""
     grown = list(spans)
     spoken = [index for index, span in enumerate(spans) if span.reason is None or span.end > span.start]
@@ -279,7 +279,7 @@ def _with_margins(spans: Sequence[AlignedSpan], bounds: tuple[float, float]) -> 
     for index, (earliest, latest) in zip(spoken, limits, strict=False):
         if (span := spans[index]).reason is None:
             start, end = max(span.start - _MARGIN_SECONDS, earliest), min(span.end + _MARGIN_SECONDS, latest)
-            grown[index] = AlignedSpan(
+            grown[index] = RecordingSpan(
                 start, end, span.text, reason=None if end > start else "text not spoken"
             )
     return grown
