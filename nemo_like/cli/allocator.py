@@ -9,6 +9,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 def keep_freed_memory() -> None:
     """glibc hands each large tensor back to the kernel, and every step then faults its pages in again.
 
+    That is about a seventh of a training step on a processor.
+
     The setting holds for the whole process, so the command makes it and the library does not.
     """
     if platform.libc_ver()[0] == "glibc":

@@ -42,10 +42,8 @@ def _loss_and_gradients(
     A chunk's gradients are taken while its logits are at hand, so nothing is computed twice.
     """
     loss = hidden.new_zeros((), dtype=torch.float32)
-    grad_hidden, grad_bias = (
-        _zero_gradient(hidden, needs_grad[0], loss),
-        _zero_gradient(bias, needs_grad[2], loss),
-    )
+    grad_hidden = _zero_gradient(hidden, needs_grad[0], loss)
+    grad_bias = _zero_gradient(bias, needs_grad[2], loss)
     grad_weight, scale = None, _FP16_SCALE if dtype == torch.float16 else 1.0
     with torch.autocast(hidden.device.type, enabled=False):
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)

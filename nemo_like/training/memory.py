@@ -1,8 +1,16 @@
-"""Tries the largest batches first, since under DDP a step that runs out of memory cannot be retried."""
+"""Keeps a run within its memory.
 
+On a GPU the largest batches are tried first, since under DDP a step that runs out of memory cannot be
+retried. On a processor the heap is kept from creeping up.
+"""
+
+import ctypes
 import math
+import platform
 from collections.abc import Iterator
+from typing import Any
 
+import psutil
 import torch
 from lightning import Callback, LightningModule, Trainer
 
@@ -22,6 +30,9 @@ _SPARE_SHARE = 0.1
 # `auto` leaves an epoch these many steps, since a larger batch would only mean fewer updates.
 _MIN_STEPS_PER_EPOCH = 50
 _MAX_AUTO_SECONDS = 2_400
+# The heap is trimmed when it has grown by this factor from its size a few steps after the last trim.
+_GROWTH = 1.15
+_STEPS_TO_SETTLE = 3
 _LAST_RESORTS = (
     "Train only adapters with recipe=lora, set a lower data.max_duration, share the model among cards with "
     "trainer=fsdp, or take a smaller one."
@@ -170,3 +181,32 @@ class _MemoryProbe:
             if settings.join_share and size > 1:
                 num_joined = size * (num_samples + MAX_PAUSE) - MAX_PAUSE
                 yield math.ceil(num_rows / size), num_joined, min(size * num_tokens, model.max_tokens)
+
+
+def _resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def _trim() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+class HeapTrimmer(Callback):
+    """Hands the heap's holes back to the kernel, once memory has grown.
+
+    The command has glibc keep freed memory. An aligned tensor does not fit the hole that one of its own size
+    left, so a step can leave behind one the size of the vocabulary's table. A trim makes the next step fault
+    its pages in again, so it is not done for every step.
+    """
+
+    def __init__(self) -> None:
+        self._limit, self._num_steps = math.inf, 0
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self._num_steps += 1
+        if self._num_steps == _STEPS_TO_SETTLE:
+            self._limit = _GROWTH * _resident_bytes()
+        elif _resident_bytes() > self._limit:
+            _trim()
+            self._limit, self._num_steps = math.inf, 0

@@ -19,7 +19,7 @@ from nemo_like.devices import has_fast_bf16, is_out_of_memory
 from nemo_like.errors import InputError, first_line
 from nemo_like.parallel import end_with_parent
 from nemo_like.training.callbacks import StoppedBySignal
-from nemo_like.training.heap import HeapTrimmer
+from nemo_like.training.memory import HeapTrimmer
 from nemo_like.training.parallelize import ShardedStrategy
 from nemo_like.training.resume import disable_signal_handlers
 

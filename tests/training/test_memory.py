@@ -1,5 +1,6 @@
-"""Activation checkpointing and the memory probe."""
+"""Activation checkpointing, the memory probe and the trimming of the heap."""
 
+import itertools
 import json
 
 import pytest
@@ -81,3 +82,21 @@ def test_auto_finds_a_batch_size_and_the_run_keeps_it(train, small_card, at_step
         train(options)
     train(options, "model.activation_checkpointing=true")
     assert_same_run(tmp_path)
+
+
+def test_the_heap_is_trimmed_when_it_has_grown_and_left_alone_when_level(monkeypatch):
+    trimmer, trimmed_at = memory.HeapTrimmer(), []
+    monkeypatch.setattr(memory, "_trim", lambda: trimmed_at.append(step))
+    monkeypatch.setattr(memory, "_resident_bytes", lambda: sizes[step])
+    sizes = [50, 90, 100, 110, 120, 80, 190, 200, 200, 210, 200, 240]
+    for step in range(len(sizes)):  # noqa: B007
+        trimmer.on_train_batch_end()
+    assert trimmed_at == [4, 11]
+
+
+def test_a_run_on_a_processor_trims(train, monkeypatch):
+    sizes, trim, calls = itertools.count(1), memory._trim, []
+    monkeypatch.setattr(memory, "_resident_bytes", lambda: 2 ** next(sizes))
+    monkeypatch.setattr(memory, "_trim", lambda: calls.append(trim()))
+    train("trainer.max_steps=4")
+    assert len(calls) == 1
