@@ -82,7 +82,7 @@ class Command:
         names = {override.partition("=")[0].lstrip("+~") for override in self._overrides}
         group, _, name = key.partition(".")
         is_named = key in names or (group in names and name in ("name", TARGET))
-        return is_named or self._values.get(key, MISSING) != dict(flatten(_DEFAULTS)).get(key, MISSING)
+        return is_named or self._values.get(key, MISSING) != _FLAT_DEFAULTS.get(key, MISSING)
 
     def settings(self, inherited: Mapping[str, Any] | None = None) -> Settings:
         """The checked settings. `inherited` stands in for the defaults of the keys that it has."""
@@ -238,6 +238,7 @@ def _default_values() -> dict[str, Any]:
 
 
 _DEFAULTS = _default_values()
+_FLAT_DEFAULTS = dict(flatten(_DEFAULTS))
 
 
 def _compose(overrides: list[str], folders: Sequence[Path]) -> DictConfig:

@@ -498,7 +498,8 @@ def from_module_keywords(given: Mapping[str, Any]) -> tuple[ModelSettings, Optim
 def to_module_keywords(
     model: ModelSettings, optim: OptimSettings, validation: ValidationSettings
 ) -> dict[str, Any]:
-    keywords = {}
+    """The other way: the sections' values as keywords of `SpeechModule`, all of them plain."""
+    keywords: dict[str, Any] = {}
     for section in (model, optim, validation):
         values = asdict(section)
         keywords |= {name: values[name] for name in module_keywords(type(section))}

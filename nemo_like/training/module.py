@@ -217,7 +217,7 @@ class SpeechModule(LightningModule):
 
     def _run_step(self, batch: Any, training_step: Callable[[], Any]) -> Any:
         """All of a step but its own loss. `batch` may be of the caller's own kind."""
-        self._normalizer.open(self.network)
+        self._normalizer.begin_batch(self.network)
         output = None
         if not isinstance(batch, PromptedAudioToTextMiniBatch):
             output = training_step()
@@ -227,7 +227,7 @@ class SpeechModule(LightningModule):
         mean = output["loss"] if isinstance(output, Mapping) else output
         has_replay = self._data is not None and bool(self._data.replay)
         summed, num_targets = self.objective.batch_loss(self, batch, mean, has_replay=has_replay)
-        loss = self._normalizer.enter(self.trainer, summed, num_targets, getattr(batch, "cuts", None))
+        loss = self._normalizer.add_batch(self.trainer, summed, num_targets, getattr(batch, "cuts", None))
         return {**output, "loss": loss} if isinstance(output, Mapping) else loss
 
     def _begin_batch(self, batch: PromptedAudioToTextMiniBatch) -> None:
@@ -249,7 +249,7 @@ class SpeechModule(LightningModule):
             return
         clips_values = self.trainer.gradient_clip_algorithm == "value"
         max_norm = None if clips_values else self.trainer.gradient_clip_val
-        self.last_step = step = self._normalizer.close(self.trainer, optimizer, max_norm)
+        self.last_step = step = self._normalizer.finish_step(self.trainer, optimizer, max_norm)
         if step.loss is not None and step.grad_norm is not None:
             self.log("train_loss", step.loss, prog_bar=True, batch_size=1, logger=self._feeds_loggers)
             figures = {"lr": step.lr, "grad_norm": step.grad_norm}

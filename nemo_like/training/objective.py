@@ -205,13 +205,9 @@ def dropout_set_to(network: nn.Module, p: float | None) -> Iterator[None]:
             layer.p = own_p
 
 
-def _gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-
-
 @dataclass(frozen=True)
 class StepResult:
-    """`loss` and `grad_norm` are None if the weights were not changed."""
+    """What an optimiser step did, over all ranks. A skipped step has no `loss` or `grad_norm`."""
 
     lr: float = 0.0
     num_targets: int = 0
@@ -220,25 +216,29 @@ class StepResult:
 
 
 class GradientNormalizer:
+    """Keeps the gradient of an optimiser step the mean over all its targets, and skips a bad step.
+
+    Lightning's mean of the batches' means would over-weight small batches. Every rank must make every call.
+    """
+
     def __init__(self) -> None:
+        # For each of this rank's batches in the step: its summed loss and its targets, and its rows.
         self._totals: list[Tensor] = []
         self._cuts: list[CutSet | None] = []
-        self._statistics: list[tuple[Tensor, Tensor]] | None = None
-        self._num_targets, self._num_bad = 0.0, 0
+        # Each buffer of a batch norm, and its value when the step began.
+        self._statistics: list[tuple[Tensor, Tensor]] = []
+        self._num_targets, self._num_bad_steps = 0.0, 0
 
-    def open(self, network: nn.Module) -> None:
-        """Before each batch. A bad one spoils batch norm's statistics as it passes, so they are copied."""
-        if self._statistics is None:
+    def begin_batch(self, network: nn.Module) -> None:
+        """A bad batch spoils batch norm's statistics as it passes, so a step starts by copying them."""
+        if not self._totals:
             norms = (module for module in network.modules() if isinstance(module, _BatchNorm))
             self._statistics = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
 
-    def enter(
+    def add_batch(
         self, trainer: Trainer, summed_loss: Tensor, num_targets: Tensor, cuts: CutSet | None
     ) -> Tensor:
-        """Returns the batch's mean loss, with a gradient that keeps the step's a mean over its targets.
-
-        Every rank must call it for every batch.
-        """
+        """Returns the batch's mean loss, with a gradient that keeps the step's a mean over its targets."""
         self._totals.append(torch.stack([summed_loss.detach().float(), num_targets.float()]))
         self._cuts.append(cuts)
         earlier = self._num_targets
@@ -246,52 +246,60 @@ class GradientNormalizer:
         if earlier and (gradients := _gradients(trainer.optimizers[0])):
             torch._foreach_mul_(gradients, earlier / self._num_targets)
         # Lightning will divide by the accumulation, and DDP or FSDP by the number of ranks.
-        share = trainer.world_size * trainer.accumulate_grad_batches / max(self._num_targets, 1)
-        weighted = summed_loss * share
+        weight = trainer.world_size * trainer.accumulate_grad_batches / max(self._num_targets, 1)
+        weighted = summed_loss * weight
+        # The value of the mean, for callbacks, and the gradient of the weighted sum.
         return summed_loss.detach() / num_targets.clamp(min=1) + (weighted - weighted.detach())
 
-    def close(self, trainer: Trainer, optimizer: torch.optim.Optimizer, max_norm: float | None) -> StepResult:
+    def finish_step(
+        self, trainer: Trainer, optimizer: torch.optim.Optimizer, max_norm: float | None
+    ) -> StepResult:
         """Clips the gradient to `max_norm`, or drops it if it is not finite."""
-        own = torch.stack(self._totals).tolist() if self._totals else []
-        cuts, statistics = self._cuts, self._statistics or []
-        self._totals, self._cuts, self._statistics = [], [], None
-        num_targets, self._num_targets = self._num_targets, 0.0
-        [summed_loss] = ranks.reduce(trainer, [sum(loss for loss, _ in own)], "sum")
-        lr, norm = optimizer.param_groups[0]["lr"], math.nan
-        if num_targets and math.isfinite(summed_loss):
-            # The ranks have shared their gradients, so they agree on this.
-            gradients = _gradients(optimizer)
-            norm = float(whole(torch.nn.utils.get_total_norm(gradients)))
-            factor = min(1.0, (max_norm or math.inf) / (norm + 1e-6))
-            if factor < 1:
-                torch._foreach_mul_(gradients, factor)
-        if math.isfinite(norm):
-            self._num_bad = 0
-            return StepResult(lr, int(num_targets), summed_loss / num_targets, norm)
+        totals = torch.stack(self._totals).tolist() if self._totals else []
+        cuts, statistics, num_targets = self._cuts, self._statistics, int(self._num_targets)
+        self._totals, self._cuts, self._statistics, self._num_targets = [], [], [], 0.0
+        [summed_loss] = ranks.reduce(trainer, [sum(loss for loss, _ in totals)], "sum")
+        lr, has_finite_loss = optimizer.param_groups[0]["lr"], math.isfinite(summed_loss)
+        if num_targets and has_finite_loss and math.isfinite(norm := _clip(optimizer, max_norm)):
+            self._num_bad_steps = 0
+            return StepResult(lr, num_targets, summed_loss / num_targets, norm)
 
         optimizer.zero_grad(set_to_none=True)  # Otherwise momentum would still move the weights.
         for buffer, before in statistics:
             buffer.copy_(before)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         # fp16's loss scale is meant to overflow now and then: that is how it finds its size.
-        is_overflow = math.isfinite(summed_loss) and scaler is not None and scaler.get_scale() > 1
+        is_overflow = has_finite_loss and scaler is not None and scaler.get_scale() > 1
         if num_targets and not is_overflow:
-            is_loss = not math.isfinite(summed_loss)
+            # A bad loss points to its own batches, while a bad gradient may come from any.
             suspects = [
-                c
-                for c, (loss, count) in zip(cuts, own, strict=True)
-                if count and not (is_loss and math.isfinite(loss))
+                rows
+                for rows, (loss, count) in zip(cuts, totals, strict=True)
+                if count and (has_finite_loss or not math.isfinite(loss))
             ]
-            self._count_bad(trainer.global_step + 1, "loss" if is_loss else "gradient", suspects)
-        return StepResult(lr, int(num_targets))
+            self._count_bad_step(trainer.global_step + 1, "gradient" if has_finite_loss else "loss", suspects)
+        return StepResult(lr, num_targets)
 
-    def _count_bad(self, step: int, what: str, suspects: list[CutSet | None]) -> None:
+    def _count_bad_step(self, step: int, what: str, suspects: list[CutSet | None]) -> None:
         if suspects:
             places = ", ".join(where_is(cut) for cuts in suspects for cut in cuts or ())
             warn(f"skipped step {step}, whose {what} is not finite. Its rows: {places or 'not named'}.")
-        self._num_bad += 1
-        if self._num_bad >= _MAX_BAD_STEPS:
+        self._num_bad_steps += 1
+        if self._num_bad_steps >= _MAX_BAD_STEPS:
             raise InputError(
-                f"The {what} is not finite at step {step}, and {self._num_bad} steps in a row were skipped. "
+                f"The {what} is not finite at step {step}, and {_MAX_BAD_STEPS} steps in a row were skipped. "
                 "Lower optim.lr, or look at the rows named above with `nemo-like check`."
             )
+
+
+def _gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+
+
+def _clip(optimizer: torch.optim.Optimizer, max_norm: float | None) -> float:
+    """Returns the norm before clipping. The ranks have shared their gradients, so they agree on it."""
+    gradients = _gradients(optimizer)
+    norm = float(whole(torch.nn.utils.get_total_norm(gradients)))
+    if max_norm and (factor := max_norm / (norm + 1e-6)) < 1:
+        torch._foreach_mul_(gradients, factor)
+    return norm
