@@ -92,7 +92,8 @@ def report_job(model, data: str, precision: str) -> None:
     count(decode, "search", "decoder, the rest")
     count(CrossCache, "attend", "decoder, cross-attention")
     count(HalfCrossCache, "attend", "decoder, cross-attention")
-    count(Decoder, "logits", "decoder, vocabulary")
+    for kind in (Decoder, *Decoder.__subclasses__()):
+        count(kind, "logits", "decoder, vocabulary")
     total = least_seconds(partial(nemo_like.transcribe, model, data, precision=precision, quiet=True), 1)
     seconds[open_stages[0]] += total
     print(f"{total:.1f} s in all")
