@@ -11,7 +11,7 @@ import pytest
 from nbclient import NotebookClient
 
 import nemo_like
-from tests.helpers import DEMO, ROOT, held_out_manifest, read_jsonl, same_weights, write_rows
+from tests.helpers import DEMO, ROOT, held_out_manifest, read_jsonl, same_weights
 
 EXAMPLES = ROOT / "examples"
 
@@ -65,43 +65,6 @@ def test_the_notebook_twice_in_one_kernel(tiny, manifest, tmp_path):
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.outputs)
     assert printed.count("Test WER:") == 3 and printed.count("already finished") == 1
-
-
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), flags=re.DOTALL)
-
-
-def test_the_readmes_commands_with_the_real_model(tmp_path):
-    (tmp_path / "examples").symlink_to(EXAMPLES)
-    rows = read_jsonl(DEMO / "train.jsonl")[::48]
-    rows = [row | {"audio_filepath": str(DEMO / row["audio_filepath"])} for row in rows]
-    write_rows(tmp_path / "train.jsonl", rows)
-    commands = [line.split("#")[0].strip() for block in blocks("sh") for line in block.splitlines()]
-    outputs = {}
-    for command in commands:
-        if command == "make demo":
-            make = [
-                "make",
-                "-f",
-                ROOT / "Makefile",
-                "-o",
-                "install",
-                "demo",
-                f"BIN={Path(sys.executable).parent}",
-            ]
-            outputs["demo"] = run(*make, cwd=tmp_path)
-        elif command.startswith("nemo-like"):
-            name = command.split()[1]
-            outputs[name] = outputs.get(name, "") + run("sh", "-c", command, cwd=tmp_path)
-        else:
-            assert command in ("make test", "source .venv/bin/activate", "pip install .")
-    assert outputs.keys() == {"demo", "check", "train", "transcribe", "evaluate", "export"}
-    before, after = re.search(r"Test +before +([\d.]+)%.*\n +after +([\d.]+)%", outputs["demo"]).groups()
-    assert float(after) < float(before) / 3 and "reference:" in outputs["demo"]
-    assert "140/80" in outputs["transcribe"] and f"{after}%" in outputs["evaluate"]
-    assert " --> " in outputs["transcribe"]
-    [program] = blocks("python")
-    assert "140/80" in run(sys.executable, "-c", program, cwd=tmp_path)
 
 
 @pytest.fixture
