@@ -10,7 +10,7 @@ import shutil
 import uuid
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -22,19 +22,20 @@ PathLike = str | os.PathLike[str]
 MAX_TEXT_CHARS = 16_000_000
 NOT_UNICODE = "the text is not valid UTF-8 or UTF-16. Save the file as UTF-8."
 _SURROGATE = re.compile("[\ud800-\udfff]")
-# How much of a file chardet is shown.
-_SAMPLE_BYTES = 100_000
-# These show in a file's bytes, so they win over an encoding that was named for a whole folder.
-_SELF_EVIDENT = ("utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "utf-32-be", "utf-32-le")
+_DAMAGE = (OSError, EOFError, zlib.error)
+_SAMPLE_BYTES = 1 << 14
+# ASCII, but for the zeros of UTF-16 and the escape of ISO-2022.
+_PLAIN = bytes(range(1, 0x80)).replace(b"\x1b", b"")
 # What Windows, Excel, macOS and Unix save. With all that chardet knows, short files are misread more often.
 _COMMON_ENCODINGS = (
-    *("ascii", "utf-8", *_SELF_EVIDENT),
-    *("cp1250", "cp1252", "cp1254", "iso8859-2", "mac-roman", "iso2022_jp_2"),
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "utf-32-be", "utf-32-le"),
+    *("cp1250", "cp1252", "cp1254", "iso8859-1", "iso8859-2", "mac-roman", "iso2022_jp_2"),
 )
 _ENCODINGS = (
     *_COMMON_ENCODINGS,
     *(f"cp{page}" for page in (1251, 1253, 1255, 1256, 1257, 1258, 850, 866, 874, 932, 949)),
-    *("iso8859-5", "iso8859-7", "koi8-r", "koi8-u", "big5hkscs", "euc_jis_2004", "gb18030"),
+    *("iso8859-5", "iso8859-7", "koi8-r", "koi8-u"),
+    *("big5hkscs", "euc_jis_2004", "gb18030"),
 )
 _announced: set[tuple[Path, str, str]] = set()
 
@@ -56,7 +57,7 @@ def open_bytes(path: Path) -> Iterator[Any]:
             yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the path.") from None
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+    except (*_DAMAGE, UnicodeError) as error:
         raise InputError(
             f"{path} cannot be read ({first_line(error)}). Check that it is a whole, readable text file."
         ) from None
@@ -65,25 +66,37 @@ def open_bytes(path: Path) -> Iterator[Any]:
 @contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     """In `encoding`, or else the detected one, with any line ending. Bad bytes fail `is_unicode`."""
-    import chardet  # Not at the top, so that `--help` stays quick.
-
     with open_bytes(path) as stream:
-        sample = stream.read(256 if encoding else _SAMPLE_BYTES)
-        stream.seek(0)
-        # chardet would take the two accents of "Grüß dich" for a Chinese character.
-        known = _ENCODINGS if len(sample.translate(None, bytes(range(128)))) > 3 else _COMMON_ENCODINGS
-        found = chardet.detect(
-            sample,
-            include_encodings=_SELF_EVIDENT if encoding else known,
-            no_match_encoding=None,
-            empty_input_encoding=None,
-            compat_names=False,
-        )["encoding"]
-        if found in (None, "ascii"):
-            found = encoding or "utf-8"
-        elif not found.startswith("utf"):
-            _announce_code_page(path, found, sample)
-        yield io.TextIOWrapper(stream, found, errors="surrogateescape")
+        if encoding is None:
+            encoding = _detect(sample := _foreign_text(stream))
+            if not encoding.startswith("utf"):
+                _announce_code_page(path, encoding, sample)
+        elif (own := _detect(stream.peek(256)[:256])).startswith(("utf-8-sig", "utf-16", "utf-32")):
+            encoding = own  # One that is named may be meant for a whole folder.
+        yield io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+
+
+def _foreign_text(stream: Any) -> bytes:
+    """The lines and quoted strings that are not plain ASCII, however late they come. The rest misleads."""
+    sample = b""
+    with suppress(*_DAMAGE):  # Reported when the reader gets there.
+        while len(sample) < _SAMPLE_BYTES and (block := stream.read(1 << 16) + stream.readline(1 << 12)):
+            if block.translate(None, _PLAIN):
+                pieces = re.findall(rb'[^\r\n"]+[\r\n"]*', block)
+                sample += b"".join(piece for piece in pieces if piece.translate(None, _PLAIN))
+    stream.seek(0)
+    return sample
+
+
+def _detect(sample: bytes) -> str:
+    if not (foreign := sample.translate(None, _PLAIN)):
+        return "utf-8"
+    import chardet  # Slow to load, and most files have no need of it.
+
+    # chardet would take the two accents of "Grüß dich" for a Chinese character.
+    known = _ENCODINGS if len(foreign) > 3 else _COMMON_ENCODINGS
+    found = chardet.detect(sample, include_encodings=known, prefer_superset=True, compat_names=False)
+    return found["encoding"] or "utf-8"  # What is not text has none. Its reader says what is wrong with it.
 
 
 def _announce_code_page(path: Path, encoding: str, sample: bytes) -> None:

@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_like import InputError
 from nemo_like.files import read_text
 
 SENTENCES = {
@@ -29,27 +28,20 @@ SENTENCES = {
 }
 
 
+@pytest.mark.parametrize("num_plain_rows", [0, 20_000])
 @pytest.mark.parametrize("encoding", SENTENCES)
-def test_one_sentence_tells_the_encoding(tmp_path, encoding):
-    text = f"path,text\nb.wav,{SENTENCES[encoding]}\n"
+def test_one_sentence_tells_the_encoding_however_late_it_comes(tmp_path, encoding, num_plain_rows):
+    text = (
+        "path,text\n" + "clips/a.wav,that is okay then\n" * num_plain_rows + f"b.wav,{SENTENCES[encoding]}\n"
+    )
     (tmp_path / "t.csv").write_bytes(text.encode(encoding))
     assert read_text(tmp_path / "t.csv") == text
 
 
-def test_a_gzipped_file(tmp_path):
-    text = json.dumps([{"text": SENTENCES["cp1251"]}] * 3, ensure_ascii=False)
+def test_a_late_letter_in_one_long_gzipped_line(tmp_path):
+    text = json.dumps([{"text": "okay"}] * 30_000 + [{"text": SENTENCES["cp1251"]}], ensure_ascii=False)
     (tmp_path / "m.json.gz").write_bytes(gzip.compress(text.encode("cp1251")))
     assert read_text(tmp_path / "m.json.gz") == text
-
-
-def test_a_foreign_letter_beyond_the_sample_is_utf8_or_is_refused(tmp_path):
-    path, text = tmp_path / "t.csv", "clips/a.wav,that is okay then\n" * 20_000 + SENTENCES["cp1251"]
-    path.write_bytes(text.encode())
-    assert read_text(path) == text
-    path.write_bytes(text.encode("cp1251"))
-    with pytest.raises(InputError, match="Save the file as UTF-8"):
-        read_text(path)
-    assert read_text(path, "cp1251") == text
 
 
 def test_a_guess_is_shown_with_the_words_that_it_gives(tmp_path, capsys):
