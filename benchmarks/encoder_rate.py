@@ -21,7 +21,7 @@ from nemo_like.inference import decode, transcribe
 from nemo_like.inference.encode import decoding, encode
 from nemo_like.inference.prepare import prepare
 from nemo_like.nn.cache import CrossCache
-from nemo_like.nn.cpu import int8, quantize
+from nemo_like.nn.cpu import quantize
 from nemo_like.nn.cpu.attention import HalfCrossCache
 from nemo_like.nn.decoder import Decoder
 
@@ -41,9 +41,9 @@ def product_rates(size: int = 1536) -> dict[str, float]:
     products = {"fp32": partial(torch.mm, square, square)}
     if has_bf16():
         products["bf16"] = partial(torch.mm, square.bfloat16(), square.bfloat16())
-    if int8.weight_limit():
+    if quantize.weight_limit():
         rows = torch.randint(256, (size, size), dtype=torch.uint8)
-        products["int8"] = partial(int8.Int8Linear([square], None).multiply, rows)
+        products["int8"] = partial(quantize.Int8Linear([square], None).multiply, rows)
     return {name: 2 * size**3 / least_seconds(product) for name, product in products.items()}
 
 

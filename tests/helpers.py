@@ -12,12 +12,14 @@ import torch
 import transformers
 
 import nemo_like
-from nemo_like.nn.cpu.int8 import weight_limit
+from nemo_like.nn.cpu.quantize import weight_limit
 
 ROOT = Path(__file__).parents[1]
 DEMO = ROOT / "examples" / "demo"
 SHIPPED = ROOT / "nemo_like" / "replay"
 RATE = 16_000
+# What the `taught` model writes for its four sounds.
+OLD_TEXTS = ("yes", "no", "go on", "up")
 
 needs_int8 = pytest.mark.skipif(weight_limit() is None, reason="needs an x86 processor with AVX2")
 

@@ -10,11 +10,10 @@ import numpy as np
 from lhotse.cut import Cut
 from rapidfuzz.distance import Levenshtein
 
-from nemo_like.check.text import RowFault
+from nemo_like.check.dataset import RowFault
 from nemo_like.data.cuts import Row, slots_of, text_of, with_fields
-from nemo_like.data.faults import audio_name
 from nemo_like.data.loading import load_audio
-from nemo_like.data.screening import screen
+from nemo_like.data.screening import audio_name, screen
 from nemo_like.errors import InputError, Problem
 from nemo_like.inference.evaluate import as_utterance
 from nemo_like.inference.inputs import Clip

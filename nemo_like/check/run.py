@@ -15,8 +15,8 @@ from nemo_like.check.dataset import DatasetChecks, duration_histogram, padding_p
 from nemo_like.check.manifest import rows_file
 from nemo_like.check.model import LabelRanking, model_faults
 from nemo_like.data.cuts import Row
-from nemo_like.data.faults import Examined, examine, finding
 from nemo_like.data.packing import into_windows
+from nemo_like.data.screening import Examined, examine, finding
 from nemo_like.data.sources import Data, Source, open_source, parse_source
 from nemo_like.data.sources.reading import source_files, with_progress
 from nemo_like.errors import InputError

@@ -18,11 +18,11 @@ from nemo_like.data.augment import Augmentation
 from nemo_like.data.config import DataSettings
 from nemo_like.data.cuts import Row, slots_of, with_styled_texts
 from nemo_like.data.dataset import PromptedAudioToTextLhotseDataset, PromptedAudioToTextMiniBatch, collate
-from nemo_like.data.faults import require_usable
 from nemo_like.data.index import RowIndex
 from nemo_like.data.loading import load_each
 from nemo_like.data.packing import concatenate_clips
 from nemo_like.data.sampler import BatchIndices, SamplerState
+from nemo_like.data.screening import require_usable
 from nemo_like.errors import InputError
 from nemo_like.logging import profile_stages, timed
 from nemo_like.model import Model

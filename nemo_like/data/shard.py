@@ -17,8 +17,8 @@ from lhotse.shar.writers import JsonlShardWriter, TarWriter
 
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.data.cuts import WHERE_FIELD, Row, custom_fields, leaves, slots_of
-from nemo_like.data.faults import require_usable
 from nemo_like.data.loading import load_audio
+from nemo_like.data.screening import require_usable
 from nemo_like.data.sources import Data, open_source, parse_source
 from nemo_like.data.sources.reading import source_files, with_progress
 from nemo_like.errors import InputError, Problem, require_at_least, require_choice

@@ -10,7 +10,7 @@ from nemo_like.data.sources import Data, open_source
 from nemo_like.data.sources.reading import source_files
 from nemo_like.devices import pick_device
 from nemo_like.errors import InputError, require_choice
-from nemo_like.export.faster_whisper import FasterWhisper
+from nemo_like.export.ctranslate2 import FasterWhisper
 from nemo_like.export.model_card import CARD_FILE, Provenance, model_card, provenance_of
 from nemo_like.export.nemo import Nemo
 from nemo_like.export.runtime import Runtime

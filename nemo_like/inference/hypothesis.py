@@ -17,7 +17,7 @@ from torch import Tensor
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.chunking import Window
 from nemo_like.audio.vad import VAD_FRAME, frame_levels, runs_of
-from nemo_like.decoding.repetition import Repeat, closing_repeat, longest_repeat
+from nemo_like.decoding.filters import Repeat, closing_repeat, longest_repeat
 from nemo_like.decoding.rescoring import AttentionRecorder, Rescored, rescore, teacher_force
 from nemo_like.inference.encode import EncoderOutput, cross_cache, encode
 from nemo_like.model import Model

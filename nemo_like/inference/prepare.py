@@ -17,8 +17,7 @@ from nemo_like.formats.load import load_model
 from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.nn.cpu import is_ours
-from nemo_like.nn.cpu.int8 import weight_limit
-from nemo_like.nn.cpu.quantize import inference_copy
+from nemo_like.nn.cpu.quantize import inference_copy, weight_limit
 from nemo_like.nn.network import EncoderDecoder
 
 # In a narrower network, converting the inputs of a product costs what the product saves.

@@ -10,8 +10,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
 from nemo_like.errors import Problem
-from nemo_like.text.merging import find_seam
-from nemo_like.text.segments import Segment, Word, in_order, joined, segments_of
+from nemo_like.text.segments import Segment, Word, find_seam, in_order, joined, segments_of
 from nemo_like.text.words import cut_into_words, with_leading_space
 
 _STATISTICS_VERSION = 1

@@ -26,8 +26,7 @@ from nemo_like.inference.timestamps import has_whole_opening, opening_words, win
 from nemo_like.inference.transcribe import ClipReader
 from nemo_like.logging import clock, warn
 from nemo_like.model import Model
-from nemo_like.text.merging import SEAM_WORDS
-from nemo_like.text.segments import Word
+from nemo_like.text.segments import SEAM_WORDS, Word
 from nemo_like.text.tokenizer import IncrementalDecoder
 
 _OUT_OF_MEMORY = "memory ran out, so its text ends here. Use a smaller model or --precision, or more memory."

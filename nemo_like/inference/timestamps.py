@@ -23,9 +23,8 @@ from nemo_like.inference.prepare import source_of
 from nemo_like.inference.results import WindowResult
 from nemo_like.model import Model
 from nemo_like.text.alignment import matching_pairs
-from nemo_like.text.merging import SEAM_WORDS
 from nemo_like.text.normalizers import basic
-from nemo_like.text.segments import Word
+from nemo_like.text.segments import SEAM_WORDS, Word
 from nemo_like.text.tokenizer import IncrementalDecoder
 from nemo_like.text.words import cut_into_words, is_spoken
 

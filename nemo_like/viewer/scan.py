@@ -13,8 +13,8 @@ from dataclasses import replace
 from nemo_like.check.dataset import DatasetChecks
 from nemo_like.check.model import model_faults
 from nemo_like.data.cuts import Row
-from nemo_like.data.faults import KINDS, Examined, Finding, examine, finding
 from nemo_like.data.packing import into_windows
+from nemo_like.data.screening import KINDS, Examined, Finding, examine, finding
 from nemo_like.data.sources import Source
 from nemo_like.errors import InputError, first_line
 from nemo_like.model import Model

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nemo_like.audio.samples import from_array, mono_blocks, to_mono
-from nemo_like.data.faults import measure_audio
+from nemo_like.data.screening import measure_audio
 from nemo_like.data.sources import read_media
 from tests.audio.helpers import likeness, load, read, tone
 from tests.helpers import RATE, sound, write_wav

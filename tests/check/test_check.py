@@ -10,7 +10,7 @@ import pytest
 import soundfile
 
 import nemo_like
-from nemo_like.data.faults import KINDS
+from nemo_like.data.screening import KINDS
 from tests.data.corpora import EXPECTED, read, rows_of, write_clip, write_manifest
 from tests.helpers import DEMO, RATE, read_jsonl, sound, write_rows, write_wav
 

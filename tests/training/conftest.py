@@ -1,13 +1,9 @@
-import os
-
 import pytest
-from filelock import FileLock
 
 import nemo_like
 from nemo_like import SpeechModule
 from nemo_like.training.distill import teacher
-from tests.helpers import make_rows, make_whisper, sound, write_rows, write_wav
-from tests.training.runs import OLD_TEXTS
+from tests.helpers import sound, write_rows, write_wav
 
 
 @pytest.fixture
@@ -42,30 +38,6 @@ def at_step(monkeypatch):
         monkeypatch.setattr(SpeechModule, "training_step", hooked)
 
     return arrange
-
-
-@pytest.fixture(scope="session")
-def taught(tmp_path_factory):
-    """A teacher, since a random model never ends a text: a Whisper of 6 s that knows four sounds."""
-    base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "taught"
-    with FileLock(folder.with_suffix(".lock")):
-        if not (folder / "run/report.json").exists():
-            make_whisper(folder / "random", max_source_positions=300, init_std=0.05)
-            rows = write_rows(folder / "old.jsonl", make_rows(folder, 16, OLD_TEXTS))
-            settings = {"model.pretrained": folder / "random", "data.train": rows, "data.val": rows}
-            steps = ["trainer.max_steps=160", "trainer.val_check_interval=160", "data.batch_duration=24"]
-            plain = ["model.window=full", "model.spec_augment.freq_masks=0", "model.loss_on_prompt=true"]
-            nemo_like.train(
-                settings,
-                steps,
-                plain,
-                "recipe=plain",
-                "optim.lr=5e-3",
-                "trainer.precision=32",
-                out=folder / "run",
-            )
-    return folder / "run"
 
 
 @pytest.fixture

@@ -9,8 +9,6 @@ from tests.helpers import (
     same_weights,
 )
 
-OLD_TEXTS = ("yes", "no", "go on", "up")
-
 
 def compose_settings(*layers):
     return Command(*layers).settings()

@@ -3,7 +3,7 @@
 A kind of source is a subclass of `Source` (base.py), and a line in the table below.
 """
 
-from nemo_like.data.sources.base import Source
+from nemo_like.data.sources.base import Data, Source, SourceSpec, parse_source
 from nemo_like.data.sources.common_voice import CommonVoice
 from nemo_like.data.sources.folder import MediaFiles, MetadataFolder
 from nemo_like.data.sources.hf import Hub, Parquet
@@ -20,7 +20,6 @@ from nemo_like.data.sources.reading import (
     read_rows,
     register_source,
 )
-from nemo_like.data.sources.spec import Data, SourceSpec, parse_source
 from nemo_like.data.sources.table import Table
 from nemo_like.data.sources.tarred import Tarred
 

@@ -9,10 +9,9 @@ from typing import Any
 import yaml
 
 from nemo_like.data.cuts import Row
-from nemo_like.data.sources.base import Source
+from nemo_like.data.sources.base import Source, SourceSpec, parse_source
 from nemo_like.data.sources.paths import expand
 from nemo_like.data.sources.reading import open_source
-from nemo_like.data.sources.spec import SourceSpec, parse_source
 from nemo_like.errors import InputError, first_line
 from nemo_like.files import read_text
 

@@ -11,10 +11,9 @@ from lhotse import CutSet
 
 from nemo_like.audio.codecs import find_codec
 from nemo_like.data.cuts import Row, audio_files
-from nemo_like.data.sources.base import Source, require_split
+from nemo_like.data.sources.base import Data, Source, SourceSpec, parse_source, require_split
 from nemo_like.data.sources.folder import MediaFiles
 from nemo_like.data.sources.lhotse import CutSetSource
-from nemo_like.data.sources.spec import Data, SourceSpec, parse_source
 from nemo_like.files import PathLike
 from nemo_like.logging import Progress
 from nemo_like.parallel import map_in_threads

@@ -8,8 +8,8 @@ import nemo_like
 from nemo_like import SpeechModule
 from nemo_like.training import report as reporting
 from nemo_like.training import retention
-from tests.helpers import RATE, same_weights, sound
-from tests.training.runs import OLD_TEXTS, last
+from tests.helpers import OLD_TEXTS, RATE, same_weights, sound
+from tests.training.runs import last
 
 
 def test_a_student_learns_the_fitted_window_from_audio_alone(

@@ -118,7 +118,7 @@ def test_a_failure_in_mid_write_leaves_nothing(model, tmp_path, monkeypatch):
     def fill_disk(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr("nemo_like.formats.ctranslate2.write_json", fill_disk)
+    monkeypatch.setattr("nemo_like.export.ctranslate2.write_json", fill_disk)
     with pytest.raises(OSError):
         nemo_like.export(model, tmp_path / "out", to="ctranslate2")
     assert not list(tmp_path.iterdir())

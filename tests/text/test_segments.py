@@ -3,8 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nemo_like.inference.results import WindowResult, merge_windows
-from nemo_like.text.merging import SEAM_WORDS
-from nemo_like.text.segments import Word, joined
+from nemo_like.text.segments import SEAM_WORDS, Word, joined
 from nemo_like.text.words import cut_into_words
 
 
