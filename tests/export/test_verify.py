@@ -7,7 +7,6 @@ import soundfile
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tests.formats.test_ctranslate2 import random_whisper
 
 import nemo_like
 from nemo_like.export import verify
@@ -15,6 +14,7 @@ from nemo_like.export.runtime import Runtime
 from nemo_like.export.verify import is_same_text
 from nemo_like.formats import whisper_hf
 from nemo_like.training.build_model import add_languages
+from tests.export.test_ctranslate2 import random_whisper
 from tests.helpers import DEMO, make_rows, read_jsonl, sound, write_rows, write_wav
 
 

@@ -17,15 +17,10 @@ from nemo_like.errors import InputError, Problem
 from nemo_like.logging import is_first_process, notice, warn
 from nemo_like.training.config import TeacherSettings
 from nemo_like.training.distill.dataset import EXAMPLE_FIELD
-from nemo_like.training.distill.examples import (
-    Plan,
-    Span,
-    UnlabelledSpeech,
-    crop_requests,
-    whole_clip_requests,
-)
+from nemo_like.training.distill.examples import Plan, crop_requests, whole_clip_requests
 from nemo_like.training.distill.labels import Example, LabelStore, PseudoLabels
 from nemo_like.training.distill.replay import SHIPPED, Replay, is_users_own, own_replay, shipped_replay
+from nemo_like.training.distill.speech import Span, UnlabelledSpeech
 from nemo_like.training.distill.teacher import pseudo_label
 
 _NUM_WARNINGS = 10

@@ -23,7 +23,7 @@ from nemo_like.formats.weights import read_tensors, reading, write_tensors
 from nemo_like.model import Model
 from nemo_like.nn.attention import length_mask
 from nemo_like.nn.loss import SoftTargets
-from nemo_like.training.distill.examples import Span, UnlabelledSpeech
+from nemo_like.training.distill.speech import Span, UnlabelledSpeech
 
 FORMAT_VERSION = 1
 _EXAMPLES_FILE, _TARGETS_FILE, STYLES_FILE = "lessons.json", "targets.safetensors", "styles.json"

@@ -21,8 +21,9 @@ from nemo_like.errors import InputError
 from nemo_like.logging import quietly, warn
 from nemo_like.model import Model
 from nemo_like.nn.encoder import Encoder
-from nemo_like.training.distill.examples import UnlabelledSpeech, replay_requests
+from nemo_like.training.distill.examples import replay_requests
 from nemo_like.training.distill.labels import LabelStore, PseudoLabels
+from nemo_like.training.distill.speech import UnlabelledSpeech
 from nemo_like.training.distill.teacher import pseudo_label
 
 # The values of `data.replay` that name no recordings.

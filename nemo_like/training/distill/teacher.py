@@ -31,8 +31,6 @@ from nemo_like.training.distill.examples import (
     LabelRequest,
     LoadedClip,
     Plan,
-    Span,
-    UnlabelledSpeech,
     crop_requests,
     replay_requests,
     whole_clip_requests,
@@ -45,6 +43,7 @@ from nemo_like.training.distill.labels import (
     collate_tokens,
     write_labels,
 )
+from nemo_like.training.distill.speech import Span, UnlabelledSpeech
 
 # What each plan is called in the keys of stored labels.
 _PLAN_KEYS: dict[Plan, str] = {

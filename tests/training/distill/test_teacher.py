@@ -12,8 +12,9 @@ from nemo_like import InputError, SpeechDataModule
 from nemo_like.data.overlap import hold_out
 from nemo_like.decoding.search import Hypothesis
 from nemo_like.training.distill import teacher
-from nemo_like.training.distill.examples import LoadedClip, Span, _clips_of, crop_requests, replay_requests
+from nemo_like.training.distill.examples import LoadedClip, crop_requests, replay_requests
 from nemo_like.training.distill.labels import PseudoLabels
+from nemo_like.training.distill.speech import Span, _clips_of
 from tests.helpers import (
     RATE,
     sound,
