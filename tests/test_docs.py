@@ -73,7 +73,7 @@ def test_the_readme_and_the_walkthrough_with_the_real_model(cli, tmp_path, monke
 
 
 @pytest.fixture
-def users_folder(tmp_path, monkeypatch, taught):
+def users_folder(tmp_path, monkeypatch):
     """The working folder, with a small file under each name that the pages use."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
@@ -106,9 +106,9 @@ def manual_commands():
 
 
 @pytest.mark.parametrize(("name", "arguments"), list(manual_commands()))
-def test_a_command_of_the_manual(name, arguments, cli, users_folder, taught, request):
+def test_a_command_of_the_manual(name, arguments, cli, users_folder, tiny, taught, request):
     """Training starts from a tiny model, and takes two steps."""
-    source = taught
+    source = tiny if name == "export" else taught  # Other runtimes need a window of 30 s.
     if "canary.nemo" in " ".join(arguments) or "nemo" in arguments:
         source = request.getfixturevalue("canary_run")[0]
         nemo_like.export(source, "canary.nemo", to="nemo", check=False)
