@@ -27,7 +27,7 @@ from nemo_like.audio.containers import (
     open_container,
     open_parts,
 )
-from nemo_like.audio.joins import piped_parts
+from nemo_like.audio.joins import ends_inside_ogg_page, piped_parts
 from nemo_like.audio.samples import model_blocks, require_rate
 from nemo_like.errors import InputError
 from nemo_like.logging import counted
@@ -165,23 +165,24 @@ def _measure_joined(parts: Sequence[FilePart]) -> tuple[AudioInfo, list[int]]:
 
 
 def _shortfall(part: FilePart, decoded_seconds: float) -> str | None:
+    # A recording of a stream may stop after any page, but not inside one.
+    if ends_inside_ogg_page(part.file):
+        return "it ends in the middle of an Ogg page"
+    part.file.seek(0)
     with part.open() as opened:
         if not isinstance(opened, soundfile.SoundFile):
             stated = ffmpeg.stated_seconds(opened)
             # Tools that trim compressed audio can leave some frames too many in the count.
             least = 0.98 * stated - _SLACK_SECONDS
-        elif (
-            opened.format == "NIST"
-        ):  # libsndfile ignores the length in a SPHERE header, and FFmpeg does not.
+        elif opened.format == "NIST":
+            # libsndfile ignores the length in a SPHERE header, and FFmpeg does not.
             with open_container(part.file) as container:
                 stated = ffmpeg.stated_seconds(container.streams.audio[0])
             least = stated - 0.02
         elif (count := missing_bytes(opened)) > _SLACK_BYTES:
             return f"it has {count:,} bytes fewer than its header states"
         else:
-            # A recording of a stream may stop after any page, but not inside one.
-            is_torn = lacks_last_page(opened) and "Junk after the last page" in opened.extra_info
-            return "it ends in the middle of an Ogg page" if is_torn else None
+            return None
     if decoded_seconds < least:
         return f"it should last {stated:.2f} s, and has {decoded_seconds:.2f} s"
     return None

@@ -33,6 +33,7 @@ _FLAC = re.compile(rb"fLaC[\0\x80]\0\0\x22")
 _OGG = re.compile(rb"OggS\0\x02\0{8}")
 _MATROSKA = re.compile(rb"\x1a\x45\xdf\xa3.{1,40}\x42\x82.{1,8}(?:webm|matroska)", re.DOTALL)
 _OGG_HEADER_BYTES, _OPUS_RATE = 27, 48_000
+_MAX_OGG_PAGE_BYTES = _OGG_HEADER_BYTES + 255 + 255 * 255
 # The samples in a frame, for each of the 32 configurations of an Opus packet (RFC 6716, section 3.1).
 _OPUS_FRAMES = [480, 960, 1920, 2880] * 3 + [480, 960] * 2 + [120, 240, 480, 960] * 4
 
@@ -162,6 +163,15 @@ def _ogg_page(file: BinaryIO, position: int) -> tuple[bytes, bytes, bytes] | Non
     sizes = file.read(header[-1])
     body = file.read(sum(sizes))
     return (header, sizes, body) if len(body) == sum(sizes) else None
+
+
+def ends_inside_ogg_page(file: BinaryIO) -> bool:
+    """FFmpeg does not say, and libsndfile's log may be full of tags before it does."""
+    if _read_at(file, 0, 4) != b"OggS":
+        return False
+    start = max(0, file.seek(0, os.SEEK_END) - _MAX_OGG_PAGE_BYTES)
+    last = _read_at(file, start, _MAX_OGG_PAGE_BYTES).rfind(b"OggS\0")
+    return last >= 0 and _ogg_page(file, start + last) is None
 
 
 def _searched_starts(file: BinaryIO) -> list[int]:

@@ -46,7 +46,7 @@ def require_streamable(limits: TrainingLimits, tokens_per_epoch: int | None) -> 
         )
 
 
-class _Batch(NamedTuple):
+class _StreamedBatch(NamedTuple):
     # Each with the number of its source.
     rows: list[tuple[int, Row]]
     num_targets: int
@@ -63,7 +63,7 @@ class StreamingSampler(TrainingSampler):
     def __init__(self, *arguments: Any, sum_over_ranks: Callable[[int], int], **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._sum_over_ranks = sum_over_ranks
-        self._stream: Iterator[_Batch] | None = None
+        self._stream: Iterator[_StreamedBatch] | None = None
 
     @cached_property
     def _steps_per_epoch(self) -> float:
@@ -85,7 +85,7 @@ class StreamingSampler(TrainingSampler):
             for place, batch in enumerate(batches):
                 yield batch.rows, first + place * num_ranks, state if batch is batches[-1] else None
 
-    def _state_after(self, state: SamplerState, batches: list[_Batch]) -> SamplerState:
+    def _state_after(self, state: SamplerState, batches: list[_StreamedBatch]) -> SamplerState:
         """`batches` are this rank's part of a step."""
         position, shards = state.position + self._layout.num_ranks * len(batches), batches[-1].shards
         if (tokens_per_epoch := self._settings.tokens_per_epoch) is None:
@@ -96,7 +96,7 @@ class StreamingSampler(TrainingSampler):
         epoch_step = tokens / tokens_per_epoch * self._steps_per_epoch
         return SamplerState(position, self.steps_in(epoch) + epoch_step, epoch, epoch_step, tokens, shards)
 
-    def _read_from(self, state: SamplerState) -> Iterator[_Batch]:
+    def _read_from(self, state: SamplerState) -> Iterator[_StreamedBatch]:
         """This rank's endless batches. A thread reads the next buffer while this one is trained on."""
         generator = np.random.default_rng([self._seed, state.position, self._layout.rank])
         reader = _ShardReader(self._corpus, self._shares, self._layout, state.shards, self._seed, generator)
@@ -116,13 +116,13 @@ class StreamingSampler(TrainingSampler):
             self._corpus.count_skipped(buffer.problems, num_read=buffer.num_read)
             yield from self._batches_of(buffer)
 
-    def _batches_of(self, buffer: "_Buffer") -> Iterator[_Batch]:
+    def _batches_of(self, buffer: "_Buffer") -> Iterator[_StreamedBatch]:
         sources, rows, num_tokens, num_targets = zip(*buffer.rows, strict=True)
         lengths = self._lengths(np.array([row.cut.duration for row in rows]), np.array(num_tokens))
         batches = BucketedBatches(lengths, self.size.batch_duration, buffer.seed)
         for index in range(batches.batches_per_pass):
             own = batches[index]
-            yield _Batch(
+            yield _StreamedBatch(
                 [(sources[n], rows[n]) for n in own], sum(num_targets[n] for n in own), buffer.shards
             )
 

@@ -1,1 +1,1 @@
-"""The networks: maths and nothing else. They import only torch."""
+"""The networks: maths and nothing else. torch is the only library that they import."""

@@ -191,6 +191,19 @@ def test_a_cut_off_wav_is_found_behind_long_tags(tmp_path):
     assert "48,000 bytes fewer" in why_cut_off(io.BytesIO(whole[:-48_000]), 0.5)
 
 
+@pytest.mark.parametrize("codec", ["libopus", "flac"])
+def test_a_cut_off_ogg_is_found_behind_long_tags_and_in_any_codec(tmp_path, codec):
+    with av.open(str(tmp_path / "a.ogg"), "w") as container:
+        container.metadata["comment"] = "a" * 3_000
+        stream = container.add_stream(codec, rate=RATE, layout="mono")
+        frame = av.AudioFrame.from_ndarray(sound(4)[None], format="flt", layout="mono")
+        frame.sample_rate, frame.pts = RATE, 0
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    whole = (tmp_path / "a.ogg").read_bytes()
+    assert why_cut_off(io.BytesIO(whole), 4.0) is None
+    assert "Ogg page" in why_cut_off(io.BytesIO(whole[: len(whole) * 2 // 3]), 2.0)
+
+
 def test_a_recording_of_a_stream_may_stop_after_any_ogg_page(tmp_path):
     content = write(tmp_path / "a.ogg").read_bytes()
     assert why_cut_off(io.BytesIO(content[: content.rfind(b"OggS")]), 7.0) is None

@@ -10,6 +10,7 @@ from faster_whisper import WhisperModel
 
 import nemo_like
 from nemo_like import InputError
+from nemo_like.export import ctranslate2 as writer
 from nemo_like.training.build_model import add_languages
 from tests.helpers import RATE, make_whisper, sound
 
@@ -118,7 +119,7 @@ def test_a_failure_in_mid_write_leaves_nothing(model, tmp_path, monkeypatch):
     def fill_disk(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr("nemo_like.export.ctranslate2.write_json", fill_disk)
+    monkeypatch.setattr(writer, "write_json", fill_disk)
     with pytest.raises(OSError):
         nemo_like.export(model, tmp_path / "out", to="ctranslate2")
     assert not list(tmp_path.iterdir())

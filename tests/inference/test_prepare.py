@@ -92,7 +92,7 @@ def scored(model, precision, clips, tokens, window):
 
 
 @needs_int8
-@pytest.mark.parametrize(("has_bf16", "window"), [(False, "sampled"), (True, "full")])
+@pytest.mark.parametrize(("has_bf16", "window"), [(False, "full"), (False, "sampled"), (True, "full")])
 def test_int8_keeps_whispers_predictions(whisper_tiny, monkeypatch, has_bf16, window):
     monkeypatch.setattr(quantize, "has_bf16", lambda: has_bf16)
     monkeypatch.setattr(quantize, "attend_by_heads", by_heads := Mock(wraps=quantize.attend_by_heads))

@@ -45,7 +45,6 @@ from nemo_like.text.style import bare_words, casings, has_case, is_bare, is_bare
 from nemo_like.text.tokenizer import Tokenizer
 from nemo_like.training.distill.labels import STYLES_FILE, LabelStore, read_label_file
 
-STYLES = ("auto", "as_written", "model")
 FORMAT_VERSION = 1
 _NUM_SAMPLED = 500
 # A larger corpus is restyled batch by batch, since its run may read only a part of it.
