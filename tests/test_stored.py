@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import nemo_like
+from nemo_like.training import module, objective
 from tests.helpers import RATE, ROOT, assert_close, make_rows, sound, write_rows, write_wav
 
 VERSIONS = sorted((ROOT / "tests" / "stored").iterdir())
@@ -58,14 +59,19 @@ def test_a_stored_run_is_recognised_and_continues_from_its_checkpoint(version, t
     assert next(encoders).settings == next(encoders).settings
 
 
-def test_a_format_3_run_goes_on_as_it_began_and_as_its_release_would_have(tmp_path):
-    """Today's defaults would replay, restyle, join and blend. The logits are from that release."""
+def test_a_format_3_run_goes_on_as_it_began_and_as_its_release_would_have(tmp_path, monkeypatch):
+    """Today's defaults would replay, restyle, join and blend.
+
+    The logits are from that release. Dropout is off on both sides, since its masks are not the same.
+    """
+    monkeypatch.setattr(module, "dropout_set_to", lambda network, _: objective.dropout_set_to(network, 0.0))
     run = shutil.copytree(VERSIONS[0] / "plain_run", tmp_path / "run")
     expected = json.loads((VERSIONS[0] / "expected.json").read_text())["plain_run"]
     report = nemo_like.train(expected["command"], "trainer.max_steps=6")
     assert (report["replay_seconds"], report["is_restyled"], report["blend"]) == (None, False, None)
     logits = some_logits(nemo_like.load(run / "checkpoints/last.ckpt"))
-    assert_close(logits, torch.tensor(expected["logits_after_6_steps"]), 1e-2)
+    released = json.loads((VERSIONS[0] / "plain_run_without_dropout.json").read_text())
+    assert_close(logits, torch.tensor(released), 1e-2)
     assert json.loads((run / "run.json").read_text())["format_version"] == 4
     assert nemo_like.train("out=run") == report
 
@@ -75,3 +81,13 @@ def test_a_format_that_no_release_wrote_is_refused(tmp_path):
     record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 2}))
     with pytest.raises(nemo_like.InputError, match="format 2, which no release wrote"):
         nemo_like.train("out=run")
+
+
+def test_a_format_3_run_that_had_a_time_limit_continues(tmp_path):
+    """That release stored a `max_time` that was given as a mapping among the settings that are fixed."""
+    path = shutil.copytree(VERSIONS[0] / "plain_run", tmp_path / "run") / "run.json"
+    record = json.loads(path.read_text())
+    record["settings"]["trainer.max_time.hours"] = 4
+    path.write_text(json.dumps(record))
+    command = json.loads((VERSIONS[0] / "expected.json").read_text())["plain_run"]["command"]
+    assert nemo_like.train(command, "trainer.max_time={hours:4}", "trainer.max_steps=5")["steps"] == 5

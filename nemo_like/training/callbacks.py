@@ -26,9 +26,8 @@ from nemo_like.training import ranks
 from nemo_like.training.checkpoint import BestModelCheckpoint
 from nemo_like.training.config import CheckpointSettings
 from nemo_like.training.datamodule import SpeechDataModule
+from nemo_like.training.resume import STATE_KEY, allow_stopping
 
-# A checkpoint has the state of `ValidationSchedule` and `Stopping` under this key.
-STATE_KEY = "Steering"
 _NO_EPOCH = 2**62
 
 
@@ -143,6 +142,8 @@ class Stopping(Checkpoint):
     def _take_over_should_stop(self, trainer: Trainer, *_: Any) -> None:
         self._is_requested |= trainer.should_stop
         trainer.should_stop = self._is_over and not self._validation.is_due
+        if trainer.should_stop:
+            allow_stopping(trainer)
 
     on_train_epoch_start = on_train_epoch_end = _take_over_should_stop  # type: ignore[assignment]
 

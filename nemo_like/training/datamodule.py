@@ -413,7 +413,11 @@ class SpeechDataModule(LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._first_batches_per_step = state_dict["step_size"]
-        if self._sampler is not None and self._sampler.size.num_batches != state_dict["step_size"]:
+        sampler = self._sampler
+        # An open stream cannot go back.
+        if sampler is not None and (
+            self.is_sequential or sampler.size.num_batches != state_dict["step_size"]
+        ):
             self._sampler = None
         self.sampler.advance_to(SamplerState(**state_dict["mark"]))
         self._count_failed(state_dict)

@@ -115,7 +115,7 @@ class SpeechModule(LightningModule):
 
         self.lr = default_lr(model, has_lora=bool(self.lora)) if optim.lr is None else optim.lr
         self.optimization = Optimization(
-            optimizer, scheduler, self.lr, optim, self._progress, is_new_model=model.origin is None
+            optimizer, scheduler, optim, self._progress, is_new_model=model.origin is None
         )
         self.has_fixed_length = self.optimization.has_fixed_length
         self._normalizer = GradientNormalizer()
@@ -187,7 +187,7 @@ class SpeechModule(LightningModule):
             parallelize.set_activation_checkpointing(self.network, self.activation_checkpointing)
 
     def configure_optimizers(self) -> Any:
-        return self.optimization.configure(self.parameters(), self.trainer, self._data)
+        return self.optimization.configure(self.parameters(), self.lr, self.trainer, self._data)
 
     def teardown(self, stage: str) -> None:
         parallelize.set_activation_checkpointing(self.network, False)
@@ -202,7 +202,7 @@ class SpeechModule(LightningModule):
         if self._data is not None:
             self.model.allow_tokens_of(self._data.answers())
             self.model.prompt.follow_training(map(json.loads, self._data.train_corpus.stats.prompts))
-        self.optimization.reset_lr(self.trainer)
+        self.optimization.reset_lr(self.lr, self.trainer)
 
     def on_train_epoch_start(self) -> None:
         self.optimization.estimate_length(self.trainer)

@@ -69,13 +69,12 @@ class Optimization:
         self,
         optimizer: MakeOptimizer,
         scheduler: str | MakeScheduler,
-        lr: float,
         settings: OptimSettings,
         progress: Callable[[], tuple[float, float] | None],
         *,
         is_new_model: bool,
     ) -> None:
-        self._optimizer, self._lr, self._settings, self._progress = optimizer, lr, settings, progress
+        self._optimizer, self._settings, self._progress = optimizer, settings, progress
         self._scheduler = SchedulerSettings(scheduler).name if isinstance(scheduler, str) else scheduler
         self._is_adam = getattr(optimizer, "func", optimizer) in (torch.optim.AdamW, torch.optim.Adam)
         self._max_warmup = 5_000 if is_new_model else 500
@@ -95,10 +94,10 @@ class Optimization:
         self._fused = (trainer.strategy.root_device.type in ("cpu", "cuda") and not scales_loss) or None
 
     def configure(
-        self, parameters: Iterable[nn.Parameter], trainer: Trainer, data: SpeechDataModule | None
+        self, parameters: Iterable[nn.Parameter], lr: float, trainer: Trainer, data: SpeechDataModule | None
     ) -> dict[str, Any]:
         """What `configure_optimizers` returns."""
-        optimizer = self._make_optimizer(parameters)
+        optimizer = self._make_optimizer(parameters, lr)
         total = progress[1] if (progress := self._progress()) else _planned_steps(trainer, data)
         self._total_steps = math.inf if total is None else total
         self._planned_warmup = self._warmup(total)
@@ -109,7 +108,7 @@ class Optimization:
             "lr_scheduler": config | {"scheduler": self._make_scheduler(optimizer)},
         }
 
-    def _make_optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
+    def _make_optimizer(self, parameters: Iterable[nn.Parameter], lr: float) -> Optimizer:
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         groups = [
             {"params": [p for p in trained if p.ndim > 1], "weight_decay": self._settings.weight_decay},
@@ -117,9 +116,7 @@ class Optimization:
         ]
         usual = {"betas": (0.9, 0.98), "eps": 1e-6, "fused": self._fused} if self._is_adam else {}
         try:
-            return self._optimizer(
-                groups, **usual | getattr(self._optimizer, "keywords", {}) | {"lr": self._lr}
-            )
+            return self._optimizer(groups, **usual | getattr(self._optimizer, "keywords", {}) | {"lr": lr})
         except (TypeError, ValueError) as error:
             raise InputError(f"The optimiser cannot be made ({first_line(error)}). Check optim.*.") from error
 
@@ -148,11 +145,11 @@ class Optimization:
         step, total = self._progress() or (step, self._total_steps)
         return lr_factor(step, self._planned_warmup, total, str(self._scheduler))
 
-    def reset_lr(self, trainer: Trainer) -> None:
+    def reset_lr(self, lr: float, trainer: Trainer) -> None:
         """The rate in a checkpoint is wrong for a run that is being extended."""
         if self._progress() and isinstance(self._scheduler, str):
             for group in trainer.optimizers[0].param_groups:
-                group["lr"] = self._lr * self._lr_factor(trainer.global_step)
+                group["lr"] = lr * self._lr_factor(trainer.global_step)
 
     def estimate_length(self, trainer: Trainer) -> None:
         """Once an epoch has passed, it shows the length of a loader that has none."""

@@ -1,13 +1,14 @@
 """What stopping and resuming on any number of ranks needs from Lightning beyond its public interface.
 
-No other file relies on Lightning's internals. tests/training/test_resume.py fails if these ones change.
+No other file relies on the Trainer's internals. tests/training/test_resume.py fails if these ones change.
 """
 
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
-from nemo_like.training.callbacks import STATE_KEY
+# A checkpoint has the state of `ValidationSchedule` and `Stopping` under this key.
+STATE_KEY = "Steering"
 
 
 class ResumeOnAnyRanks(Callback):
@@ -45,6 +46,11 @@ def start_of_epoch(trainer: Trainer, *, step: int, epoch: int, validates_first: 
             counts["ready"] += 1
         state["epoch_loop.val_loop.batch_progress"]["total"].update(ready=1, started=1)
     return state
+
+
+def allow_stopping(trainer: Trainer) -> None:
+    """Lifts `min_steps`, which has no setter. Until then, `should_stop` cannot end a step halfway."""
+    trainer.fit_loop.epoch_loop.min_steps = None
 
 
 def disable_signal_handlers(trainer: Trainer) -> None:

@@ -32,7 +32,7 @@ from nemo_like.formats.weights import reading
 from nemo_like.logging import notice
 from nemo_like.overwriting import Outputs
 from nemo_like.training.compose import flatten, read_config_file
-from nemo_like.training.config import KEPT_KEYS, Settings
+from nemo_like.training.config import KEPT_KEYS, Settings, on_resume
 from nemo_like.training.distill.labels import LABEL_FILES
 
 FORMAT_VERSION = 4
@@ -199,7 +199,7 @@ def _from_format_3(record: dict[str, Any], config: Path) -> dict[str, Any]:
         *("num_sanity_val_steps", "min_steps", "min_epochs", "profiler", "enable_model_summary"),
         *("limit_test_batches", "limit_predict_batches", "use_distributed_sampler"),
     )
-    settings = dict(record["settings"])
+    settings = {key: value for key, value in record["settings"].items() if on_resume(key) == "fixed"}
     for name in ignored:  # Its release accepted these, and they had no effect.
         settings.pop(f"trainer.{name}", None)
     settings |= {
@@ -248,6 +248,8 @@ class RunLock:
         for _ in range(_NUM_READS):
             with suppress(OSError):
                 if (token := self._lease.token) and token.encode() in self._path.read_bytes():
+                    if self._lease.compromise:  # filelock stops its heartbeat once a mount has been away.
+                        os.utime(self._path)
                     return
             time.sleep(_HEARTBEAT_SECONDS / _NUM_READS)  # A mount can be away for a moment.
         raise InputError(

@@ -13,6 +13,7 @@ from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning.pytorch.utilities import rank_zero_only
 from torch import distributed
 
 from nemo_like.devices import has_fast_bf16, is_out_of_memory
@@ -87,6 +88,8 @@ class TrainerBuilder:
         """One that never ends and may validate after any batch, so that the run's callbacks decide both."""
         passed = {key: value for key, value in self.options.items() if key not in _OWN_OPTIONS}
         endless = {"max_epochs": -1, "check_val_every_n_epoch": None, "val_check_interval": 1}
+        # A module can set `should_stop` after every callback has run, and must wait for `Stopping` too.
+        endless |= {"min_steps": 2**62, "min_epochs": 0}
         device = self.preview.strategy.root_device
         if device.type == "cpu":
             arguments["callbacks"] = [HeapTrimmer(), *arguments["callbacks"]]
@@ -95,6 +98,10 @@ class TrainerBuilder:
             torch.set_float32_matmul_precision("high")
         trainer = _construct(passed | endless | arguments)
         disable_signal_handlers(trainer)
+        if trainer.world_size == 1:
+            rank_zero_only.rank = (
+                0  # Otherwise a RANK that is meant for another program silences the loggers.
+            )
         return trainer
 
 

@@ -89,6 +89,9 @@ class StopsItself(SpeechModule):
         self.trainer.should_stop = self.global_step == 3
 
 
-def test_a_module_may_ask_to_stop_after_the_callbacks_have_run(train):
-    report = train(f"module._target_={__name__}.StopsItself")
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_module_may_ask_to_stop_after_the_callbacks_have_run(train, accumulation):
+    report = train(
+        f"module._target_={__name__}.StopsItself", f"trainer.accumulate_grad_batches={accumulation}"
+    )
     assert (report["stopped_by"], report["steps"]) == ("callback", 4)

@@ -8,6 +8,7 @@ import sys
 import pytest
 import soundfile
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.utilities import rank_zero_only
 
 from nemo_like import InputError, SpeechModule
 from tests.helpers import read_jsonl, read_metrics
@@ -137,3 +138,9 @@ def test_every_logger_gets_the_same_figures_once(train, tmp_path):
     assert logged == figures(tmp_path / "run/lightning_logs/version_0/metrics.csv")
     steps = {"train_loss": [1, 2], "tokens_per_second": [1, 2], "num_clips": [1, 2], "val_wer": [0, 2]}
     assert {wanted: [step for step, name, _ in logged if name == wanted] for wanted in steps} == steps
+
+
+def test_a_single_device_logs_whatever_rank_its_environment_names(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(rank_zero_only, "rank", 3)
+    train("trainer.max_steps=1")
+    assert [row["step"] for row in read_metrics(tmp_path / "run")] == ["0", "1", "1"]

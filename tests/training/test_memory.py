@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from nemo_like.training import memory
 from tests.helpers import (
     PLAIN_TRAINING,
     SMALL_CANARY,
+    read_metrics,
 )
 from tests.training.runs import assert_same_run, crash, last
 
@@ -82,6 +84,12 @@ def test_auto_finds_a_batch_size_and_the_run_keeps_it(train, small_card, at_step
         train(options)
     train(options, "model.activation_checkpointing=true")
     assert_same_run(tmp_path)
+
+
+def test_the_schedule_follows_the_length_that_the_measured_batch_size_gives(train, small_card, tmp_path):
+    steps = train("data.batch_duration=auto", "trainer.max_steps=-1", "trainer.max_epochs=4")["steps"]
+    rates = [float(row["lr"]) for row in read_metrics(tmp_path / "run") if row["lr"]]
+    assert steps > 10 and rates.index(max(rates)) + 1 == math.ceil(steps / 10)
 
 
 def test_the_heap_is_trimmed_when_it_has_grown_and_left_alone_when_level(monkeypatch):

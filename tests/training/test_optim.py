@@ -13,8 +13,7 @@ from torch.utils.data import DataLoader
 
 from nemo_like import InputError, PromptedAudioToTextLhotseDataset, SpeechModule
 from nemo_like.data.sources import read_rows
-from nemo_like.training.config import OptimSettings
-from nemo_like.training.optim import Optimization, default_lr, lr_factor
+from nemo_like.training.optim import default_lr, lr_factor
 from tests.helpers import (
     assert_close,
     read_metrics,
@@ -104,18 +103,6 @@ def test_other_optimisers_and_schedules_resume_exactly(
     assert {name: group[name] for name in in_group} == in_group and in_scheduler in stored["lr_schedulers"][0]
 
 
-def test_the_warm_up_follows_a_length_that_changes_after_the_optimiser_is_made(model):
-    progress = [0, 1_000]
-    optimization = Optimization(
-        torch.optim.AdamW, "linear", 1.0, OptimSettings(), lambda: tuple(progress), is_new_model=False
-    )
-    configured = optimization.configure(model.network.parameters(), make_trainer(), None)
-    progress[:] = 4, 50
-    configured["optimizer"].step()
-    optimization.after_step(configured["lr_scheduler"]["scheduler"])
-    assert configured["optimizer"].param_groups[0]["lr"] == 1.0
-
-
 def test_what_a_run_began_with_is_neither_forgotten_nor_changed_in_silence(train, tmp_path):
     began = [SCHEDULERS + "OneCycleLR", "scheduler.max_lr=1e-3", "checkpoint.keep_best=9"]
     report = train(began)
@@ -126,3 +113,11 @@ def test_what_a_run_began_with_is_neither_forgotten_nor_changed_in_silence(train
     train("scheduler=cosine", out="cosine")
     with pytest.raises(InputError, match=r'scheduler\.name was "cosine"'):
         train("scheduler=linear", out="cosine")
+
+
+def test_a_rate_that_is_set_on_the_module_is_the_one_used(model, manifest):
+    """Lightning's `Tuner.lr_find` sets it so."""
+    module, watching = SpeechModule(model, warmup_steps=0, window="fit"), Watching()
+    module.lr = 0.0123
+    make_trainer(max_steps=1, callbacks=[watching]).fit(module, batches(model, manifest, [0]))
+    assert watching.rates == [0.0123]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nemo_like import InputError
-from nemo_like.training.resume import disable_signal_handlers, start_of_epoch
+from nemo_like.training.resume import allow_stopping, disable_signal_handlers, start_of_epoch
 from tests.helpers import (
     read_metrics,
 )
@@ -106,3 +106,13 @@ def test_lightnings_signal_handlers_can_be_turned_off():
     usual, kept = Recorder(), Recorder()
     fit(usual, max_steps=1), fit(kept, prepare=disable_signal_handlers, max_steps=1)
     assert kept.handler == signal.getsignal(signal.SIGTERM) != usual.handler
+
+
+def test_lightning_ignores_a_request_to_stop_until_it_is_allowed():
+    def ask(trainer, *_):
+        trainer.should_stop = True
+        if trainer.global_step == 3:
+            allow_stopping(trainer)
+
+    asking = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_end=ask)
+    assert fit(Recorder(), min_steps=2**62, min_epochs=0, callbacks=[asking]).global_step == 3

@@ -114,3 +114,15 @@ def test_a_run_that_has_lost_its_lock_stops_before_it_saves(quick_heartbeat, tra
     with pytest.raises(InputError, match="taken over"):
         train("checkpoint.every_n_steps=1")
     assert torch.load(tmp_path / "run/checkpoints/last.ckpt")["global_step"] == 1
+
+
+def test_a_holder_shows_life_again_after_its_mount_was_away(quick_heartbeat, tmp_path):
+    with RunLock(tmp_path) as lock:
+        content = (path := tmp_path / ".lock").read_bytes()
+        path.unlink()
+        while not lock._lease.compromise:
+            time.sleep(0.01)
+        path.write_bytes(content)
+        os.utime(path, (0, 0))
+        lock.require_held()
+        assert path.stat().st_mtime > 0
