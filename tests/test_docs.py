@@ -58,13 +58,14 @@ def test_the_readme_and_the_walkthrough_with_the_real_model(cli, tmp_path, monke
 
     outputs = {}
     for program, name, *arguments in commands(README) + commands(WALKTHROUGH):
-        if program == "nemo-like" and name != "view":
-            code, out, err = cli(
-                name, *arguments, *(["trainer.max_steps=2"] if "out=run" in arguments else [])
-            )
+        if "out=runs/demo" in arguments:
+            # In a process of its own, since this one's runs get only a part of the shipped speech.
+            again = subprocess.run([sys.executable, "-m", "nemo_like", name, *arguments], capture_output=True)
+            assert b"already finished" in again.stderr
+        elif program == "nemo-like" and name != "view":
+            code, out, err = cli(name, *arguments, *(["trainer.max_steps=2"] if name == "train" else []))
             assert code == 0, err
             outputs[name] = outputs.get(name, "") + out + err
-    assert "already finished" in outputs["train"]  # The walk-through's run is the demo's.
     assert "140/80" in outputs["transcribe"] and " --> " in Path("talk.srt").read_text()
     assert f"{before}%" in outputs["evaluate"] and f"{after}%" in outputs["evaluate"]
     assert "faster_whisper" in outputs["export"]

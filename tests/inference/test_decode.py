@@ -19,9 +19,9 @@ def hear(model, *lengths):
 
 def test_a_short_loop_is_stopped_early_and_tried_with_a_beam_alone(roomy, script, monkeypatch):
     searched = script(lambda seconds, beam: "a " * 99 if seconds == 1 and beam == 1 else "fine")
-    lengths, step = [], searches._LiveClips.next_logits
+    lengths, step = [], searches._Batch.next_logits
     monkeypatch.setattr(
-        searches._LiveClips, "next_logits", lambda s, h: lengths.append(s.num_generated) or step(s, h)
+        searches._Batch, "next_logits", lambda s, *a: lengths.append(s.num_generated) or step(s, *a)
     )
     state = torch.get_rng_state()
     assert [(t.text, t.truncated, t.looped) for t in hear(roomy, 1, 3)] == [("fine", False, False)] * 2
