@@ -99,9 +99,8 @@ class TrainerBuilder:
         trainer = _construct(passed | endless | arguments)
         disable_signal_handlers(trainer)
         if trainer.world_size == 1:
-            rank_zero_only.rank = (
-                0  # Otherwise a RANK that is meant for another program silences the loggers.
-            )
+            # Otherwise a RANK that is meant for another program silences the loggers.
+            rank_zero_only.rank = 0  # type: ignore[attr-defined]
         return trainer
 
 
