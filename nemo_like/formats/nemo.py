@@ -372,7 +372,7 @@ def _tokenizer_members(tokenizer: SentencePieceTokenizer) -> tuple[dict[str, Any
     if tokenizer.is_unified:
         custom = {"_target_": f"{_TOKENIZERS}.CanaryBPETokenizer"}
         return sections[UNIFIED] | {"custom_tokenizer": custom}, members
-    wrapper = {"_target_": f"{_TOKENIZERS}.SentencePieceTokenizer", "tokenizers": None}
+    wrapper = {"_target_": f"{_TOKENIZERS}.CanaryTokenizer", "tokenizers": None}
     return {"dir": None, "type": "agg", "langs": sections, "custom_tokenizer": wrapper}, members
 
 

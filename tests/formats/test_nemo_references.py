@@ -6,6 +6,7 @@ import tarfile
 import pytest
 import soundfile
 import torch
+import yaml
 from safetensors.torch import load_file
 
 import nemo_like
@@ -165,3 +166,16 @@ def test_a_language_is_added_and_the_old_ones_still_work(model, folder, tmp_path
         )
         assert grown.tokenizer.pieces[new] == model.tokenizer.pieces[old]
         assert torch.equal(grown.network.decoder.embedding[new], model.network.decoder.embedding[old])
+
+
+@pytest.mark.parametrize("name", ["flash", "v1", "v2"])
+def test_an_export_names_the_tokenizer_class_that_nemo_wrote(name, test_data, tmp_path):
+    def tokenizer_class(archive):
+        with tarfile.open(archive) as tar:
+            [member] = [one for one in tar if one.name.endswith("model_config.yaml")]
+            custom = yaml.safe_load(tar.extractfile(member))["tokenizer"]["custom_tokenizer"]
+        return custom["_target_"].rpartition(".")[2]
+
+    original = test_data / "canary" / name / "model.nemo"
+    exported = nemo_like.export(original, tmp_path / "out.nemo", to="nemo", check=False)
+    assert tokenizer_class(exported) == tokenizer_class(original)
