@@ -172,7 +172,7 @@ def test_a_language_is_added_and_the_old_ones_still_work(model, folder, tmp_path
 def test_an_export_names_the_tokenizer_class_that_nemo_wrote(name, test_data, tmp_path):
     def tokenizer_class(archive):
         with tarfile.open(archive) as tar:
-            [member] = [one for one in tar if one.name.endswith("model_config.yaml")]
+            [member] = [one for one in tar if one.name.removeprefix("./") == "model_config.yaml"]
             custom = yaml.safe_load(tar.extractfile(member))["tokenizer"]["custom_tokenizer"]
         return custom["_target_"].rpartition(".")[2]
 
