@@ -14,8 +14,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--to",
         required=True,
-        choices=("transformers", "nemo", "ctranslate2"),
-        help="the runtime; faster-whisper's is ctranslate2",
+        choices=(
+            "transformers",
+            "ctranslate2",
+            "faster-whisper",
+            "nemo",
+        ),
+        help="the runtime; faster-whisper is another name for ctranslate2",
+    )
+    parser.add_argument(
+        "--quantize",
+        choices=("q8_0", "q5_0", "int8"),
+        help="smaller weights: q8_0 or q5_0 for whisper.cpp, int8 for onnx",
     )
     checking = parser.add_mutually_exclusive_group()
     checking.add_argument("--check", metavar="DATA", help="speech to compare on (default: one bundled clip)")

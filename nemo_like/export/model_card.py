@@ -15,6 +15,7 @@ import torch
 import yaml
 
 from nemo_like.errors import InputError
+from nemo_like.export.runtime import Runtime
 from nemo_like.files import PathLike, read_json, read_text
 from nemo_like.formats import hf, hub, native
 from nemo_like.formats.load import load_model
@@ -188,9 +189,8 @@ def _mapping(text: str) -> dict[str, Any]:
 
 
 def model_card(
-    model: Model,
+    runtime: Runtime,
     provenance: Provenance,
-    target: str,
     example: str,
     findings: Sequence[str],
     *,
@@ -207,14 +207,14 @@ def model_card(
     listed = yaml.safe_dump(settings, sort_keys=False, default_flow_style=False).strip()
     unmeasured = ["These weights have no measured results on record."]
     sections = {
-        f"# {title}": list(_origin(model, provenance, target)),
+        f"# {title}": list(_origin(runtime, provenance)),
         "## Use": ["```python", example, "```"],
         "## Checks": [f"- {finding}" for finding in findings],
         "## Results": list(_results(report)) if report else unmeasured * provenance.is_trained,
         "## Training": list(_training(report)) if report else [],
         "## Settings": ["```yaml", listed, "```"] if settings else [],
     }
-    metadata = yaml.safe_dump(_metadata(model, provenance, target, title), sort_keys=False)
+    metadata = yaml.safe_dump(_metadata(runtime.model, provenance, runtime.target, title), sort_keys=False)
     body = ("\n".join([heading, "", *lines]) for heading, lines in sections.items() if lines)
     return f"---\n{metadata}---\n\n" + "\n\n".join(body) + "\n"
 
@@ -246,19 +246,21 @@ def _languages(model: Model, report: Mapping[str, Any]) -> list[str]:
     return [code for code in model.prompt.languages if code in trained] or list(model.prompt.languages)
 
 
-def _origin(model: Model, provenance: Provenance, target: str) -> Iterator[str]:
+def _origin(runtime: Runtime, provenance: Provenance) -> Iterator[str]:
+    model, target = runtime.model, runtime.target
     base = f"[{provenance.base}](https://huggingface.co/{provenance.base})" if provenance.base else None
     if not provenance.has_base:
         made = "trained from scratch"
     else:
         made = f"{'fine-tuned' if provenance.is_trained else 'converted'} from {base or 'a local model'}"
     yield f"A model of {model.num_parameters:,} parameters for {target}, {made} with nemo_like."
+    yield f"Its weights are in {runtime.quantize or runtime.precision}."
     if licence := provenance.licence:
         yield f"The base model's licence is `{licence.get('license_name', licence['license'])}`."
     elif provenance.has_base:
         yield "The base model's licence is not known. Find it out before you use or share this model."
-    if model.window == "fit" and "full" in model.network.encoder.windows:
-        yield "nemo_like decodes it in a window fitted to the clip. Other runtimes use 30 s, and can differ."
+    if model.window != runtime.window:
+        yield f"nemo_like decodes it in a window fitted to the clip. {target} uses 30 s, and can differ."
 
 
 def _results(report: Mapping[str, Any]) -> Iterator[str]:

@@ -37,6 +37,7 @@ from nemo_like.overwriting import Outputs
 from nemo_like.text.prompt import Slots
 
 RUNTIMES: tuple[type[Runtime], ...] = (TransformersWhisper, TransformersCanary, Nemo, FasterWhisper)
+_ALIASES = {"faster-whisper": "ctranslate2"}
 
 
 def _notify(report: dict[str, Any]) -> None:
@@ -49,6 +50,7 @@ def export(
     out: PathLike,
     *,
     to: str,
+    quantize: str | None = None,
     overwrite: bool = False,
     check: Data | bool = True,
     language: str | None = None,
@@ -61,15 +63,15 @@ def export(
     """Writes `model` for another runtime, and returns the folder or archive.
 
     It is then run there and compared with ours: on the data in `check`, or on a bundled clip if that is True.
-    `on_report` is given what was found. `push` names a Hub repository to upload it to.
+    `on_report` is given what was found. `quantize` names a smaller number format that the runtime has, and
+    `push` a Hub repository to upload it to.
     """
+    candidates = runtimes_for(to, quantize)
     chosen, checked = pick_device(device), [] if isinstance(check, bool) else [check]
     data_files = (path for data in checked for path in source_files(open_source(data, with_text=True)))
     read = itertools.chain(files_read(model, [], [], with_text=True), data_files)
-    outputs = Outputs(f"export --to {to}", read, overwrite=overwrite)
+    outputs = Outputs(f"export --to {candidates[0].target}", read, overwrite=overwrite)
     # All that can be refused before the model is read.
-    require_choice("The export target", to, dict.fromkeys(runtime.target for runtime in RUNTIMES))
-    candidates = [runtime for runtime in RUNTIMES if runtime.target == to]
     candidates[0].require_writer()
     out = outputs.claim_file(out) if _is_lone_file(candidates[0], out) else outputs.claim_folder(out)
     if push is not None:
@@ -79,10 +81,7 @@ def export(
 
     with quietly(quiet):
         loaded = ready_model(model, None if isinstance(model, Model) else chosen)
-        provenance, family = provenance_of(model), family_of(type(loaded.network.encoder))
-        # A runtime of another family refuses the model, and says why.
-        runtime = next((one for one in candidates if isinstance(family, one.family)), candidates[-1])(loaded)
-        runtime.require_representable()
+        provenance, runtime = provenance_of(model), runtime_of(loaded, to, quantize)
         slots = _usual_slots(loaded, provenance, runtime.language_codes(), language)
         report = _new_report(runtime, provenance)
 
@@ -119,6 +118,31 @@ def export(
             )
             hub.upload(repo, {**files, CARD_FILE: card.encode()}, out)
         return written
+
+
+def runtimes_for(to: str, quantize: str | None) -> list[type[Runtime]]:
+    """Those that `--to` names, one for each family. Raises InputError if they lack that quantisation."""
+    require_choice("The export target", to, [*dict.fromkeys(one.target for one in RUNTIMES), *_ALIASES])
+    candidates = [runtime for runtime in RUNTIMES if runtime.target == _ALIASES.get(to, to)]
+    if quantize is None:
+        return candidates
+    if not candidates[0].quantizations:
+        others = dict.fromkeys(f"--to {one.target}" for one in RUNTIMES if one.quantizations)
+        raise InputError(
+            f"--to {to} keeps the weights whole. Leave out --quantize, or use {' or '.join(others)}."
+        )
+    require_choice(f"With --to {to}, --quantize", quantize, candidates[0].quantizations)
+    return candidates
+
+
+def runtime_of(model: Model, to: str, quantize: str | None = None) -> Runtime:
+    """The runtime for this model. Raises InputError if it cannot hold the model."""
+    candidates, family = runtimes_for(to, quantize), family_of(type(model.network.encoder))
+    # A runtime of another family refuses the model, and says why.
+    runtime = next((one for one in candidates if isinstance(family, one.family)), candidates[-1])
+    chosen = runtime(model, quantize)
+    chosen.require_representable()
+    return chosen
 
 
 def _is_lone_file(runtime: type[Runtime], out: PathLike) -> bool:
@@ -169,7 +193,7 @@ def _card(
     runtime: Runtime, provenance: Provenance, report: dict[str, Any], slots: Slots, repo: str | None
 ) -> str:
     example = runtime.example(runtime.file_name or repo or "path/to/this/folder", "cpu", slots)
-    return model_card(runtime.model, provenance, runtime.target, example, list(findings(report)), name=repo)
+    return model_card(runtime, provenance, example, list(findings(report)), name=repo)
 
 
 def _write(runtime: Runtime, outputs: Outputs, out: Path, card: str) -> Path:
@@ -186,7 +210,7 @@ def _write(runtime: Runtime, outputs: Outputs, out: Path, card: str) -> Path:
 
 def _warn(runtime: Runtime, report: dict[str, Any], out: Path) -> None:
     model, is_scored = runtime.model, report.get("clips", {}).get("our_wer") is not None
-    if not is_scored and model.window == "fit" and "full" in model.network.encoder.windows:
+    if not is_scored and model.window != runtime.window:
         how = f"`nemo-like evaluate {out} DATA`" if runtime.loads_as_model else "`--check DATA`"
         warn(
             f"this model was chosen with the fitted window, and {runtime.target} always pads to the full "

@@ -41,9 +41,17 @@ class Runtime:
     long_seconds: ClassVar[float] = 300.0
     # Code that pads `audio` so that the runtime gets the same features as we do, if it would not.
     padding: ClassVar[str | None] = None
+    # The number format of its weights, and the smaller ones that `--quantize` may name.
+    precision: ClassVar[str] = "fp32"
+    quantizations: ClassVar[tuple[str, ...]] = ()
+    # Whether a call can shorten Whisper's window to the clip, which is what makes a `fit` model fast.
+    can_fit_window: ClassVar[bool] = False
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, model: Model, quantize: str | None = None) -> None:
+        self.model, self.quantize = model, quantize
+        # The window that `greedy_call` must use. An encoder that has only one keeps it.
+        is_padded = not self.can_fit_window and "full" in model.network.encoder.windows
+        self.window = "full" if is_padded else model.window
         self._namespace: dict[str, Any] = {}
 
     @classmethod
@@ -69,6 +77,10 @@ class Runtime:
     def greedy_call(self, slots: Slots) -> str:
         """Code that follows `setup`, and turns one window of `audio` into `text` by greedy search."""
         raise NotImplementedError
+
+    def full_window_call(self, slots: Slots) -> str | None:
+        """If `greedy_call` shortens the window: the same with the full one, for the check to time."""
+        return None
 
     def default_call(self, slots: Slots) -> str:
         """The same for a long recording, with nothing set but the languages."""

@@ -202,7 +202,7 @@ def _compare_clips(runtime: Runtime, pairs: list[_TextPair], origin: str) -> dic
             if is_same_text(pair.ours, theirs):
                 continue
             # Our usual text may come from a fitted window or a second try, which the runtime lacks.
-            greedy = _greedy(model, audio, pair.slots)
+            greedy = _greedy(runtime, audio, pair.slots)
             ours = model.tokenizer.decode(greedy.tokens)
             if is_same_text(ours, theirs, truncated=greedy.truncated):
                 continue
@@ -246,9 +246,9 @@ def _our_texts(model: Model, cases: Sequence[CheckedClip], stage: str | None) ->
     return pairs
 
 
-def _greedy(model: Model, audio: np.ndarray, slots: Slots) -> WindowHypothesis:
-    """As other runtimes decode: the whole clip in the full window, with no second try."""
-    window = "full" if "full" in model.network.encoder.windows else None
+def _greedy(runtime: Runtime, audio: np.ndarray, slots: Slots) -> WindowHypothesis:
+    """As the runtime decodes: the whole clip in its window, with no second try."""
+    model, window = runtime.model, runtime.window
     with decoding(model, _OPTIONS.precision):
         hyp = WindowHypothesis(Window(0, audio), slots, encode(model, [audio], window)[0])
         return WindowDecoder(model, _OPTIONS).search([hyp])[0]
