@@ -32,7 +32,8 @@ from omegaconf.errors import OmegaConfBaseException
 from nemo_like.errors import InputError, first_line, require_choice, suggest
 from nemo_like.files import PathLike, read_text
 from nemo_like.logging import warn
-from nemo_like.training.config import FIELDS, PATH_KEYS, TRAINER_KEYS, Settings, TrainerSettings, finalize
+from nemo_like.training.config import FIELDS, PATH_KEYS, TRAINER_KEYS, Settings, TrainerSettings
+from nemo_like.training.constraints import finalize
 
 Overrides = str | Sequence[str] | Mapping[str, Any]
 Paths = PathLike | Sequence[PathLike] | None
