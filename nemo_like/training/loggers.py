@@ -270,6 +270,7 @@ class ResumableWandbLogger(WandbLogger):
         super().__init__(name=options.run_name, save_dir=folder.path, project=options.project)
         self._options, self._folder, self._is_resumed = options, folder, is_resumed
         self._module, self._data = module, data
+        self._run: Any = None
         # The first step that W&B lacked at the start, and the earliest that it still takes figures for.
         self._first_step = self._open_step = 0
 
@@ -277,10 +278,10 @@ class ResumableWandbLogger(WandbLogger):
     @rank_zero_experiment
     def experiment(self) -> Any:
         """The W&B run. Lightning's own way to start one would take over a run that the caller has open."""
-        if self._experiment is None:
-            self._experiment = self._start_run()
-            self._first_step = self._open_step = self._experiment.step
-        return self._experiment
+        if self._run is None:
+            self._run = self._start_run()
+            self._first_step = self._open_step = self._run.step
+        return self._run
 
     def _start_run(self) -> Any:
         import wandb
@@ -373,8 +374,8 @@ class ResumableWandbLogger(WandbLogger):
                     summary[f"{name}_{measure}_{moment}"] = wer
 
     def close(self, *, has_failed: bool) -> None:
-        if self._experiment is not None:
-            self._experiment.finish(exit_code=int(has_failed))
+        if self._run is not None:
+            self._run.finish(exit_code=int(has_failed))
 
 
 def require_logger(name: str) -> None:

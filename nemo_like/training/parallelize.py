@@ -160,13 +160,11 @@ class ShardedStrategy(ModelParallelStrategy):
     Lightning's own sharded checkpoints bypass `CheckpointIO`, and their optimiser state has other keys.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, num_ranks: int) -> None:
         # Left to itself, it would split the tensors' maths among a node's devices.
-        super().__init__(tensor_parallel_size=1, save_distributed_checkpoint=False)
-
-    def setup_environment(self) -> None:
-        self._data_parallel_size = self.num_nodes * self.num_processes
-        super().setup_environment()
+        super().__init__(
+            data_parallel_size=num_ranks, tensor_parallel_size=1, save_distributed_checkpoint=False
+        )
 
     @property
     def restore_checkpoint_after_setup(self) -> bool:

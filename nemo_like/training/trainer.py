@@ -96,7 +96,7 @@ class TrainerBuilder:
         elif device.type == "cuda" and has_fast_bf16(device):
             # TF32 for the products that are left in fp32, until the session ends.
             torch.set_float32_matmul_precision("high")
-        trainer = _construct(passed | endless | arguments)
+        trainer = _construct(passed | endless | arguments, self.preview.num_nodes * self.preview.num_devices)
         disable_signal_handlers(trainer)
         if trainer.world_size == 1:
             # Otherwise a RANK that is meant for another program silences the loggers.
@@ -111,8 +111,10 @@ def default_precision(device: torch.device, *, is_sharded: bool = False) -> str:
     return "16-mixed" if device.type == "cuda" and not is_sharded else "32-true"
 
 
-def _construct(options: Mapping[str, Any]) -> Trainer:
-    strategy = ShardedStrategy() if options.get("strategy") == "fsdp" else options.get("strategy", "auto")
+def _construct(options: Mapping[str, Any], num_ranks: int = 1) -> Trainer:
+    strategy = options.get("strategy", "auto")
+    if strategy == "fsdp":
+        strategy = ShardedStrategy(num_ranks)
     # The run has its own progress bar, and its own way to make a quick trial.
     replaced = {"enable_progress_bar": False, "fast_dev_run": False, "strategy": strategy}
     try:
