@@ -8,10 +8,12 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextvars import copy_context
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 _Item = TypeVar("_Item")
@@ -67,6 +69,33 @@ def prefetch(items: Iterator[_Item], depth: int) -> Generator[_Item, None, None]
             yield next_item.pop()
     finally:
         taken.close()
+
+
+def read_ahead(read: Callable[[], _Item]) -> Generator[_Item, None, None]:
+    """The results of `read` without end, each made in another thread while the one before is in use.
+
+    It is for the network, where a read can stall. So unlike `prefetch`, neither closing it nor the end of the
+    process waits for one, and an executor will not do.
+    """
+    wanted: SimpleQueue[bool] = SimpleQueue()
+    made: SimpleQueue[_Item | Exception] = SimpleQueue()
+
+    def serve() -> None:
+        while wanted.get():
+            try:
+                made.put(read())
+            except Exception as error:
+                made.put(error)
+
+    threading.Thread(target=serve, daemon=True).start()
+    wanted.put(True)
+    try:
+        while not isinstance(item := made.get(), Exception):
+            wanted.put(True)
+            yield item
+        raise item
+    finally:
+        wanted.put(False)
 
 
 def map_in_processes(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from nemo_like.parallel import map_in_processes, map_in_threads, prefetch
+from nemo_like.parallel import map_in_processes, map_in_threads, prefetch, read_ahead
 
 
 @pytest.mark.parametrize("mapped", [map_in_threads, map_in_processes])
@@ -35,3 +35,18 @@ def test_prefetch_runs_only_so_far_ahead_and_raises_an_error_in_its_place():
     assert [next(reader) for _ in range(8)] == [*range(1, 9)]
     with pytest.raises(KeyError):
         next(reader)
+
+
+def test_reading_ahead_passes_on_an_error_and_does_not_wait_for_a_stalled_read():
+    values = iter([1, 2, 0])
+    failing = read_ahead(lambda: 2 // next(values))
+    assert [next(failing), next(failing)] == [2, 1]
+    with pytest.raises(ZeroDivisionError):
+        next(failing)
+
+    arrived, finished = threading.Semaphore(1), []
+    stalling = read_ahead(lambda: finished.append(arrived.acquire(timeout=60)))
+    next(stalling)
+    stalling.close()
+    assert finished == [True]
+    arrived.release()

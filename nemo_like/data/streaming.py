@@ -6,11 +6,8 @@ batches depend on the number of ranks.
 
 import itertools
 import math
-import queue
-import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +25,7 @@ from nemo_like.data.sampler import (
 )
 from nemo_like.errors import InputError, Problem
 from nemo_like.logging import warn
+from nemo_like.parallel import read_ahead
 
 _SHUFFLE_BUFFER = 1_000
 
@@ -101,15 +99,7 @@ class StreamingSampler(TrainingSampler):
         generator = np.random.default_rng([self._seed, state.position, self._layout.rank])
         reader = _ShardReader(self._corpus, self._shares, self._layout, state.shards, self._seed, generator)
         size = self._settings.shuffle_buffer or _SHUFFLE_BUFFER
-        wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        filled: queue.SimpleQueue[_Buffer | Exception] = queue.SimpleQueue()
-        threading.Thread(target=reader.serve, args=(size, wanted, filled), daemon=True).start()
-        weakref.finalize(self, wanted.put, False)
-        wanted.put(True)
-        while True:
-            if isinstance(buffer := filled.get(), Exception):
-                raise buffer
-            wanted.put(True)
+        for buffer in read_ahead(partial(reader.fill, size)):
             for problem in buffer.problems:
                 if problem.where not in self._corpus.skipped:
                     warn(f"skipped {problem}")
@@ -157,14 +147,7 @@ class _ShardReader:
         self._num_read = 0
         self._problems: list[Problem] = []
 
-    def serve(self, size: int, wanted: queue.SimpleQueue, filled: queue.SimpleQueue) -> None:
-        while wanted.get():
-            try:
-                filled.put(self._fill(size))
-            except Exception as error:  # Raised again where the buffer is waited for.
-                filled.put(error)
-
-    def _fill(self, size: int) -> _Buffer:
+    def fill(self, size: int) -> _Buffer:
         shards, self._num_read, self._problems = tuple(self._shards_read), 0, []
         drawn = self._generator.choice(len(self._sources), size, p=self._shares).tolist()
         rows = [(number, *next(self._sources[number])) for number in drawn]
