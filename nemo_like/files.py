@@ -70,10 +70,15 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
         if encoding is None:
             encoding = _detect(sample := _foreign_text(stream))
             if not encoding.startswith("utf"):
+                _refuse_damaged_utf8(path, sample)
                 _announce_code_page(path, encoding, sample)
         elif (own := _detect(stream.peek(256)[:256])).startswith(("utf-8-sig", "utf-16", "utf-32")):
             encoding = own  # One that is named may be meant for a whole folder.
         yield io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+
+
+def _foreign_bytes(data: bytes) -> bytes:
+    return data.translate(None, _PLAIN)
 
 
 def _foreign_text(stream: Any) -> bytes:
@@ -81,15 +86,15 @@ def _foreign_text(stream: Any) -> bytes:
     sample = b""
     with suppress(*_DAMAGE):  # Reported when the reader gets there.
         while len(sample) < _SAMPLE_BYTES and (block := stream.read(1 << 16) + stream.readline(1 << 12)):
-            if block.translate(None, _PLAIN):
+            if _foreign_bytes(block):
                 pieces = re.findall(rb'[^\r\n"]+[\r\n"]*', block)
-                sample += b"".join(piece for piece in pieces if piece.translate(None, _PLAIN))
+                sample += b"".join(piece for piece in pieces if _foreign_bytes(piece))
     stream.seek(0)
     return sample
 
 
 def _detect(sample: bytes) -> str:
-    if not (foreign := sample.translate(None, _PLAIN)):
+    if not (foreign := _foreign_bytes(sample)):
         return "utf-8"
     import chardet  # Slow to load, and most files have no need of it.
 
@@ -99,22 +104,26 @@ def _detect(sample: bytes) -> str:
     return found["encoding"] or "utf-8"  # What is not text has none. Its reader says what is wrong with it.
 
 
-def _announce_code_page(path: Path, encoding: str, sample: bytes) -> None:
-    """A code page is only a guess, so the user is shown what it gives, once for a folder."""
+def _foreign_words(sample: bytes, encoding: str) -> list[str]:
+    return [word for word in sample.decode(encoding, "replace").split() if not word.isascii()]
 
-    def foreign_words(encoding: str) -> list[str]:
-        return [word for word in sample.decode(encoding, "replace").split() if not word.isascii()]
 
-    damaged = [word for word in foreign_words("utf-8") if "\ufffd" in word]
-    is_utf8 = sample.startswith(codecs.BOM_UTF8) or 2 * len(damaged) <= len(foreign_words("utf-8"))
-    if damaged and is_utf8:  # Any code page would garble the rest.
+def _refuse_damaged_utf8(path: Path, sample: bytes) -> None:
+    """A few bad bytes make it look like a code page, which would garble all the rest."""
+    words = _foreign_words(sample, "utf-8")
+    damaged = [word for word in words if "\ufffd" in word]
+    if damaged and (sample.startswith(codecs.BOM_UTF8) or 2 * len(damaged) <= len(words)):
         raise InputError(
             f"{path} is UTF-8 but for some bytes, as in {damaged[0][:40]!r}. Mend them, or leave out "
             "their rows with --encoding utf-8 (encoding in a source's settings)."
         )
+
+
+def _announce_code_page(path: Path, encoding: str, sample: bytes) -> None:
+    """A code page is only a guess, so the user is shown what it gives, once for a folder."""
     if (key := (path.parent, path.suffix, encoding)) not in _announced:
         _announced.add(key)
-        example = " ".join(foreign_words(encoding)[:5])[:60]
+        example = " ".join(_foreign_words(sample, encoding)[:5])[:60]
         notice(
             f"{path} is not Unicode, and is read as {encoding}, which gives {example!r}. "
             "If that is wrong, save it as UTF-8, or pass --encoding (encoding in a source's settings)."
