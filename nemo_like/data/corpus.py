@@ -33,8 +33,9 @@ from nemo_like.data.cuts import (
 from nemo_like.data.dataset import Tokens
 from nemo_like.data.index import RowIndex, portable_line
 from nemo_like.data.loading import load_audio
-from nemo_like.data.overlap import AudioIndex, find_shared, hold_out, sample_file
+from nemo_like.data.overlap import AudioIndex, find_shared, sample_file
 from nemo_like.data.screening import excluding_filter, require_usable, screen
+from nemo_like.data.split import hold_out
 from nemo_like.errors import InputError, Problem
 from nemo_like.files import read_json, to_json, write_json
 from nemo_like.logging import Progress, counted, is_first_process, notice, warn

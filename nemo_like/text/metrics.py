@@ -15,9 +15,10 @@ from rapidfuzz.distance import Levenshtein
 from nemo_like.errors import InputError
 from nemo_like.files import read_text
 from nemo_like.text.alignment import align_words, independent_slices, word_diff
+from nemo_like.text.closest_reading import closest_reading
 from nemo_like.text.languages import guess_language, language_code
 from nemo_like.text.normalizers import has_case_or_punctuation, lower, normalized_words, plain_letters
-from nemo_like.text.readings import WordLattice, closest_reading
+from nemo_like.text.readings import WordLattice
 from nemo_like.text.words import join_words
 
 _NUM_RESAMPLES = 1_000

@@ -5,22 +5,18 @@ So a reference stays as it is written, and a prediction is read in the way that 
 """
 
 import unicodedata
-from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache, lru_cache, partial
 
-import numpy as np
 import regex
 
 from nemo_like.text import numerals
-from nemo_like.text.alignment import edit_steps
 from nemo_like.text.normalizers import letter_variants, lower, plain_letters
 from nemo_like.text.words import split_words
 
-_Words = tuple[str, ...]
+Words = tuple[str, ...]
 _Speller = Callable[[], Iterable[str]]
 
 # A telephone number has at least this many digits, and a postcode that many.
@@ -130,7 +126,7 @@ def _english_words(word: str) -> list[str]:
 
 
 @lru_cache(maxsize=100_000)
-def _words(text: str, language: str | None) -> _Words:
+def _words(text: str, language: str | None) -> Words:
     """The normalised words of a text that has no punctuation but hyphens."""
     words = lower(plain_letters(text, language), language)
     if language != "en":
@@ -140,7 +136,7 @@ def _words(text: str, language: str | None) -> _Words:
 
 
 @lru_cache(maxsize=100_000)
-def _other_spellings(written: str, language: str | None) -> _Words:
+def _other_spellings(written: str, language: str | None) -> Words:
     word = lower(written, language)
     others = [*letter_variants(written, language), *_ALSO_WRITTEN.get(language or "", {}).get(word, [])]
     if written.isupper() and len(written) <= _MAX_ACRONYM and written.isalpha():
@@ -154,7 +150,7 @@ def _other_spellings(written: str, language: str | None) -> _Words:
 
 
 @dataclass(frozen=True)
-class _Alternative:
+class Alternative:
     """The words of a text from `start` to `stop`, and a function that lists other ways to write them.
 
     It is called only where the two texts differ, since spelling numbers is slow.
@@ -171,13 +167,13 @@ class WordLattice:
     def __init__(self, text: str, language: str | None) -> None:
         self.language = language
         self.words: list[str] = []
-        self.alternatives: list[_Alternative] = []
-        self._text, self._last_number = plain_letters(text, language), _Alternative(0, 0, tuple)
+        self.alternatives: list[Alternative] = []
+        self._text, self._last_number = plain_letters(text, language), Alternative(0, 0, tuple)
         self._read(0, len(self._text))
         if language == "en":
             self._offer_english_phrases()
 
-    def readings(self, alternative: _Alternative) -> list[_Words]:
+    def readings(self, alternative: Alternative) -> list[Words]:
         """The other ways to write the words that `alternative` covers."""
         own = tuple(self.words[alternative.start : alternative.stop])
         found = dict.fromkeys(_words(text, self.language) for text in alternative.spell())
@@ -197,7 +193,7 @@ class WordLattice:
     def _offer(self, start: int, spell: _Speller) -> None:
         """Adds an alternative to the words from `start` to the last one so far."""
         if 0 <= start < len(self.words):
-            self.alternatives.append(_Alternative(start, len(self.words), spell))
+            self.alternatives.append(Alternative(start, len(self.words), spell))
 
     def _follows_number(self) -> bool:
         return bool(self.words) and (self.words[-1][-1].isdigit() or self.words[-1] in _number_words())
@@ -246,9 +242,7 @@ class WordLattice:
         """German writes "10:30 Uhr", and says "zehn Uhr dreißig"."""
         if (word := self._next_word(match)) in ("uhr", "uur"):
             start = len(self.words) - 1
-            self.alternatives.append(
-                _Alternative(start, start + 2, lambda: [t for t in spell() if word in t])
-            )
+            self.alternatives.append(Alternative(start, start + 2, lambda: [t for t in spell() if word in t]))
 
     def _value(self, written: str) -> str:
         """Digits, with a point before any decimals."""
@@ -278,7 +272,7 @@ class WordLattice:
                     self._offer(len(self.words) - 2, partial(numerals.cardinals, pair, language))
         else:
             self._add([value])
-        self._last_number = _Alternative(start, len(self.words), readings)
+        self._last_number = Alternative(start, len(self.words), readings)
         self.alternatives.append(self._last_number)
 
     def _add_quantity(self, match: regex.Match, value: str) -> None:
@@ -359,7 +353,7 @@ class WordLattice:
         if sign == "/" and len(first) == 1 and second.isdigit() and len(second) < 3 and first < second:
             if language == "en":
                 spell = partial(numerals.fractions, first, second)
-                self.alternatives.append(_Alternative(number.start, len(self.words) + 1, spell))
+                self.alternatives.append(Alternative(number.start, len(self.words) + 1, spell))
         elif sign != "×" and number.stop == len(self.words) - 1:
             self._offer(number.start, number.spell)  # The sign may go unsaid.
 
@@ -386,16 +380,16 @@ class WordLattice:
         for place, (word, following) in enumerate(zip(self.words, self.words[1:], strict=False)):
             others: list[str] = []
             if word == "a" and following in numerals.SCALES:
-                self.alternatives.append(_Alternative(place, place + 1, lambda: ["one"]))
+                self.alternatives.append(Alternative(place, place + 1, lambda: ["one"]))
             elif word == "no" and following[0].isdigit():
-                self.alternatives.append(_Alternative(place, place + 1, lambda: ["number"]))
+                self.alternatives.append(Alternative(place, place + 1, lambda: ["number"]))
             elif word in numerals.SCALES and following == "and":
                 others = [word] if _number_words().intersection(self.words[place + 2 : place + 3]) else []
             elif word in ("double", "triple") and (following in _number_words() or following == "oh"):
                 digit = next((d for d in "123456789" if following in numerals.cardinals(d, "en")), "0")
                 others = [*numerals.digit_by_digit(digit * (2 if word == "double" else 3), "en")]
             if others:
-                self.alternatives.append(_Alternative(place, place + 2, partial(iter, others)))
+                self.alternatives.append(Alternative(place, place + 2, partial(iter, others)))
 
 
 def _whole_number(value: str, language: str | None, *, is_label: bool, is_ordinal: bool) -> Iterator[str]:
@@ -414,113 +408,3 @@ def _with_suffix(value: str, suffix: str, language: str | None) -> Iterator[str]
     if len(suffix) == 1:
         for number in [value, *numerals.cardinals(value, language)]:
             yield from (f"{number} {name}" for name in [suffix, *numerals.names_of(suffix, language)])
-
-
-# Finding the prediction's closest reading
-
-# The texts are searched in parts, which end amid this many equal words or else at this length.
-_EQUAL_WORDS, _MAX_WORDS = 6, 200
-# An error outweighs any number of rewritings, which cost 1 each so that a tie keeps what was written.
-_ERROR = 1 << 16
-
-# The words of the prediction from one place to another, and what may stand for them.
-_Arc = tuple[int, int, _Words]
-
-
-def _search_ranges(reference: list[str], prediction: list[str]) -> Iterator[tuple[range, range]]:
-    i = j = 0
-    for tag, rows, columns in edit_steps(reference, prediction):
-        height, width = rows.stop - rows.start, columns.stop - columns.start
-        if tag == "equal" and height >= _EQUAL_WORDS:
-            offsets = [_EQUAL_WORDS // 2, height - _EQUAL_WORDS // 2]
-        elif max(rows.stop - i, columns.stop - j) > _MAX_WORDS:
-            offsets = [*range(_MAX_WORDS // 2, max(height, width), _MAX_WORDS // 2)] or [height // 2]
-        else:
-            continue
-        for offset in offsets:
-            end = (rows.start + min(offset, height), columns.start + min(offset, width))
-            yield range(i, end[0]), range(j, end[1])
-            i, j = end
-    yield range(i, len(reference)), range(j, len(prediction))
-
-
-def _within(alternatives: list[_Alternative], part: range) -> Iterator[_Alternative]:
-    first, last = (bisect_left(alternatives, end, key=lambda c: c.start) for end in (part.start, part.stop))
-    return (alternative for alternative in alternatives[first:last] if alternative.stop <= part.stop)
-
-
-def _arcs_to_reference(
-    reference: WordLattice, alternatives: Iterator[_Alternative], words: list[str]
-) -> Iterator[_Arc]:
-    """Where the prediction spells out what the reference writes in short."""
-    places = defaultdict(list)
-    for place, word in enumerate(words):
-        places[word].append(place)
-    for alternative in alternatives:
-        own = tuple(reference.words[alternative.start : alternative.stop])
-        for reading in reference.readings(alternative):
-            starts = {place - k for k, word in enumerate(reading[:2]) for place in places.get(word, ())}
-            for start in sorted(start for start in starts if 0 <= start <= len(words) - len(reading)):
-                found = words[start : start + len(reading)]
-                num_wrong = sum(a != b for a, b in zip(found, reading, strict=True))
-                if not num_wrong:
-                    yield start, start + len(reading), own
-                elif num_wrong == 1 and len(own) == 1:  # "twenty six" for "25" is one error, not two.
-                    yield start, start + len(reading), (" ".join(found),)
-
-
-def _best_path(reference: list[str], words: list[str], arcs: list[_Arc]) -> list[str]:
-    """Levenshtein's table with a row for each place in `words`, which any arc that ends there may fill."""
-    incoming: list[list[tuple[int, _Words, int]]] = [
-        [(place, (word,), 0)] for place, word in enumerate(words)
-    ]
-    for start, stop, said in dict.fromkeys(arcs):
-        incoming[stop - 1].append((start, said, 1))
-    # A cell holds its cost times `size`, plus the column in which its arc began.
-    size = len(reference) + 1
-    columns, error, expected = np.arange(size), _ERROR * size, np.array(reference, dtype=object)
-    costs, sources, deletions = [columns * _ERROR], [], columns * error
-    for options in incoming:
-        rows = []
-        for start, said, penalty in options:
-            row = (costs[start] + penalty) * size + columns
-            for word in said:
-                diagonal, row = row[:-1] + error * (expected != word), row + error
-                row[1:] = np.minimum(row[1:], diagonal)
-                row = np.minimum.accumulate(row - deletions) + deletions
-            rows.append(row)
-        cost, origin = np.divmod(np.min(rows, axis=0), size)
-        costs.append(cost)
-        sources.append((np.argmin(rows, axis=0), origin))
-    path: list[str] = []
-    place, column = len(words), size - 1
-    while place:
-        chosen, origin = sources[place - 1]
-        (place, said, _), column = incoming[place - 1][chosen[column]], origin[column]
-        path += reversed(said)
-    return path[::-1]
-
-
-def closest_reading(reference: WordLattice, prediction: WordLattice) -> list[str]:
-    """The prediction's words, in the reference's form wherever the two say the same.
-
-    One side's other readings are held only against what the other side wrote, never against its other
-    readings: "20 5" and "25" can be said alike, but are different numbers.
-    """
-    if not (reference.alternatives or prediction.alternatives):
-        return prediction.words
-    theirs, ours = (sorted(text.alternatives, key=lambda c: c.start) for text in (reference, prediction))
-    closest: list[str] = []
-    for rows, columns in _search_ranges(reference.words, prediction.words):
-        expected = reference.words[rows.start : rows.stop]
-        words, arcs = prediction.words[columns.start : columns.stop], []
-        if expected != words and expected and words:
-            arcs, wanted = [*_arcs_to_reference(reference, _within(theirs, rows), words)], set(expected)
-            arcs += [
-                (alternative.start - columns.start, alternative.stop - columns.start, reading)
-                for alternative in _within(ours, columns)
-                for reading in prediction.readings(alternative)
-                if not wanted.isdisjoint(reading)
-            ]
-        closest += _best_path(expected, words, arcs) if arcs else words
-    return closest

@@ -12,8 +12,9 @@ from lhotse.cut import Cut
 from nemo_like.data.cache import digest_of
 from nemo_like.data.cuts import TOKEN_FIELDS, WHERE_FIELD, Row, slots_of, text_of, with_fields, without_text
 from nemo_like.data.index import RowIndex
-from nemo_like.data.overlap import AudioIndex, digest_audio, hold_out, recording_digest
+from nemo_like.data.overlap import AudioIndex, digest_audio, recording_digest
 from nemo_like.data.screening import require_decodable
+from nemo_like.data.split import hold_out
 from nemo_like.errors import InputError, Problem
 from nemo_like.logging import clock, notice
 from nemo_like.model import Model

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import nemo_like
 from nemo_like import InputError, SpeechDataModule
-from nemo_like.data.overlap import hold_out
+from nemo_like.data.split import hold_out
 from nemo_like.decoding.search import Hypothesis
 from nemo_like.training.distill import teacher
 from nemo_like.training.distill.examples import LoadedClip, crop_requests, replay_requests
