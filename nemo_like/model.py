@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.errors import InputError
-from nemo_like.nn.lora import DOWN, UP, merge
+from nemo_like.nn.lora import adapted_layers, merged_weights
 from nemo_like.nn.network import EncoderDecoder
 from nemo_like.text.prompt import PromptFormat
 from nemo_like.text.tokenizer import Tokenizer
@@ -145,20 +145,27 @@ class Adapter:
     rows: list[int] = field(default_factory=list)
     tables: dict[str, Tensor] = field(default_factory=dict)
 
-    def merged_into(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """`weights` with the adapter applied. They must already have the rows of any added tokens."""
-        merged = merge(weights, self.layers, self.scale)
+    def changed_tables(self, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """The tables of `weights` that have trained rows, which they must already have room for."""
         for table, values in self.tables.items():
-            merged[f"decoder.{table}"] = merged[f"decoder.{table}"].clone()
-            merged[f"decoder.{table}"][self.rows] = values
-        return merged
+            changed = weights[f"decoder.{table}"].clone()
+            changed[self.rows] = values
+            yield f"decoder.{table}", changed
+
+    def changes(self, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Each of `weights` that the adapter changes, with its new value."""
+        yield from merged_weights(weights, self.layers, self.scale)
+        yield from self.changed_tables(weights)
+
+    def merged_into(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """`weights` with the adapter applied. The tensors that it does not change are not copied."""
+        return dict(weights) | dict(self.changes(weights))
 
     def _misfit(self, base: Model) -> str | None:
         if self.base_digest not in (None, base.digest(with_vocabulary=False)):
             return "its weights differ"
         weights = base.network.state_dict()
-        for layer in (name.removesuffix(f".{DOWN}") for name in self.layers if name.endswith(DOWN)):
-            up, down = self.layers[f"{layer}.{UP}"], self.layers[f"{layer}.{DOWN}"]
+        for layer, down, up in adapted_layers(self.layers):
             weight = weights.get(f"{layer}.weight")
             if weight is None or weight.shape != (len(up), *down.shape[1:]):
                 return f"it has no {layer} of that size"
@@ -177,10 +184,11 @@ class Adapter:
             weights |= {f"decoder.{table}": weights[f"decoder.{table}"][rows] for table in self.tables}
         return self.merged_into(weights)
 
-    def blended(self, alpha: float, blend: Model) -> Self:
-        """The adapter that makes `blend`, a model that has the fraction `alpha` of what was learnt."""
+    def blended(self, alpha: float, start: Model) -> Self:
+        """The adapter that gives `start` the fraction `alpha` of what this one has learnt."""
         tables = {
-            name: getattr(blend.network.decoder, name).detach()[self.rows].cpu() for name in self.tables
+            name: getattr(start.network.decoder, name).detach()[self.rows].lerp(values, alpha)
+            for name, values in self.tables.items()
         }
         return dataclasses.replace(self, scale=self.scale * alpha, tables=tables)
 

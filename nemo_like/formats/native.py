@@ -6,7 +6,7 @@ model in the registry, with its settings.
 
 import shutil
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,14 @@ from nemo_like.errors import InputError, require_choice
 from nemo_like.files import read_json, require_version, write_json
 from nemo_like.formats.families import ENCODERS, PROMPTS, TOKENIZERS
 from nemo_like.formats.hf import ADAPTER_FILE
-from nemo_like.formats.weights import build_network, read_tensors, reading, write_tensors, write_tokenizer
+from nemo_like.formats.weights import (
+    build_network,
+    overwrite_tensors,
+    read_tensors,
+    reading,
+    write_tensors,
+    write_tokenizer,
+)
 from nemo_like.model import Adapter, Attachment, Model, SearchRules
 from nemo_like.nn.decoder import DecoderConfig
 from nemo_like.nn.lora import DOWN, UP
@@ -88,6 +95,12 @@ def restore_decoding(model: Model, description: Mapping[str, Any]) -> None:
         setattr(model, name, value)
 
 
+def decoding_as(description: Mapping[str, Any], model: Model) -> Model:
+    """A model that shares the network of this one, and has the prompt, window and suppression described."""
+    prompt = type(model.prompt)(model.tokenizer, **description["prompt"]["settings"])
+    return replace(model, prompt=prompt, **_decoding(description, model.network.encoder.windows))
+
+
 def _attachments(description: Mapping[str, Any], folder: Path) -> dict[str, Attachment]:
     listed = description["attachments"].items()
     return {name: Attachment(folder.resolve() / Path(file).name) for file, name in listed}
@@ -96,8 +109,11 @@ def _attachments(description: Mapping[str, Any], folder: Path) -> dict[str, Atta
 # A folder
 
 
-def write_folder(model: Model, folder: Path) -> None:
-    write_tensors(folder / WEIGHTS_FILE, model.network.state_dict())
+def write_folder(model: Model, folder: Path, adapter: Adapter | None = None) -> None:
+    """An `adapter` is merged into the file, so that memory need not hold the weights twice."""
+    write_tensors(folder / WEIGHTS_FILE, weights := model.network.state_dict())
+    if adapter is not None:
+        overwrite_tensors(folder / WEIGHTS_FILE, adapter.changes(weights))
     write_tokenizer(model.tokenizer, folder)
     description = describe(model)
     for file, name in description["attachments"].items():

@@ -1,5 +1,6 @@
 """What every importer needs: safe reading of weights and configs, and building a network from them."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -43,6 +44,18 @@ def read_tensors(path: Path) -> dict[str, Any]:
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     save_file(on_cpu, path, metadata={"format": "pt"})
+
+
+def overwrite_tensors(path: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Gives tensors of a safetensors file other values, one at a time. safetensors wants all in memory."""
+    with path.open("r+b") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data_start = file.tell()
+        for name, tensor in tensors:
+            start, end = header[name]["data_offsets"]
+            assert tensor.nbytes == end - start
+            file.seek(data_start + start)
+            file.write(tensor.flatten().view(torch.uint8).numpy().data)
 
 
 def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:

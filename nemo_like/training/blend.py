@@ -5,18 +5,14 @@ starting model knew (WiSE-FT: Wortsman et al., 2022). `alpha` is the share of th
 run wants a model that has learnt the new speech and is worse at nothing.
 """
 
-import copy
-import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
-from nemo_like.formats.load import load_model
 from nemo_like.logging import notice
-from nemo_like.model import Model
 from nemo_like.text.metrics import score
 from nemo_like.training.checkpoint import BestModelCheckpoint
 from nemo_like.training.retention import (
@@ -26,7 +22,6 @@ from nemo_like.training.retention import (
     list_regressions,
     with_written_wer,
 )
-from nemo_like.training.run_folder import RunFolder
 from nemo_like.training.validation import Validation, merit
 
 ALPHAS = (1.0, 0.85, 0.7, 0.55, 0.4)
@@ -36,20 +31,6 @@ _MAX_RISE, _MAX_GAIN_SPENT = 0.12, 0.15
 _SMALL_RISE = 0.02
 # A model has learnt the new speech if it has this much of what the best step gained.
 _MIN_GAIN = 0.8
-
-
-def blend_models(start: Model, trained: Model, alpha: float) -> Model:
-    """A model with the weights `(1 - alpha) * start + alpha * trained`, which decodes as `trained` does."""
-    first = start.network.state_dict()
-    weights = {
-        name: first[name].to(tensor.device).lerp(tensor, alpha) if tensor.is_floating_point() else tensor
-        for name, tensor in trained.network.state_dict().items()
-    }
-    # The memo makes deepcopy share the tensors, which are replaced anyway.
-    memo = {id(tensor): tensor for tensor in trained.network.state_dict(keep_vars=True).values()}
-    network = copy.deepcopy(trained.network, memo)
-    network.load_state_dict(weights, assign=True)
-    return dataclasses.replace(trained, network=network)
 
 
 @dataclass(frozen=True)
@@ -64,16 +45,13 @@ class Candidate:
 class ModelSelector:
     """Validates and measures candidates in order of preference, until one has lost nothing."""
 
-    def __init__(
-        self, evaluator: FinalEvaluator, suite: RetentionSuite, saved: BestModelCheckpoint, folder: RunFolder
-    ) -> None:
+    def __init__(self, evaluator: FinalEvaluator, suite: RetentionSuite, saved: BestModelCheckpoint) -> None:
         assert saved.first is not None and saved.best is not None
-        self._evaluator, self._suite, self._saved, self._folder = evaluator, suite, saved, folder
-        self._settings = evaluator.settings
+        self._evaluator, self._suite, self._saved = evaluator, suite, saved
+        self._settings, self._model = evaluator.settings, evaluator.candidates.model
         # The error rate that goes with `validation.metric`.
         self._rate = self._settings.validation.metric.replace("loss", "wer")
         self.start, self._best = self._as_candidate(saved.first), self._as_candidate(saved.best)
-        self._trained = lru_cache(1)(self._load)
         # For the report: what is known of each step and alpha that was looked at.
         self.tried: dict[tuple[int, float], dict[str, Any]] = {}
 
@@ -86,15 +64,6 @@ class ModelSelector:
                 break
         return min(measured, key=lambda pair: sum(pair[1].regressions.values()))
 
-    def model(self, step: int, alpha: float) -> Model:
-        trained = self._trained(step)
-        return trained if alpha == 1 else blend_models(self._evaluator.start, trained, alpha)
-
-    def _load(self, step: int) -> Model:
-        if step == self._best.step:
-            return self._evaluator.to_device(load_model(self._folder.model))
-        return self._evaluator.to_device(self._saved.load(step, self._evaluator.module.model))
-
     def _as_candidate(self, result: Validation) -> Candidate:
         scores = with_written_wer(result.scores, result.utterances, is_restyled=self._evaluator.is_restyled)
         return Candidate(scores["step"], 1.0, Validation(scores, result.utterances))
@@ -105,7 +74,7 @@ class ModelSelector:
         if not self._best.step:
             yield self._best
             return
-        start_loss = self._evaluator.validation_loss(self._evaluator.start) if asked == "auto" else None
+        start_loss = self._evaluator.validation_loss(self._model(0)) if asked == "auto" else None
         for step in self._steps():
             if asked == "auto":
                 alphas, first = list(ALPHAS), preferred_alpha(partial(self._loss, step), start_loss)
@@ -132,12 +101,13 @@ class ModelSelector:
         return has_learnt(scores, before, best, self._rate)
 
     def _loss(self, step: int, alpha: float) -> float | None:
-        return self._note(step, alpha, loss=self._evaluator.validation_loss(self.model(step, alpha)))["loss"]
+        loss = self._evaluator.validation_loss(self._model(step, alpha=alpha))
+        return self._note(step, alpha, loss=loss)["loss"]
 
     def _validate(self, step: int, alpha: float) -> Candidate:
         candidate = self._best
         if (step, alpha) != (candidate.step, 1):
-            model, loss = self.model(step, alpha), self._note(step, alpha)["loss"]
+            model, loss = self._model(step, alpha=alpha), self._note(step, alpha)["loss"]
             if loss is None and alpha == 1:
                 loss = next(scores["loss"] for scores in self._saved.history if scores["step"] == step)
             found = self._evaluator.validate(model, "Validating a blend")
@@ -151,7 +121,7 @@ class ModelSelector:
 
     def _measure(self, candidate: Candidate) -> Retention:
         step, alpha, validation = candidate.step, candidate.alpha, candidate.validation
-        retention = self._suite.measure(self.model(step, alpha) if step else None, validation)
+        retention = self._suite.measure(self._model(step, alpha=alpha) if step else None, validation)
         worse_at = list(retention.regressions)
         general = retention.entries.get("held_out_replay") or retention.entries.get("synthetic")
         self._note(step, alpha, general=general and general["after"]["wer"], worse_at=worse_at)

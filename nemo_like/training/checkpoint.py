@@ -16,8 +16,6 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from nemo_like.errors import InputError, first_line
 from nemo_like.files import require_version, staged_file, staged_folder
 from nemo_like.formats import native, peft
-from nemo_like.formats.hf import ADAPTER_FILE
-from nemo_like.formats.load import load_model
 from nemo_like.logging import is_first_process, notice, warn
 from nemo_like.model import Adapter, Model
 from nemo_like.text.metrics import Utterance, score
@@ -120,7 +118,7 @@ class BestModelCheckpoint(Callback):
     def __init__(self, folder: RunFolder, settings: Settings) -> None:
         self._folder, self._num_kept = folder, settings.checkpoint.keep_best
         self._metric, self._normalizer = settings.validation.metric, settings.validation.normalizer
-        self._is_student = settings.teacher.labels_train
+        self._is_student, self._has_adapters = settings.teacher.labels_train, bool(settings.model.lora.rank)
         # The starting model's validation, the best one, and the scores of them all.
         self.first: Validation | None = None
         self.best: Validation | None = None
@@ -139,7 +137,9 @@ class BestModelCheckpoint(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert isinstance(pl_module, SpeechModule) and pl_module.last_validation is not None
         result, model, step = pl_module.last_validation, pl_module.model, trainer.global_step
-        if not is_finite(model.network.state_dict()):
+        # With adapters, `model` has the starting weights.
+        adapter = None if pl_module.lora is None else pl_module.lora.latest
+        if not is_finite(model.network.state_dict() if adapter is None else vars(adapter)):
             raise InputError(f"The weights are not finite at step {step}. Start again with a lower optim.lr.")
         self.history.append(result.scores)
         self.first = self.first or result
@@ -148,11 +148,12 @@ class BestModelCheckpoint(Callback):
         if trainer.is_global_zero:
             self._folder.lock.require_held()
             if step in self._top_steps(self.history):
-                # Attachments can be gigabytes, so only the best model has them.
-                adapter = None if pl_module.lora is None else pl_module.lora.merged
-                save_model(dataclasses.replace(model, attachments={}), self.path(step), adapter)
+                if adapter is None:  # Attachments can be gigabytes, so only the best model has them.
+                    save_model(dataclasses.replace(model, attachments={}), self.path(step))
+                else:
+                    save_adapter(model, self.path(step), adapter)
             if is_best and (step or not self._is_student):
-                save_model(model, self._folder.model)
+                save_model(model, self._folder.model, adapter if step else None)
         notice(self._describe(result.scores) + ("; best so far" if is_best and step else ""))
 
     def _beats_best(self, result: Validation) -> bool:
@@ -187,12 +188,17 @@ class BestModelCheckpoint(Callback):
         """The steps whose models are on disk, the best first."""
         return [step for step in self._top_steps(self.history) if self.path(step).exists()]
 
-    def load(self, step: int, starting_model: Model) -> Model:
-        """The model of a kept step, completed with what `starting_model` has and the step's folder lacks."""
+    def load(self, step: int, starting_model: Model) -> tuple[Model, Adapter | None]:
+        """The model of a kept step, or else its adapter and a model with the weights of `starting_model`."""
+        assert self.best is not None
         path = self.path(step)
-        if (path / ADAPTER_FILE).exists():  # The base may have moved since the adapter was written.
-            return load_model(str(starting_model.origin), adapter=path)
-        return dataclasses.replace(native.load_folder(path), attachments=starting_model.attachments)
+        if self._has_adapters:
+            adapter, description = peft.read_adapter(path, starting_model)
+            assert description is not None
+            return native.decoding_as(description, starting_model), adapter
+        if step == self.best.scores["step"] and not path.exists():  # It was deleted, to save space.
+            path = self._folder.model
+        return dataclasses.replace(native.load_folder(path), attachments=starting_model.attachments), None
 
     def prune(self) -> None:
         """Deletes the models that are not among the best few. Call it only after a checkpoint is saved."""
@@ -208,23 +214,8 @@ class BestModelCheckpoint(Callback):
             if not self._is_student:
                 save_model(starting_model, self._folder.model)
         elif self.path(step).exists():  # The user may have deleted it, to save space.
-            save_model(self.load(step, starting_model), self._folder.model)
-
-    def save_average(self, starting_model: Model) -> tuple[Model, list[int]]:
-        """Saves the mean of the kept models, and returns it with their steps."""
-        steps = self.kept_steps()
-        model = native.load_folder(self._folder.model)
-        weights = model.network.state_dict()
-        for count, step in enumerate(steps, start=1):
-            other = self.load(step, starting_model)
-            for name, tensor in other.network.state_dict().items():
-                if tensor.is_floating_point():
-                    weights[name] = weights[name].lerp(tensor, 1 / count)
-            if count == 1:  # The best may be the starting model, which decodes in another way.
-                model = dataclasses.replace(other, attachments=model.attachments)
-        model.network.load_state_dict(weights, assign=True)
-        save_model(model, self._folder.average)
-        return model, sorted(steps)
+            model, adapter = self.load(step, starting_model)
+            save_model(model, self._folder.model, adapter)
 
     def state_dict(self) -> dict[str, Any]:
         kept = {"first": self.first, "best": self.best}
@@ -243,9 +234,12 @@ class BestModelCheckpoint(Callback):
 
 
 def save_model(model: Model, folder: Path, adapter: Adapter | None = None) -> None:
-    """Writes the whole model, or only the `adapter` that made it."""
+    """Writes the whole model, with any `adapter` merged into it."""
     with staged_folder(folder) as staging:
-        if adapter is None:
-            native.write_folder(model, staging)
-        else:
-            peft.write_folder(adapter, model, staging)
+        native.write_folder(model, staging, adapter)
+
+
+def save_adapter(model: Model, folder: Path, adapter: Adapter) -> None:
+    """Writes the adapter alone, with the tokenizer of `model` and its way to decode."""
+    with staged_folder(folder) as staging:
+        peft.write_folder(adapter, model, staging)

@@ -1,9 +1,11 @@
 """Training only part of a model: LoRA adapters, and frozen parameters."""
 
 import copy
+import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,18 +14,21 @@ from torch.nn.utils import parametrize
 
 from nemo_like.errors import InputError, suggest
 from nemo_like.model import VOCABULARY_TABLES, Adapter, Model
-from nemo_like.nn.lora import LoraLinear, TrainedRows
+from nemo_like.nn.lora import LoraLinear, TrainedRows, adapted_layers
 from nemo_like.training.config import LoraSettings
 from nemo_like.training.parallelize import whole
+from nemo_like.training.placement import matrix_names, network_on
 
 _HALF_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _ROWS_NAME = "decoder.parametrizations.{}.0.values"
 
 
 class LoraTraining:
-    """Trains adapters on a copy of a model that shares its weights, and merges them into the model on demand.
+    """Trains adapters on a copy of a model that shares its weights, and decodes with them unmerged.
 
-    `network` is that copy. The model's own weights stay on the host, in full precision.
+    `network` is that copy, and `start` the model as it came. Its weights stay on the host, in full precision.
+    With `merges`, the model is given what has been learnt before each validation and at the end, which takes
+    the host a second copy of the weights.
     """
 
     def __init__(self, model: Model, settings: LoraSettings, freeze: Sequence[str]) -> None:
@@ -34,10 +39,16 @@ class LoraTraining:
         self._base_digest = model.digest(with_vocabulary=False)
         self._base = model.network.cpu().state_dict()
         self._scale = 2.0 if settings.alpha is None else settings.alpha / settings.rank
-        # The adapter that is merged into the model's weights at present.
-        self.merged: Adapter | None = None
-        shared = {id(p): nn.Parameter(p.detach(), requires_grad=False) for p in model.network.parameters()}
-        self.network = copy.deepcopy(model.network, shared)
+        self.start = dataclasses.replace(
+            model,
+            prompt=copy.copy(model.prompt),
+            suppressed_tokens=list(model.suppressed_tokens),
+            suppressed_first_tokens=list(model.suppressed_first_tokens),
+        )
+        self.merges, self._is_merged = True, False
+        own = dict(model.network.named_parameters())
+        self._frozen = {name: nn.Parameter(p.detach(), requires_grad=False) for name, p in own.items()}
+        self.network = copy.deepcopy(model.network, {id(own[name]): p for name, p in self._frozen.items()})
         parameters = dict(self.network.named_parameters())
 
         generator = torch.Generator().manual_seed(0)
@@ -46,9 +57,10 @@ class LoraTraining:
                 raise InputError(
                     f"model.lora.rank is more than the width of {name}. Give {narrowest} or less."
                 )
-            self.network.set_submodule(
-                name, LoraLinear(linear, settings.rank, self._scale, settings.dropout, generator)
-            )
+            bound = linear.in_features**-0.5
+            down = torch.empty(settings.rank, linear.in_features).uniform_(-bound, bound, generator=generator)
+            up = torch.zeros(linear.out_features, settings.rank)
+            self.network.set_submodule(name, LoraLinear(linear, down, up, self._scale, settings.dropout))
 
         # The tokens of added languages have no weights yet for an adapter to correct.
         new_rows = [row for row, old in enumerate(model.kept_rows or ()) if old is None]
@@ -57,13 +69,19 @@ class LoraTraining:
         for table in self._tables:
             rows = TrainedRows(parameters[f"decoder.{table}"], self._rows)
             parametrize.register_parametrization(self.network.decoder, table, rows, unsafe=True)
+        # What had been learnt at the last `update`.
+        self.latest = self.adapter(self.network)
 
-    def cast_frozen(self, precision: str) -> None:
+    def cast_frozen(self, precision: str, device: torch.device) -> None:
         """Holds the frozen matrices in half precision, if autocast would round them at every use anyway."""
         if dtype := _HALF_TYPES.get(precision):
-            for module in self.network.modules():
-                if isinstance(module, nn.Linear | LoraLinear):
-                    module.weight.data = module.weight.data.to(dtype)
+            self.place_frozen(device, dtype)
+
+    def place_frozen(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Moves the frozen weights, with the matrices in `dtype`. On the host in fp32 they take no room."""
+        matrices = matrix_names(self._model.network)
+        for name, parameter in self._frozen.items():
+            parameter.data = self._base[name].to(device, dtype if name in matrices else None)
 
     def adapter(self, network: nn.Module) -> Adapter:
         """What `network`, or a sharded copy of it, has learnt. Every rank must call it."""
@@ -77,17 +95,35 @@ class LoraTraining:
             self._origin, self._base_digest, self._scale, trained, self._model.kept_rows, self._rows, tables
         )
 
-    def merge(self, network: nn.Module) -> None:
-        """Gives the model its starting weights plus what `network` has learnt."""
+    def update(self, network: nn.Module) -> None:
+        """Takes what `network` has learnt as the `latest`. Every rank must call it."""
         self.unmerge()
-        self.merged = self.adapter(network)
-        self._model.network.load_state_dict(self.merged.merged_into(self._base), assign=True)
+        self.latest = self.adapter(network)
+        if self.merges:
+            self._model.network.load_state_dict(self.latest.merged_into(self._base), assign=True)
+            self._is_merged = True
 
     def unmerge(self) -> None:
         """Frees the merged weights."""
-        if self.merged is not None:
+        if self._is_merged:
             self._model.network.load_state_dict(self._base, assign=True)
-            self.merged = None
+            self._is_merged = False
+
+    def adapted(self, model: Model, adapter: Adapter, device: torch.device) -> Model:
+        """To decode with: the frozen weights that the device has, `adapter`, and the rest of `model`."""
+        # A processor decodes from full precision, whatever it trains in.
+        placed = {name: p for name, p in self._frozen.items() if p.device == device and not p.is_cpu}
+        weights = self._base | placed | dict(adapter.changed_tables(self._base))
+        network = network_on(device, self._model.network, weights)
+        for name, down, up in adapted_layers(adapter.layers):
+            linear: Any = network.get_submodule(name)
+            layer = LoraLinear(linear, down.to(linear.weight), up.to(linear.weight), adapter.scale)
+            network.set_submodule(name, layer.requires_grad_(False).eval())
+        return dataclasses.replace(model, network=network)
+
+    def switched_off(self, device: torch.device) -> Model:
+        """The starting model, as the same weights with the adapters at scale 0."""
+        return self.adapted(self.start, dataclasses.replace(self.latest, scale=0.0, tables={}), device)
 
 
 def _layers_to_adapt(

@@ -183,6 +183,18 @@ class _MemoryProbe:
                 yield math.ceil(num_rows / size), num_joined, min(size * num_tokens, model.max_tokens)
 
 
+class MemoryRelease(Callback):
+    """Frees what only training needs, before Lightning moves it all to the host, which may have no room."""
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert isinstance(pl_module, SpeechModule)
+        pl_module.zero_grad(set_to_none=True)
+        for optimizer in trainer.optimizers:
+            optimizer.state.clear()
+        if pl_module.lora is not None:
+            pl_module.lora.place_frozen(torch.device("cpu"), torch.float32)
+
+
 def _resident_bytes() -> int:
     return psutil.Process().memory_info().rss
 

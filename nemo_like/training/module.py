@@ -36,6 +36,7 @@ from nemo_like.training.objective import (
     why_rows_are_too_long,
 )
 from nemo_like.training.optim import MakeOptimizer, MakeScheduler, Optimization, default_lr
+from nemo_like.training.placement import model_on
 from nemo_like.training.validation import (
     Validation,
     Validator,
@@ -97,7 +98,9 @@ class SpeechModule(LightningModule):
         self.objective = Objective(model, options)
         self.window, self.metric = self.objective.window, validation.metric
         self._decode_windows = candidate_windows(model, options)
-        self._validator = Validator(model, self.objective, validation)
+        self._validator = Validator(self.objective, validation)
+        # What is decoded with. For the time of a validation, it may be a copy on the device.
+        self._decoded = model
 
         optimize_for_cpu_training(model.network)
         self.lora = LoraTraining(model, options.lora, options.freeze) if options.lora.rank else None
@@ -180,7 +183,7 @@ class SpeechModule(LightningModule):
         if self.device_mesh is not None:
             self.network = parallelize.sharded(self.network, self.device_mesh["data_parallel"])
         elif self.lora:
-            self.lora.cast_frozen(self.trainer.precision)
+            self.lora.cast_frozen(self.trainer.precision, self.trainer.strategy.root_device)
         if self._options.compile:
             parallelize.compile_layers(self.network, checkpointing=self.activation_checkpointing)
         else:
@@ -274,17 +277,17 @@ class SpeechModule(LightningModule):
     def _update_model(self) -> None:
         """Gives the model what a copy of its network has learnt."""
         if self.lora:
-            self.lora.merge(self.network)
+            self.lora.update(self.network)
         elif parallelize.is_sharded(self.network):
             parallelize.copy_weights(self.network, self.model.network)
 
-    # Validation, testing and prediction, which decode with the model itself.
+    # Validation, testing and prediction.
 
     def on_validation_epoch_start(self) -> None:
         self._start_decoding(self._decode_windows if self._is_trained else [self.model.window])
 
     def validation_step(self, batch: PromptedAudioToTextMiniBatch, batch_idx: int) -> None:
-        self._validator.add(batch)
+        self._validator.add(self._decoded, batch)
 
     def on_validation_epoch_end(self) -> None:
         self.last_validation = self._finish_decoding(self._data.val_corpus if self._data else None)
@@ -298,7 +301,7 @@ class SpeechModule(LightningModule):
         self._start_decoding([self.model.window])
 
     def test_step(self, batch: PromptedAudioToTextMiniBatch, batch_idx: int) -> None:
-        self._validator.add(batch)
+        self._validator.add(self._decoded, batch)
 
     def on_test_epoch_end(self) -> None:
         scores = self._finish_decoding(self._data.test_corpus if self._data else None).scores
@@ -311,19 +314,23 @@ class SpeechModule(LightningModule):
         """A result for each of `batch.cuts`."""
         return [
             {"where": clip.where, "pred_text": one.text, "language": one.language, "truncated": one.truncated}
-            for clip, one in transcribe_batch(self.model, batch, self.model.window)
+            for clip, one in transcribe_batch(self._decoded, batch, self.model.window)
         ]
+
+    def on_predict_epoch_end(self) -> None:
+        self._decoded = self.model
 
     def _start_decoding(self, windows: Sequence[str]) -> None:
         self._validator.start(windows)
         self._sync_suppressed_tokens()
-        if self.network is not self.model.network:
-            self._update_model()
-            self.model.network.eval().to(self.device)
+        self._update_model()
+        if self.lora:
+            self._decoded = self.lora.adapted(self.model, self.lora.latest, self.device)
+        else:
+            self._decoded = model_on(self.device, self.model)
 
     def _finish_decoding(self, corpus: Corpus | None) -> Validation:
-        if self.network is not self.model.network:
-            self.model.network.cpu()
+        self._decoded = self.model
         return self._validator.finish(self.trainer, corpus)
 
     def _sync_suppressed_tokens(self) -> None:

@@ -5,7 +5,7 @@ the targets of the whole step, over all its batches and ranks.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +20,7 @@ from nemo_like.audio import SAMPLE_RATE
 from nemo_like.data.cuts import where_is
 from nemo_like.data.dataset import PromptedAudioToTextMiniBatch
 from nemo_like.data.screening import why_too_long
+from nemo_like.devices import DTYPES
 from nemo_like.errors import InputError, require_choice
 from nemo_like.inference.encode import decoding
 from nemo_like.logging import warn
@@ -33,6 +34,7 @@ from nemo_like.training.config import ModelSettings
 from nemo_like.training.distill.dataset import SoftTargetBatch
 from nemo_like.training.lora import hold_frozen_statistics
 from nemo_like.training.parallelize import is_sharded, steady_statistics, whole
+from nemo_like.training.placement import within_memory
 
 # Of the clips in a sampled window, the share that is padded as faster-whisper pads them.
 _BLANK_PADDED_SHARE = 0.3
@@ -112,10 +114,15 @@ class Objective:
         if not (rows := [row for row, reason in enumerate(reasons) if reason is None]):
             return 0.0, 0
         window = SAMPLED if (window, self.window) == ("full", SAMPLED) else window
-        audio, audio_lens, tokens, is_target = self._inputs(batch, rows)
-        with decoding(model, choosing_precision(model)):
-            loss = model.network(audio, audio_lens, tokens, is_target, window)
-        return float(loss), int(is_target[:, 1:].sum())
+
+        def sums_of(some: Sequence[int]) -> list[tuple[float, int]]:
+            audio, audio_lens, tokens, is_target = self._inputs(batch, list(some))
+            with decoding(model, choosing_precision(model)):
+                loss = model.network(audio, audio_lens, tokens, is_target, window)
+            return [(float(loss), int(is_target[:, 1:].sum()))]
+
+        losses, counts = zip(*within_memory(sums_of, rows), strict=True)
+        return sum(losses), sum(counts)
 
     def dummy_loss(self, network: nn.Module, num_rows: int, num_samples: int, num_tokens: int) -> Tensor:
         """The loss of a silent batch of this shape. It leaves no trace in the network."""
@@ -189,7 +196,11 @@ def why_rows_are_too_long(model: Model, batch: PromptedAudioToTextMiniBatch) -> 
 
 def choosing_precision(model: Model) -> str:
     """The precision of figures that pick a model. A processor's own would make the choice depend on it."""
-    return "fp32" if model.device.type == "cpu" else "auto"
+    if model.device.type == "cpu":
+        return "fp32"
+    # Frozen weights in the other half type would have to be copied.
+    held = {parameter.dtype for parameter in model.network.parameters()}
+    return next((name for name in ("bf16", "fp16") if DTYPES[name] in held), "auto")
 
 
 @contextmanager

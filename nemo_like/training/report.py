@@ -8,13 +8,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from nemo_like.formats import peft
-from nemo_like.formats.load import load_model
 from nemo_like.logging import counted
-from nemo_like.model import Model
 from nemo_like.text.metrics import Utterance, count_errors, words_of
 from nemo_like.training.blend import Candidate, ModelSelector
-from nemo_like.training.checkpoint import BestModelCheckpoint, save_model
+from nemo_like.training.candidates import AdaptedCandidates
+from nemo_like.training.checkpoint import BestModelCheckpoint
 from nemo_like.training.retention import (
     FinalEvaluator,
     Retention,
@@ -59,10 +57,7 @@ def finish_run(
     tested |= {"worse_at": [], "examples": []}
     if evaluates:
         if settings.checkpoint.average:
-            average, steps = saved.save_average(module.model)
-            validation["average"] = evaluator.validate(average, "Validating the average").scores | {
-                "steps": steps
-            }
+            validation["average"] = _save_average(evaluator, saved.kept_steps(), folder)
         start, chosen, figures = _choose_and_test(evaluator, saved, folder)
         validation |= {"before": start.validation.scores, "after": chosen.validation.scores}
         tested |= figures
@@ -96,15 +91,29 @@ def finish_run(
     }
 
 
+def _save_average(evaluator: FinalEvaluator, steps: list[int], folder: RunFolder) -> dict[str, Any] | None:
+    """Saves the mean of the steps' models, and returns its validation's scores."""
+    if not steps:
+        return None
+    evaluator.candidates.save(folder.average, *steps)
+    validation = evaluator.validate(evaluator.candidates.model(*steps), "Validating the average")
+    return validation.scores | {"steps": sorted(steps)}
+
+
 def _choose_and_test(
     evaluator: FinalEvaluator, saved: BestModelCheckpoint, folder: RunFolder
 ) -> tuple[Candidate, Candidate, dict[str, Any]]:
     """The starting model, the chosen one, and the report's figures on speech other than validation's."""
     assert saved.first is not None
     settings, suite = evaluator.settings, RetentionSuite(evaluator, saved.first)
-    selector = ModelSelector(evaluator, suite, saved, folder)
+    # The starting model does all its work first, since the others take its place.
+    if (test := evaluator.data.test_corpus) is not None:
+        with without_warnings():
+            old = evaluator.evaluate(evaluator.start, test, test.usable, "Testing the starting model")
+    selector = ModelSelector(evaluator, suite, saved)
     chosen, retention = selector.choose()
-    model = _save_chosen(evaluator, saved, folder, chosen, selector.model(chosen.step, chosen.alpha))
+    model = evaluator.candidates.model(chosen.step, alpha=chosen.alpha)
+    _save_chosen(evaluator, saved, folder, chosen)
     figures = _retention_figures(retention, suite.measure_general(model))
     if settings.model.pretrained is None:  # It had nothing to lose.
         figures["worse_at"] = []
@@ -112,9 +121,7 @@ def _choose_and_test(
         figures["blend"] = {"share": chosen.alpha, "tried": list(selector.tried.values())}
 
     before, after = selector.start.validation.utterances, chosen.validation.utterances
-    if (test := evaluator.data.test_corpus) is not None:
-        with without_warnings():
-            old = evaluator.evaluate(evaluator.start, test, test.usable, "Testing the starting model")
+    if test is not None:
         new = evaluator.evaluate(model, test, test.usable, "Testing the best model")
         test.skipped.update({problem.where: problem for problem in new.problems})
         figures["test"] = {"before": old.scores, "after": new.scores}
@@ -124,19 +131,15 @@ def _choose_and_test(
 
 
 def _save_chosen(
-    evaluator: FinalEvaluator, saved: BestModelCheckpoint, folder: RunFolder, chosen: Candidate, model: Model
-) -> Model:
-    """Saves the model and any adapter, and returns the model as it now lies in the folder."""
+    evaluator: FinalEvaluator, saved: BestModelCheckpoint, folder: RunFolder, chosen: Candidate
+) -> None:
+    """Saves the model, unless training has left that very one, and any adapter."""
     assert saved.best is not None
+    candidates = evaluator.candidates
     if (chosen.step, chosen.alpha) != (saved.best.scores["step"], 1):
-        save_model(model, folder.model)
-        model = load_model(folder.model)
-    if evaluator.module.lora is not None and chosen.step:
-        adapter = peft.read_adapter(saved.path(chosen.step), model)[0].blended(chosen.alpha, model)
-        save_model(
-            model, folder.adapter, dataclasses.replace(adapter, base=str(evaluator.module.model.origin))
-        )
-    return evaluator.to_device(model)
+        candidates.save(folder.model, chosen.step, alpha=chosen.alpha)
+    if isinstance(candidates, AdaptedCandidates) and chosen.step:
+        candidates.save_adapter(folder.adapter, chosen.step, chosen.alpha)
 
 
 def _retention_figures(retention: Retention, on_general: Retention) -> dict[str, Any]:

@@ -9,14 +9,13 @@ import itertools
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.data.corpus import Corpus
@@ -34,6 +33,7 @@ from nemo_like.nn.sparse_window import cheapest_like
 from nemo_like.text.metrics import Utterance, count_errors, percent, score, words_of
 from nemo_like.text.style import is_bare
 from nemo_like.text.words import with_leading_space
+from nemo_like.training.candidates import Candidates
 from nemo_like.training.config import Settings
 from nemo_like.training.datamodule import SpeechDataModule
 from nemo_like.training.distill.replay import shipped_test_rows
@@ -69,39 +69,25 @@ ErrorCounts = dict[str, tuple[int, int]]
 
 
 class FinalEvaluator:
-    """Scores models on a run's data once its last step is done, on one device.
-
-    `starting_model` gives a fresh copy of the model that the run began with.
-    """
+    """Scores the `candidates` on a run's data once its last step is done."""
 
     def __init__(
-        self,
-        settings: Settings,
-        module: SpeechModule,
-        data: SpeechDataModule,
-        starting_model: Callable[[], Model],
-        device: torch.device,
+        self, settings: Settings, module: SpeechModule, data: SpeechDataModule, candidates: Candidates
     ) -> None:
-        self.settings, self.module, self.data = settings, module, data
+        self.settings, self.module, self.data, self.candidates = settings, module, data, candidates
         self.normalizer, self.is_restyled = settings.validation.normalizer, bool(data.train_style)
-        self._starting_model, self._device = starting_model, device
 
-    @cached_property
+    @property
     def start(self) -> Model:
-        """The starting model."""
-        with without_warnings():  # They were given when the run began.
-            return self.to_device(self._starting_model())
-
-    def to_device(self, model: Model) -> Model:
-        model.network.to(self._device)
-        return model
+        """The starting model, in place of the last candidate."""
+        return self.candidates.model(0)
 
     def evaluate(
         self, model: Model, corpus: Corpus, numbers: np.ndarray, stage: str, precision: str = "auto"
     ) -> Evaluation:
         """Scores the corpus's rows of these numbers. `stage` names the work on the progress bar."""
         rows, options = [corpus[number] for number in numbers.tolist()], DecodeOptions(precision=precision)
-        found = evaluate_rows(self.to_device(model), rows, options, normalizer=self.normalizer, stage=stage)
+        found = evaluate_rows(model, rows, options, normalizer=self.normalizer, stage=stage)
         sources = [
             corpus.index.source_of(number)
             for number, result in zip(numbers.tolist(), found.results, strict=True)
@@ -113,14 +99,14 @@ class FinalEvaluator:
         return dataclasses.replace(found, scores=scores)
 
     def validate(self, model: Model, stage: str) -> Evaluation:
-        precision = choosing_precision(self.to_device(model))
+        precision = choosing_precision(model)
         with without_warnings():
             return self.evaluate(model, self.data.val_corpus, self.data.val_rows, stage, precision)
 
     def validation_loss(self, model: Model) -> float | None:
         """None if every row is too long to have one."""
         loss_of = self.module.objective.validation_loss
-        sums = [loss_of(model, batch.to(self._device), model.window) for batch in self._loss_batches]
+        sums = [loss_of(model, batch.to(model.device), model.window) for batch in self._loss_batches]
         num_targets = sum(count for _, count in sums)
         return sum(loss for loss, _ in sums) / num_targets if num_targets else None
 
@@ -253,6 +239,17 @@ class RetentionSuite:
                 )
         if "held_out_replay" in self._baselines:
             evaluator.data.distillation.count("data.replay", self._baselines["held_out_replay"].problems)
+        self._general = self._general_baseline()
+
+    def _general_baseline(self) -> _Baseline | None:
+        settings, distillation = self._evaluator.settings, self._evaluator.data.distillation
+        is_student = settings.teacher.labels_train
+        is_due = settings.data.general or (is_student and "held_out_replay" not in self._baselines)
+        if not is_due or not (rows := distillation.general_rows()):
+            return None
+        baseline = _Baseline.of_rows(rows, self._evaluator, is_timed=is_student)
+        distillation.count(distillation.general_setting, baseline.problems)
+        return baseline if len(baseline.problems) < len(rows) else None
 
     def _choose_dictations(self) -> dict[str, list[Row]]:
         """A few groups of validation rows, each under the name of the clip that joins them."""
@@ -283,14 +280,7 @@ class RetentionSuite:
 
     def measure_general(self, model: Model) -> Retention:
         """On data.general, or else on a student's own held-out clips. These take no part in the choice."""
-        settings, distillation = self._evaluator.settings, self._evaluator.data.distillation
-        is_student = settings.teacher.labels_train
-        is_due = settings.data.general or (is_student and "held_out_replay" not in self._baselines)
-        if not is_due or not (rows := distillation.general_rows()):
-            return Retention({}, {})
-        baseline = _Baseline.of_rows(rows, self._evaluator, is_timed=is_student)
-        distillation.count(distillation.general_setting, baseline.problems)
-        if len(baseline.problems) == len(rows):
+        if (baseline := self._general) is None:
             return Retention({}, {})
         after = baseline.evaluate(model)
         lost = baseline.measure == "wer" and self._rise(

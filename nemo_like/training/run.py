@@ -27,6 +27,7 @@ from nemo_like.training import ranks
 from nemo_like.training import report as reporting
 from nemo_like.training.build_model import build_module, default_language, starting_model, warn_of_text_faults
 from nemo_like.training.callbacks import Checkpointing, Stopping, ValidationSchedule, seconds_of
+from nemo_like.training.candidates import AdaptedCandidates, Candidates, WholeCandidates
 from nemo_like.training.checkpoint import AtomicCheckpointIO, BestModelCheckpoint
 from nemo_like.training.compose import (
     Command,
@@ -41,9 +42,9 @@ from nemo_like.training.config import Settings
 from nemo_like.training.datamodule import RunContext, SpeechDataModule
 from nemo_like.training.identity import differences, identify, inherited_settings, is_same_run
 from nemo_like.training.loggers import RunLoggers, ThroughputMonitor, require_logger
-from nemo_like.training.memory import MemoryCheck, largest_batch_size
+from nemo_like.training.memory import MemoryCheck, MemoryRelease, largest_batch_size
 from nemo_like.training.resume import ResumeOnAnyRanks
-from nemo_like.training.retention import FinalEvaluator
+from nemo_like.training.retention import FinalEvaluator, without_warnings
 from nemo_like.training.run_folder import RunFolder
 from nemo_like.training.trainer import TrainerBuilder, lightning_session
 
@@ -126,6 +127,8 @@ class _Run:
         self.train_index = self._open_training_text()
         model = self.starting_model()
         self.module = build_module(model, self.settings)
+        if self.module.lora is not None:
+            self.module.lora.merges = False  # A run merges only into files.
         self.data = self._read_data(model, labels=None if earlier is None else folder.labels)
 
         self.identity = identify(self.settings, model, self.data) | {"is_unsifted": self.is_unsifted}
@@ -256,8 +259,7 @@ class _Run:
                 if self.own_callbacks or self.own_loggers:
                     folder.mark_as_run()
             stopped_by = self._fit()
-            device = self.builder.preview.strategy.root_device
-            evaluator = FinalEvaluator(self.settings, self.module, self.data, self.starting_model, device)
+            evaluator = FinalEvaluator(self.settings, self.module, self.data, self._candidates())
             # Only the first rank decodes again, to choose the model and to test it.
             evaluates = is_first and not self.builder.options.get("fast_dev_run")
             report = reporting.finish_run(evaluator, self.best, folder, evaluates=evaluates)
@@ -269,6 +271,13 @@ class _Run:
                 write_json(folder.report, report)
                 self.loggers.summarize(report)
         return report
+
+    def _candidates(self) -> Candidates:
+        device = self.builder.preview.strategy.root_device
+        if self.module.lora is not None:
+            return AdaptedCandidates(self.best, device, self.module.lora)
+        load_start = without_warnings()(self.starting_model)  # They were given when the run began.
+        return WholeCandidates(self.best, device, self.module.model, load_start)
 
     def _fit(self) -> str | None:
         """Trains to the end, and returns what stopped it early, if anything did."""
@@ -292,6 +301,7 @@ class _Run:
                 self.monitor,
                 self.best,
                 *self.own_callbacks,
+                MemoryRelease(),
                 validation,
                 stopping,
                 Checkpointing(settings.checkpoint, validation, self._save_checkpoint),

@@ -50,29 +50,29 @@ class Validator:
     Each rank counts alone and all meet once at the end, since they may have unequal batches.
     """
 
-    def __init__(self, model: Model, objective: Objective, settings: ValidationSettings) -> None:
-        self._model, self._objective, self._settings = model, objective, settings
+    def __init__(self, objective: Objective, settings: ValidationSettings) -> None:
+        self._objective, self._settings = objective, settings
         self._tallies: dict[str, _Tally] = {}
 
     def start(self, windows: Sequence[str]) -> None:
         self._tallies = {window: _Tally() for window in windows}
 
-    def add(self, batch: PromptedAudioToTextMiniBatch) -> None:
+    def add(self, model: Model, batch: PromptedAudioToTextMiniBatch) -> None:
         for window, tally in self._tallies.items():
-            loss, num_targets = self._objective.validation_loss(self._model, batch, window)
+            loss, num_targets = self._objective.validation_loss(model, batch, window)
             tally.summed_loss += loss
             tally.num_targets += num_targets
-            tally.utterances += self._decode(batch, window)
+            tally.utterances += self._decode(model, batch, window)
             tally.sources += getattr(batch, "sources", [0] * len(batch.audio))
 
-    def _decode(self, batch: PromptedAudioToTextMiniBatch, window: str) -> list[Utterance]:
-        utterances, transcribed = [], transcribe_batch(self._model, batch, window)
+    def _decode(self, model: Model, batch: PromptedAudioToTextMiniBatch, window: str) -> list[Utterance]:
+        utterances, transcribed = [], transcribe_batch(model, batch, window)
         for index, cut in enumerate(batch.cuts or ()):
             if (text := text_of(cut)) is None:
                 tokens = batch.transcript[index, : batch.transcript_lens[index]]
-                text = self._model.tokenizer.decode(tokens.tolist())
+                text = model.tokenizer.decode(tokens.tolist())
             clip, transcript = transcribed[index]
-            utterances.append(as_utterance(self._model, clip, text, transcript))
+            utterances.append(as_utterance(model, clip, text, transcript))
         return utterances
 
     def finish(self, trainer: Trainer, corpus: Corpus | None) -> Validation:

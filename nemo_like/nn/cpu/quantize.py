@@ -20,6 +20,7 @@ from nemo_like.nn.attention import Attention, merge_heads, round_up, split_heads
 from nemo_like.nn.cpu import is_ours
 from nemo_like.nn.cpu.attention import attend_by_heads
 from nemo_like.nn.decoder import Decoder
+from nemo_like.nn.lora import LoraLinear
 from nemo_like.nn.network import EncoderDecoder
 
 # With fewer, making a kernel for each new length costs more than bf16 saves.
@@ -35,13 +36,12 @@ def inference_copy(network: EncoderDecoder, dtype: torch.dtype) -> EncoderDecode
 
 def _convert(module: Any, dtype: torch.dtype, path: str) -> Any:
     """`path` is the module's place in the network, such as `.decoder.layers.0`."""
-    # By exact type: a subclass, such as an adapter, has a `forward` of its own, which must run.
-    if type(module) is nn.Linear:
+    if _is_converted(module, dtype):
         layer = _linear([module], dtype, path)
         if dtype == torch.int8:
             layer.weight = module.weight.detach()  # For a parent that reads it.
         return layer
-    if type(module) is Attention and all(type(child) is nn.Linear for child in module.children()):
+    if type(module) is Attention and all(_is_converted(child, dtype) for child in module.children()):
         return _FusedAttention(module, dtype, path)
     if not is_ours(module) and type(module) not in (nn.ModuleList, nn.Dropout):
         return module
@@ -54,8 +54,14 @@ def _convert(module: Any, dtype: torch.dtype, path: str) -> Any:
     return _ConvertedDecoder(twin, dtype) if type(twin) is Decoder else twin
 
 
+def _is_converted(layer: nn.Module, dtype: torch.dtype) -> bool:
+    """By exact type, as a subclass has its own `forward`. An adapter is merged if a copy is due anyway."""
+    return type(layer) is nn.Linear or (type(layer) is LoraLinear and layer.weight.dtype != dtype)
+
+
 def _linear(layers: Sequence[nn.Linear], dtype: torch.dtype, path: str) -> nn.Module:
     """One layer that gives the outputs of all."""
+    layers = [layer.merged() if isinstance(layer, LoraLinear) else layer for layer in layers]
     weights = [layer.weight for layer in layers]
     bias = torch.cat([x.weight.new_zeros(x.out_features) if x.bias is None else x.bias for x in layers])
     if dtype != torch.int8:

@@ -24,6 +24,7 @@ from nemo_like.model import Model
 from nemo_like.nn.attention import length_mask
 from nemo_like.nn.loss import SoftTargets
 from nemo_like.training.distill.speech import Span, UnlabelledSpeech
+from nemo_like.training.placement import model_on
 
 FORMAT_VERSION = 1
 _EXAMPLES_FILE, _TARGETS_FILE, STYLES_FILE = "lessons.json", "targets.safetensors", "styles.json"
@@ -153,9 +154,9 @@ class LabelStore:
         self._cached: dict[str, Path] = {}
 
     def folder(
-        self, key_parts: Sequence[object], details: Callable[[], object], write: Callable[[Path], None]
+        self, key_parts: Sequence[object], details: Callable[[], object], write: Callable[[Path, Model], None]
     ) -> Path:
-        """The folder of some labels. If there is none yet, `write` is called to fill one.
+        """The folder of some labels. If there is none yet, `write` fills one, with the model on the device.
 
         `key_parts` tell apart the labels of one run. The cache serves all runs, so it also needs the
         `details`: everything else that the labels depend on.
@@ -167,14 +168,10 @@ class LabelStore:
         if self._run_labels is not None and (self._run_labels / key).is_dir():
             return self._run_labels / key
 
-        def build(folder: Path) -> None:
-            home = model.device
-            model.network.to(self.device)
-            write(folder)
-            model.network.to(home)
-
         cache_key = ["labels", _REVISION, key, model.prompt.settings(), details()]
-        self._cached[key] = cached_folder(cache_key, build)
+        self._cached[key] = cached_folder(
+            cache_key, lambda folder: write(folder, model_on(self.device, model))
+        )
         return self._cached[key]
 
     def keep(self, run_labels: Path) -> None:

@@ -233,8 +233,8 @@ class Restyler:
         cuts = {number: corpus[number].cut for number in corpus.usable.tolist()}
         chosen = [n for n, cut in cuts.items() if self._applies(corpus.index.source_of(n), cut)]
 
-        def write(folder: Path) -> None:
-            model, texts = prepare(self._model, "auto"), dict[int, Texts]()
+        def write(folder: Path, source: Model) -> None:
+            model, texts = prepare(source, "auto"), dict[int, Texts]()
             durations = corpus.index.column("duration")
             by_length = sorted(chosen, key=lambda number: -durations[number])
             with Progress(f"Restyling {corpus.setting}", len(chosen)) as progress:

@@ -79,8 +79,8 @@ def pseudo_label(
     clip can be labelled.
     """
 
-    def write(folder: Path) -> None:
-        teacher = _Teacher(store.model, speech, is_exact=is_exact)
+    def write(folder: Path, model: Model) -> None:
+        teacher = _Teacher(model, speech, is_exact=is_exact)
         labelled = teacher.label(clips, plan, seed)
         if not any(example.spans for example, _ in labelled):
             if not may_fail:
