@@ -109,7 +109,7 @@ class SpeechModel(Model):
 def load(
     model: PathLike, *, device: str | torch.device = "auto", adapter: PathLike | None = None
 ) -> SpeechModel:
-    """`model` is a Hub id, a run's, saved, transformers or adapter folder, or a .nemo or .ckpt file.
+    """`model` is a Hub id, a run's, saved, transformers or adapter folder, or a .nemo, .pt or .ckpt file.
 
     `adapter` is merged into `model`, whichever base it names itself.
     """

@@ -10,7 +10,7 @@ from nemo_like.logging import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    parser.add_argument("out", metavar="OUT", help="a new or empty folder, or a new .nemo file")
+    parser.add_argument("out", metavar="OUT", help="a new or empty folder, or a new .nemo, .bin or .pt file")
     parser.add_argument(
         "--to",
         required=True,
@@ -18,6 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             "transformers",
             "ctranslate2",
             "faster-whisper",
+            "whisper.cpp",
+            "openai",
             "nemo",
         ),
         help="the runtime; faster-whisper is another name for ctranslate2",

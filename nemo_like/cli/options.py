@@ -23,7 +23,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help="a Hub id, a run's folder, a saved or transformers folder, a .nemo or .ckpt",
+        help="a Hub id, a run's folder, a saved or transformers folder, a .nemo, .pt or .ckpt",
     )
 
 

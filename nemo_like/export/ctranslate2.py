@@ -15,6 +15,7 @@ from nemo_like.errors import InputError
 from nemo_like.export.runtime import Runtime, keywords, task_of
 from nemo_like.files import write_json
 from nemo_like.formats.whisper_hf import Whisper, feature_config, whisper_parts
+from nemo_like.formats.whisper_openai import borrowed_codes
 from nemo_like.model import Model
 from nemo_like.text.prompt import Slots
 
@@ -43,7 +44,7 @@ class FasterWhisper(Runtime):
         write_folder(self.model, path)
 
     def language_codes(self) -> dict[str, str]:
-        return language_codes(self.model)
+        return borrowed_codes(self.model, self.name)
 
     def setup(self, location: str, device: str) -> str:
         kind, _, index = device.partition(":")
@@ -98,10 +99,6 @@ _NEEDED_TOKENS = (
     ("startofprev",),
     ("nospeech", "nocaptions"),
 )
-# It refuses any code that large-v3 lacks, and this is the only one that earlier models lack.
-_NEWEST_CODE = "yue"
-# It splits these languages' words at every character, so their codes would not suit another.
-_UNSPACED_CODES = ("zh", "ja", "th", "lo", "my", "yue")
 
 
 def require_representable(model: Model) -> None:
@@ -124,23 +121,7 @@ def require_representable(model: Model) -> None:
                 f"CTranslate2 reads every token after <|notimestamps|> as a time, and that of {code} is one. "
                 "Use --to transformers."
             )
-    language_codes(model)
-
-
-def language_codes(model: Model) -> dict[str, str]:
-    """The code by which faster-whisper knows each language. An added one borrows another's, which is lost."""
-    _, _, prompt = whisper_parts(model, "CTranslate2")
-    codes = {code: prompt.added.get(code, code) for code in prompt.languages}
-    # Whisper lists its languages from the best known to the least.
-    lenders = [code for code in codes if code not in (*prompt.added, *_UNSPACED_CODES, "en")]
-    for code in (code for code, own in prompt.added.items() if code == own != _NEWEST_CODE):
-        if not lenders:
-            raise InputError(
-                f"faster-whisper has a fixed list of languages, and none is left to lend its code to {code}. "
-                "Use --to transformers."
-            )
-        codes[code] = codes.pop(lenders.pop())
-    return codes
+    borrowed_codes(model, FasterWhisper.name)
 
 
 def write_folder(model: Model, folder: Path) -> None:
@@ -154,9 +135,8 @@ def write_folder(model: Model, folder: Path) -> None:
     _fill_network(spec, {name: tensor.float().cpu() for name, tensor in model.network.state_dict().items()})
 
     tokens = prompt.language_probe.tokens if prompt.language_probe else {}
-    names = {
-        tokens[ours]: f"<|{theirs}|>" for ours, theirs in language_codes(model).items() if ours in tokens
-    }
+    codes = borrowed_codes(model, FasterWhisper.name)
+    names = {tokens[ours]: f"<|{theirs}|>" for ours, theirs in codes.items() if ours in tokens}
     definition = _renamed(tokenizer.definition, names)
     spec.register_vocabulary(_vocabulary(definition, decoder.vocab_size, multilingual=prompt.multilingual))
     spec.config.lang_ids = sorted(names)

@@ -13,6 +13,7 @@ from nemo_like.errors import InputError, require_choice
 from nemo_like.export.ctranslate2 import FasterWhisper
 from nemo_like.export.model_card import CARD_FILE, Provenance, model_card, provenance_of
 from nemo_like.export.nemo import Nemo
+from nemo_like.export.openai import OpenAiWhisper
 from nemo_like.export.runtime import Runtime
 from nemo_like.export.transformers import TransformersCanary, TransformersWhisper
 from nemo_like.export.verify import (
@@ -24,6 +25,7 @@ from nemo_like.export.verify import (
     describe,
     findings,
 )
+from nemo_like.export.whisper_cpp import WhisperCpp
 from nemo_like.files import PathLike
 from nemo_like.formats import hub
 from nemo_like.formats.families import family_of
@@ -36,7 +38,14 @@ from nemo_like.model import Model
 from nemo_like.overwriting import Outputs
 from nemo_like.text.prompt import Slots
 
-RUNTIMES: tuple[type[Runtime], ...] = (TransformersWhisper, TransformersCanary, Nemo, FasterWhisper)
+RUNTIMES: tuple[type[Runtime], ...] = (
+    TransformersWhisper,
+    TransformersCanary,
+    Nemo,
+    FasterWhisper,
+    WhisperCpp,
+    OpenAiWhisper,
+)
 _ALIASES = {"faster-whisper": "ctranslate2"}
 
 

@@ -27,6 +27,22 @@ def fetch(name: str) -> Path:
     return folder / archive if archive else folder
 
 
+def fetch_file(repo_id: str, file: str) -> Path:
+    """One small file of a model, which is the same in all its commits, without the weights."""
+    from huggingface_hub import hf_hub_download
+
+    for snapshot in snapshots(repo_id):
+        if (snapshot / file).is_file():
+            return snapshot / file
+    try:
+        return Path(hf_hub_download(repo_id, file, etag_timeout=_TIMEOUT_SECONDS))
+    except Exception as error:  # The client raises its own errors and those of its HTTP library.
+        raise InputError(
+            f"it needs the {file} of {repo_id}, which the Hub did not supply ({first_line(error)}). "
+            "Load it once with a connection."
+        ) from error
+
+
 def _snapshot(name: str) -> Path:
     for snapshot in named_snapshots(name):
         if not _missing_files(snapshot):

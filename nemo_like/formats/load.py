@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nemo_like.errors import InputError
 from nemo_like.files import PathLike
-from nemo_like.formats import hf, hub, native, nemo, peft
+from nemo_like.formats import hf, hub, native, nemo, peft, whisper_openai
 from nemo_like.formats.families import read_config
 from nemo_like.model import Model
 
@@ -52,6 +52,8 @@ def _read(
         return native.load_checkpoint(path, lambda base: load_base(base, ()))
     if path.is_file() and path.suffix.lower() == ".nemo":
         return nemo.load_archive(path)
+    if path.is_file() and path.suffix.lower() == ".pt":
+        return whisper_openai.load_file(path)
     for folder in (path, path / native.RUN_MODEL_FOLDER):
         if (folder / native.DESCRIPTION_FILE).is_file():
             return native.load_folder(folder)
@@ -69,18 +71,20 @@ def _read(
         raise InputError(
             f"{name} holds no final model. Give one of its checkpoints, such as {checkpoints[-1]}."
         )
+    if len(files := list(path.glob("*.pt"))) == 1:
+        return whisper_openai.load_file(files[0])
     raise InputError(
         f"{name} is not a model. Give a training run's folder, a saved model's, one from transformers, "
-        "an adapter's, or a .nemo or .ckpt file."
+        "an adapter's, or a .nemo, .pt or .ckpt file."
     )
 
 
 def _find(name: PathLike) -> Path:
     if (path := Path(name).expanduser()).exists():
         return path
-    if not hf.is_hub_id(os.fspath(name)) or path.suffix in (".ckpt", ".nemo"):
+    if not hf.is_hub_id(os.fspath(name)) or path.suffix in (".ckpt", ".nemo", ".pt"):
         raise InputError(
-            f"The model {name} does not exist. Give a folder, a .nemo or .ckpt file, "
+            f"The model {name} does not exist. Give a folder, a .nemo, .pt or .ckpt file, "
             "or a Hub id such as openai/whisper-tiny."
         )
     return hub.fetch(os.fspath(name))

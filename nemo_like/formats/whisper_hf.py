@@ -50,7 +50,7 @@ _NAMES = (
     ("positions", "embed_positions.weight"),
     ("embedding", "embed_tokens.weight"),
 )
-_MEL_FILTERS = "encoder.features.mel_filters"
+MEL_FILTERS = "encoder.features.mel_filters"
 # Our config fields and their keys in config.json.
 _ENCODER_KEYS = {
     "num_mels": "num_mel_bins",
@@ -114,7 +114,7 @@ def _their_name(name: str) -> str:
 # Reading
 
 
-def _cached_mel_filters(num_mels: int) -> Tensor:
+def cached_mel_filters(num_mels: int) -> Tensor:
     """A folder has no mel filters, and importing librosa to make them is a quarter of a short job."""
     path = cache_folder() / f"mel-filters-1-{num_mels}.safetensors"
     with suppress(InputError, KeyError):
@@ -202,7 +202,7 @@ def _load_folder(folder: Path, config: Mapping[str, Any], spares: Sequence[Path]
         tokenizer = _read_tokenizer(hf.find_tokenizer(folder, spares))
         weights = hf.read_weights(folder, _our_name)
         drop_tied_output(weights, "proj_out.weight")
-        weights[_MEL_FILTERS] = _cached_mel_filters(int(encoder["num_mels"]))
+        weights[MEL_FILTERS] = cached_mel_filters(int(encoder["num_mels"]))
         network = build_network(WhisperEncoder, encoder, decoder, weights)
 
         # An English-only model's tokenizer has the language tokens too, but the model never saw them.
@@ -301,13 +301,18 @@ def _generation_config(model: Model, tokenizer: WhisperTokenizer, prompt: Whispe
 
 def _write_tokenizer(tokenizer: WhisperTokenizer, folder: Path) -> None:
     (folder / "tokenizer.json").write_text(tokenizer.definition, encoding="utf-8")
-    # vocab.json and merges.txt, for tools that do not read tokenizer.json.
+    # The other files repeat it, for converters and older releases that do not read it.
     tokenizers.Tokenizer.from_str(tokenizer.definition).model.save(str(folder))
     added = json.loads(tokenizer.definition)["added_tokens"]
-    config = {
+    special = {
         **dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token"), "<|endoftext|>"),
-        "add_prefix_space": False,
         "additional_special_tokens": [token["content"] for token in added if token["special"]],
+    }
+    write_json(folder / "added_tokens.json", {token["content"]: token["id"] for token in added})
+    write_json(folder / "special_tokens_map.json", special)
+    config = {
+        **special,
+        "add_prefix_space": False,
         "added_tokens_decoder": {str(token.pop("id")): token for token in added},
         "clean_up_tokenization_spaces": False,
         "processor_class": "WhisperProcessor",
@@ -337,5 +342,5 @@ def write_folder(model: Model, folder: Path) -> None:
     write_json(folder / "preprocessor_config.json", feature_config(encoder))
     _write_tokenizer(tokenizer, folder)
     weights = model.network.state_dict()
-    del weights[_MEL_FILTERS]
+    del weights[MEL_FILTERS]
     write_tensors(folder / "model.safetensors", {_their_name(name): t for name, t in weights.items()})

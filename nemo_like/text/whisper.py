@@ -1,7 +1,7 @@
 """Whisper's tokenizer and prompt."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import tokenizers
@@ -96,19 +96,31 @@ class WhisperTokenizer(Tokenizer):
         origins = [[token] for token in range(vocab_size)]
         origins.insert(place, [probe.tokens[language.like]] if language.like else list(probe.tokens.values()))
         return ExtendedVocabulary(
-            self._with_token(f"<|{code}|>", place), settings, origins, frozenset([place])
+            self.with_token(f"<|{code}|>", place), settings, origins, frozenset([place])
         )
 
-    def _with_token(self, token: str, place: int) -> Self:
-        definition = json.loads(self.definition)
+    def with_token(self, token: str, place: int) -> Self:
+        """A copy with one more special token, before the one that has the id `place`."""
+        definition = self._renumbered(lambda token_id: token_id + (token_id >= place))
         added = definition["added_tokens"]
         neighbour = next(entry for entry in added if entry["id"] == place - 1)
-        for entry in added:
-            entry["id"] += entry["id"] >= place
         added.insert(added.index(neighbour) + 1, neighbour | {"id": place, "content": token})
-        for entry in ((definition.get("post_processor") or {}).get("special_tokens") or {}).values():
-            entry["ids"] = [token_id + (token_id >= place) for token_id in entry["ids"]]
         return type(self)(json.dumps(definition, ensure_ascii=False))
+
+    def without_tokens(self, ids: Collection[int]) -> Self:
+        """A copy in which the later tokens have closed the gaps that these special ones leave."""
+        gone = {token for token, token_id in self.special_ids.items() if token_id in ids}
+        definition = self._renumbered(lambda token_id: token_id - sum(other < token_id for other in ids))
+        definition["added_tokens"] = [one for one in definition["added_tokens"] if one["content"] not in gone]
+        return type(self)(json.dumps(definition, ensure_ascii=False))
+
+    def _renumbered(self, new_id: Callable[[int], int]) -> dict[str, Any]:
+        definition = json.loads(self.definition)
+        for entry in definition["added_tokens"]:
+            entry["id"] = new_id(entry["id"])
+        for entry in ((definition.get("post_processor") or {}).get("special_tokens") or {}).values():
+            entry["ids"] = [*map(new_id, entry["ids"])]
+        return definition
 
 
 class WhisperPrompt(PromptFormat):

@@ -1,0 +1,74 @@
+"""`--to openai`: a Whisper model as the `.pt` file that OpenAI's own package loads."""
+
+import textwrap
+import zlib
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from nemo_like.errors import InputError
+from nemo_like.export.runtime import Runtime, keywords, task_of
+from nemo_like.formats import whisper_openai
+from nemo_like.formats.whisper_hf import Whisper
+from nemo_like.model import Model
+from nemo_like.text.prompt import Slots
+
+# The CRC-32 of the text tokens that the package ships, a line each: the English-only ones, and the others.
+_SHIPPED_TOKENS = (0x4FE18F93, 0x0B06AC2B)
+
+
+class OpenAiWhisper(Runtime):
+    """Whisper in openai-whisper."""
+
+    target, family, file_name = "openai", Whisper, "model.pt"
+    name, package, module = "openai-whisper", "openai-whisper", "whisper"
+    loads_as_model = True
+    long_seconds = 1200.0
+
+    @cached_property
+    def _stock(self) -> Model:
+        return whisper_openai.in_stock_layout(self.model, self.name)
+
+    def require_representable(self) -> None:
+        tokenizer = self._stock.tokenizer
+        if zlib.crc32(b"\n".join(map(tokenizer.bytes_of, range(tokenizer.eos_id)))) not in _SHIPPED_TOKENS:
+            raise InputError(
+                "openai-whisper spells text with its own tokenizer, and this model has another. "
+                "Use --to whisper.cpp or --to transformers."
+            )
+
+    def write(self, path: Path) -> None:
+        whisper_openai.write_file(self._stock, path)
+
+    def language_codes(self) -> dict[str, str]:
+        return whisper_openai.borrowed_codes(self.model, self.name)
+
+    def setup(self, location: str, device: str) -> str:
+        listed = textwrap.fill(
+            f"suppressed = {self._stock.suppressed_tokens!r}", 100, subsequent_indent="    "
+        )
+        return f"import whisper\nmodel = whisper.load_model({location!r}, device={device!r})\n{listed}"
+
+    def run(self, call: str, audio: np.ndarray) -> str:
+        # By default it samples where it doubts a text, and a check should give the same figures twice.
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return super().run(call, audio)
+
+    def _request(self, slots: Slots) -> dict[str, Any]:
+        language = self.language_codes().get(slots["source_lang"], slots["source_lang"])
+        return {"language": language, "task": task_of(slots)}
+
+    def greedy_call(self, slots: Slots) -> str:
+        # It would suppress the stock tokens and not this model's, and it adds to the list that it is given.
+        return (
+            "mel = whisper.log_mel_spectrogram(whisper.pad_or_trim(audio), model.dims.n_mels)\n"
+            f"text = model.decode(\n    mel.to(model.device), {keywords(self._request(slots))},\n"
+            "    suppress_tokens=list(suppressed), without_timestamps=True, fp16=False,\n).text"
+        )
+
+    def default_call(self, slots: Slots) -> str:
+        return f"text = model.transcribe(audio, {keywords(self._request(slots))})['text']"
