@@ -243,7 +243,8 @@ def _metadata(model: Model, provenance: Provenance, target: str, name: str) -> d
 
 def _languages(model: Model, report: Mapping[str, Any]) -> list[str]:
     trained = {(report.get("main_prompt") or {}).get(key) for key in ("source_lang", "target_lang")}
-    return [code for code in model.prompt.languages if code in trained] or list(model.prompt.languages)
+    prompt = model.prompt
+    return [code for code in prompt.languages if code in trained] or list(prompt.trained_languages)
 
 
 def _origin(runtime: Runtime, provenance: Provenance) -> Iterator[str]:

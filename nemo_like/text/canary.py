@@ -13,6 +13,10 @@ _SECONDS_PER_TIME_TOKEN = 0.08
 _TIMED_WORD = re.compile(r"<\|(\d+)\|>([^<]+)<\|(\d+)\|>")
 _EMOTIONS = ("undefined", "neutral", "happy", "sad", "angry")
 _COMMON_TOKENS = ("<|nospeech|>", "<|startoftranscript|>", "<|pnc|>", "<|nopnc|>")
+# canary-1b-v2 has tokens for about 180 languages, and writes nonsense for all but these. Neither its config
+# nor its vocabulary says so, and it is recognised by a few of its pieces, which fine-tuning leaves in place.
+_V2_LANGUAGES = "bg cs da de el en es et fi fr hr hu it lt lv mt nl pl pt ro ru sk sl sv uk"
+_V2_PIECES = {8_000: "atter", 10_000: "▁inizi", 12_000: "▁κου", 16_000: "hone"}
 
 
 def _read_switch(name: str, value: object) -> bool:
@@ -93,6 +97,12 @@ class Canary2Prompt(CanaryPrompt):
             raise InputError(f"emotion is {emotion[:40]!r}. Use one of: {' '.join(_EMOTIONS)}.")
         timed = {"timestamp": True} if slots.get(TIMED_SLOT) else {}
         return {**super().resolve(slots), "emotion": emotion, **timed}
+
+    @property
+    def trained_languages(self) -> Sequence[str]:
+        pieces = self.tokenizer.pieces
+        is_v2 = all(index < len(pieces) and pieces[index].piece == text for index, text in _V2_PIECES.items())
+        return [code for code in self.languages if code in _V2_LANGUAGES.split() or not is_v2]
 
     @property
     def has_word_times(self) -> bool:

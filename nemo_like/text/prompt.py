@@ -77,6 +77,11 @@ class PromptFormat:
         # The smallest and largest chunk of long audio.
         self.chunk_seconds = (max(2, max_seconds - 10), max_seconds)
 
+    @property
+    def trained_languages(self) -> Sequence[str]:
+        """Those of `languages` that the model is taken to know. It may have tokens for others."""
+        return self.languages
+
     def settings(self) -> dict[str, Any]:
         """The keywords that rebuild this format beside its tokenizer."""
         return {"languages": list(self.languages), "max_seconds": self.chunk_seconds[1]}
@@ -114,7 +119,7 @@ class PromptFormat:
         if slots["source_lang"] is None:
             raise InputError(
                 "it has no language. Give the row a lang or source_lang field, or set --language "
-                f"(data.language in training), to one of: {' '.join(sorted(self.languages))}.",
+                f"(data.language in training), to one of: {' '.join(sorted(self.trained_languages))}.",
                 kind="no_language",
             )
 

@@ -113,7 +113,7 @@ def shipped_test_rows(model: Model) -> list[Row]:
 
 def _shipped_rows(manifest: str, model: Model, *, with_text: bool) -> list[Row]:
     """The manifest's rows in the languages that the model was trained on."""
-    known = set(model.prompt.languages) - set(model.new_languages)
+    known = set(model.prompt.trained_languages) - set(model.new_languages)
     with quietly():
         rows = read_rows(SHIPPED_FOLDER / manifest, with_text=with_text)
     for row in rows:

@@ -296,7 +296,7 @@ class _Teacher:
 
 def _translation_slots(prompt: PromptFormat, slots: Slots, draw: float) -> Slots:
     """Into English, or from English into the language that `draw` picks, if the model can do that."""
-    others = [code for code in prompt.languages if code != "en"]
+    others = [code for code in prompt.trained_languages if code != "en"]
     target = others[int(draw * len(others))] if others and slots["source_lang"] == "en" else "en"
     try:
         return prompt.resolve({**slots, "target_lang": target, "task": None})

@@ -31,6 +31,22 @@ def test_only_the_shipped_speech_in_the_models_own_languages_is_used(model, monk
     assert {"en", "de"} <= languages <= {"en", "de", "hi"}
 
 
+def test_canary_1b_v2_replays_only_the_languages_that_it_was_trained_on(canary, monkeypatch):
+    monkeypatch.setattr(replay, "SHIPPED_FOLDER", SHIPPED)
+    prompt = canary.prompt
+    prompt.languages = ("en", "de", "ja", "th")
+
+    def spoken_and_translated_into():
+        rows, english = replay._shipped_rows("train.jsonl", canary, with_text=False), {"source_lang": "en"}
+        targets = {teacher._translation_slots(prompt, english, draw)["target_lang"] for draw in (0, 0.5, 0.9)}
+        return {slots_of(row.cut)["source_lang"] for row in rows}, targets
+
+    assert spoken_and_translated_into() == ({"en", "de", "ja"}, {"de", "ja", "th"})
+    monkeypatch.setattr("nemo_like.text.canary._V2_PIECES", {20: canary.tokenizer.pieces[20].piece})
+    assert spoken_and_translated_into() == ({"en", "de"}, {"de"})
+    assert prompt.resolve({"source_lang": "ja"})["source_lang"] == "ja"
+
+
 def test_replay_keeps_what_plain_training_forgets_and_the_report_tells(
     adapt, taught, general, capsys, monkeypatch
 ):
