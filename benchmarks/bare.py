@@ -18,7 +18,7 @@ import transformers
 from transformers.audio_utils import mel_filter_bank
 
 from benchmarks.machine import processor_name
-from nemo_like.decoding.cuda_graph import StaticDecoder, next_logits
+from nemo_like.decoding.cuda_graph import decoder_step
 from nemo_like.decoding.search import search
 from nemo_like.nn.cpu.quantize import inference_copy
 from nemo_like.nn.decoder import Decoder, DecoderConfig
@@ -110,10 +110,10 @@ class Contest:
     def decoding(self) -> tuple[Work, Work]:
         ours = inference_copy(our_network(*self.sizes).to(self.device), self.dtype)
         theirs = their_network(*self.sizes).eval().to(self.device, self.dtype)
-        prompts, features, static = self.tokens[:, :_PROMPT_LENGTH], self.features.to(self.dtype), None
+        prompts, features, step = self.tokens[:, :_PROMPT_LENGTH], self.features.to(self.dtype), None
         options: dict[str, Any] = {"min_new_tokens": self.num_new, "max_new_tokens": self.num_new}
         if self.compiles:
-            static = StaticDecoder(ours.decoder, torch.compile(next_logits, dynamic=True))
+            step = torch.compile(decoder_step, dynamic=True)
             options["cache_implementation"] = "static"  # With it, transformers compiles its step on CUDA.
 
         @torch.no_grad()
@@ -130,7 +130,7 @@ class Contest:
                     prompts.tolist(),
                     eos_id=-1,
                     max_new_tokens=limits,
-                    static_decoder=static,
+                    compiled_step=step,
                 )
             assert [len(hypothesis.tokens) for hypothesis in found] == limits
 

@@ -1,9 +1,11 @@
-"""Chooses the device and the number format to compute in, and recognises a device that is out of memory."""
+"""Chooses the device and the number format to compute in, and tells how much memory a device has left."""
 
 import gc
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -21,7 +23,10 @@ PRECISIONS = ("auto", *DTYPES)
 
 
 def pick_device(name: str | torch.device) -> torch.device:
-    """`auto` is the GPU if there is one. Any other name is tried at once, so that a wrong one fails early."""
+    """`auto` is CUDA if there is a card, for training too. Any other name is tried at once, to fail early.
+
+    Apple's GPU must be asked for. It is untested, and keeps buffers for each new shape of a batch.
+    """
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
@@ -61,16 +66,91 @@ def has_fast_bf16(device: torch.device) -> bool:
 def computing_in(precision: str, device: torch.device) -> Iterator[None]:
     """Turns on autocast or tf32. int8 needs neither: its layers convert their own inputs from fp32."""
     is_half = precision in ("bf16", "fp16")
-    before = torch.get_float32_matmul_precision() if precision == "tf32" else None
-    # A recorded CUDA graph would keep the address of a cached cast.
-    with torch.autocast(device.type, DTYPES[precision] if is_half else None, is_half, cache_enabled=False):
-        try:
-            if before:
-                torch.set_float32_matmul_precision("high")
-            yield
-        finally:
-            if before:
-                torch.set_float32_matmul_precision(before)
+    with ExitStack() as stack:
+        # A recorded CUDA graph would keep the address of a cached cast.
+        dtype = DTYPES[precision] if is_half else None
+        stack.enter_context(torch.autocast(device.type, dtype, is_half, cache_enabled=False))
+        stack.enter_context(without_cudnn_attention)
+        if precision == "tf32":
+            stack.enter_context(restoring_fp32_precision())
+            torch.set_float32_matmul_precision("high")
+        yield
+
+
+class _WithoutCudnnAttention:
+    """Keeps attention to the flash and memory-efficient kernels.
+
+    From the H100 on, torch prefers cuDNN's, which builds a plan for each new shape. That can take a second,
+    and most batches bring a new shape. The switch is global, so it stays off until the last thread leaves.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._depth, self._was_enabled = threading.Lock(), 0, True
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._depth:
+                self._was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+            torch.backends.cuda.enable_cudnn_sdp(False)
+            self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._depth -= 1
+            if not self._depth:
+                torch.backends.cuda.enable_cudnn_sdp(self._was_enabled)
+
+
+without_cudnn_attention = _WithoutCudnnAttention()
+
+
+def prefer_tf32() -> None:
+    """Has fp32 products on CUDA use TF32, unless the caller has asked torch for exact ones.
+
+    It always sets the precision, so that Lightning can read it: see `restoring_fp32_precision`.
+    """
+    is_exact = getattr(torch.backends.cuda.matmul, "fp32_precision", None) == "ieee"
+    torch.set_float32_matmul_precision("highest" if is_exact else "high")
+
+
+@contextmanager
+def restoring_fp32_precision() -> Iterator[None]:
+    """Puts the precision of fp32 products back as the caller had it, in whichever way that was set.
+
+    From 2.9 on, torch has `fp32_precision` beside `set_float32_matmul_precision`. The older call sets both,
+    but reading its value raises where only the newer one has been set.
+    """
+    has_newer = hasattr(torch.backends, "fp32_precision")
+    matmuls: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul] if has_newer else []
+    newer = [matmul.fp32_precision for matmul in matmuls]
+
+    def restore_newer() -> None:
+        for matmul, precision in zip(matmuls, newer, strict=True):
+            # One that only followed `torch.backends.fp32_precision` goes on doing so.
+            matmul.fp32_precision = "none"
+            if matmul.fp32_precision != precision:
+                matmul.fp32_precision = precision
+
+    for matmul in matmuls:
+        matmul.fp32_precision = "ieee"
+    older = torch.get_float32_matmul_precision()
+    restore_newer()
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(older)
+        restore_newer()
+
+
+def free_bytes(device: torch.device) -> int | None:
+    """What this process can still allocate on a card. None for a device that shares the host's memory."""
+    if device.type != "cuda":
+        return None
+    index = torch.cuda.current_device() if device.index is None else device.index
+    free, total = torch.cuda.mem_get_info(index)
+    limit = torch.cuda.get_per_process_memory_fraction(index) * total
+    # What torch has reserved and does not use is free too.
+    return int(min(free + torch.cuda.memory_reserved(index), limit)) - torch.cuda.memory_allocated(index)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -63,7 +63,10 @@ def add_decoding(parser: argparse.ArgumentParser, *, aligning: bool = False) -> 
     )
     group.add_argument("--beam", type=int, metavar="N", help="beam width (default: 1, greedy)")
     group.add_argument(
-        "--batch-size", type=int, metavar="N", help="windows decoded together (default: 8 to 32)"
+        "--batch-size",
+        type=int,
+        metavar="N",
+        help="windows decoded together (default: 8 to 32; on a GPU, what fits)",
     )
     group.add_argument("--batch-tokens", type=int, metavar="N", help="the most token positions in a batch")
     group.add_argument("--quiet", action="store_true", help="show no progress or statistics")

@@ -1,130 +1,155 @@
-"""Greedy search with a step whose shapes and addresses never change, which CUDA can replay as one graph."""
+"""A decoder step whose shapes and addresses never change, which CUDA can replay as one graph.
 
-from collections.abc import Callable, Sequence
+A step is hundreds of small kernels, and Python takes longer to launch them than a card takes to run them.
+Each batch records a graph of its own, on its own caches, so nothing is copied and nothing outlives it.
+"""
+
+import threading
+from collections.abc import Callable
+from functools import cache
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from nemo_like.decoding.filters import LogitFilter, StopRule
+from nemo_like.decoding.stepper import Prompts, left_padded
 from nemo_like.nn.attention import round_up
 from nemo_like.nn.cache import CrossCache, StaticCache
 from nemo_like.nn.decoder import Decoder
 
-# Rows, frames and tokens are rounded up to multiples of these, so that later batches fit too.
-_BUCKETS = (4, 128, 64)
-_WARM_UP_STEPS = 3
-# Looking for the end makes the processor wait for the device, so it is done only this often.
-_STEPS_BETWEEN_CHECKS = 8
+# The logits (rows, vocabulary), and the cross-attention queries (clips, layers, heads, head width).
+StepOutput = tuple[Tensor, Tensor]
+Step = Callable[[Decoder, Tensor, CrossCache, StaticCache], StepOutput]
+
+# The fused attention kernels would pad the mask of any other number of slots, in each layer.
+_SLOT_MULTIPLE = 16
+_WARM_UP_STEPS = 2
+# A process may record only one graph at a time.
+_RECORDING = threading.Lock()
 
 
-def next_logits(decoder: Decoder, tokens: Tensor, cross: CrossCache, cache: StaticCache) -> Tensor:
-    """(rows, time) -> (rows, vocabulary)."""
-    return decoder.logits(decoder(tokens, cross, cache)[:, -1])
+def decoder_step(decoder: Decoder, tokens: Tensor, cross: CrossCache, cache: StaticCache) -> StepOutput:
+    """What follows `tokens` (rows, time)."""
+    queries: list[Tensor] = []
+    hidden = decoder(tokens, cross, cache, lambda _, own: queries.append(own[:, :, -1]))
+    return decoder.logits(hidden[:, -1]), torch.stack(queries, dim=1)
 
 
-class StaticDecoder:
-    """Decodes batch after batch in the same buffers, which grow only when a batch does not fit.
+def _is_plain(module: nn.Module) -> bool:
+    """A replay runs no Python, so it would pass over a hook, a wrapper or a branch in a user's own layer."""
+    is_known = type(module).__module__.startswith(("nemo_like.", "torch.nn."))
+    return is_known and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
-    A finished row keeps its place, and spare rows decode nothing of use.
+
+def _has_graphs(device: torch.device) -> bool:
+    # The deterministic form of an indexed write may wait for the device, which cannot be recorded.
+    return device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
+
+
+def can_record(decoder: Decoder) -> bool:
+    return _has_graphs(decoder.positions.device) and all(map(_is_plain, decoder.modules()))
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all graphs, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+class _Replayer:
+    """Runs a function of no arguments: a few times as it is, and from then on as a graph."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._num_warm_ups = device, 0
+        self._recorded: tuple[torch.cuda.CUDAGraph, StepOutput] | None = None
+
+    def __call__(self, function: Callable[[], StepOutput]) -> StepOutput:
+        """`function` must do the same each time. The next call may overwrite the result."""
+        with torch.cuda.device(self._device):
+            if self._num_warm_ups < _WARM_UP_STEPS:
+                self._num_warm_ups += 1
+                return self._warm_up(function)
+            if self._recorded is None:
+                graph, stream = torch.cuda.CUDAGraph(), _side_stream(self._device)
+                # Other threads go on using the card, as a loader's does to pin memory.
+                with _RECORDING, torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                    self._recorded = graph, function()
+            self._recorded[0].replay()
+            return self._recorded[1]
+
+    def _warm_up(self, function: Callable[[], StepOutput]) -> StepOutput:
+        """Compiling and the libraries' set-up cannot be recorded, so they come first, on the same stream."""
+        with _RECORDING:
+            main, side = torch.cuda.current_stream(), _side_stream(self._device)
+            side.wait_stream(main)
+            try:
+                with torch.cuda.stream(side):
+                    return function()
+            finally:
+                main.wait_stream(side)
+
+
+class StaticStepper:
+    """Has the methods of `Stepper`, but a clip that has ended keeps its rows, which decode nothing of use.
+
+    `feed` starts the next step at once, so a card works on it while the host checks which clips have ended.
     """
 
-    def __init__(self, decoder: Decoder, step: Callable[..., Tensor] = next_logits) -> None:
-        """`step` is `next_logits`, compiled."""
-        self._decoder, self._next_logits = decoder, step
-        self._sizes = (0, 0, 0)
-        self._graph: torch.cuda.CUDAGraph | None = None
-
-    def greedy(
+    def __init__(
         self,
+        decoder: Decoder,
         cross: CrossCache,
-        prompts: Sequence[Sequence[int]],
-        limits: Sequence[int],
-        filters: Sequence[LogitFilter],
-        should_stop: StopRule | None,
-        end_ids: tuple[int, int],
-    ) -> list[list[int]]:
-        """Each clip's tokens, up to its limit. Either of `end_ids` ends a text, and the first is written."""
-        logits = self._prefill(cross, prompts, max(limits))
-        generated: list[list[int]] = [[] for _ in limits]
-        unfinished, unchecked = list(range(len(limits))), []
-        for step in range(max(*limits, 1)):
-            for apply in filters:
-                apply(logits, step)
-            unchecked.append(tokens := logits.argmax(dim=-1))
-            if len(unchecked) == _STEPS_BETWEEN_CHECKS or step + 1 >= max(limits[c] for c in unfinished):
-                for chosen in torch.stack(unchecked).tolist():
-                    for clip in list(unfinished):
-                        own = generated[clip]
-                        own.append(end_ids[0] if chosen[clip] in end_ids else chosen[clip])
-                        is_stopped = should_stop is not None and should_stop(clip, own)
-                        if is_stopped or own[-1] in end_ids or len(own) >= limits[clip]:
-                            unfinished.remove(clip)
-                unchecked = []
-            if not unfinished:
-                break
-            logits = self._step(tokens)
-        return generated
+        prompts: Prompts,
+        width: int,
+        max_new_tokens: int,
+        compiled_step: Step | None = None,
+    ) -> None:
+        self._decoder, self._step, self.width = decoder, compiled_step or decoder_step, width
+        self._cross = cross if compiled_step is None else _with_bias(cross)
+        device = cross.keys[0].device
+        prompt, padding = left_padded(prompts, width, device)
+        self._length = prompt.shape[1]
+        capacity = round_up(self._length + max(max_new_tokens, 1), _SLOT_MULTIPLE)
+        self._cache = StaticCache(cross, padding, capacity, decoder.config.max_positions)
+        self._replayer = _Replayer(device) if can_record(decoder) else None
+        # For each place, the clip's index in the caches, and its rows (places, width).
+        self._clips = list(range(len(prompts)))
+        self._rows = torch.arange(len(prompt), device=device).view(-1, width)
+        self._tokens = prompt.new_zeros(len(prompt), 1)
+        self._output = decoder_step(decoder, prompt, self._cross, self._cache)
 
-    def _run(self) -> Tensor:
-        return self._next_logits(self._decoder, self._tokens, self._cross, self._cache)
+    def logits(self, rows: list[int] | None, with_queries: bool) -> tuple[Tensor, Tensor | None]:
+        (logits, queries), wanted = self._output, self._rows.flatten()
+        return logits[wanted if rows is None else wanted[rows]], queries[wanted] if with_queries else None
 
-    def release(self) -> None:
-        """Frees the buffers. The next batch makes ones of its own size."""
-        self._sizes, self._graph = (0, 0, 0), None
-        for name in ("_cross", "_cache", "_logits"):
-            vars(self).pop(name, None)
+    def feed(self, tokens: Tensor, parents: Tensor | None = None) -> None:
+        if parents is not None:
+            sources = torch.arange(len(self._tokens), device=tokens.device)
+            sources[self._rows] = self._rows.gather(1, parents)
+            self._cache.reorder(sources, self._length)
+        self._tokens[self._rows] = tokens[..., None]
+        self._output = self._run() if self._replayer is None else self._replayer(self._run)
+        self._length += 1
 
-    def _allocate(self, like: CrossCache, sizes: Sequence[int]) -> None:
-        self.release()
-        rows, frames, capacity = (round_up(*pair) for pair in zip(sizes, _BUCKETS, strict=True))
-        first = like.keys[0]
-        shape = (rows, first.shape[1], frames, first.shape[3])
-        keys, values = ([first.new_zeros(shape) for _ in like.keys] for _ in range(2))
-        self._cross = CrossCache(keys, values, first.new_zeros(rows, 1, 1, frames))
-        self._cache = StaticCache(self._cross, capacity, self._decoder.config.max_positions)
-        self._tokens = first.new_zeros(rows, 1, dtype=torch.long)
-        if first.is_cuda:
-            self._record(first.device)
-        self._sizes = (rows, frames, capacity)
+    def _run(self) -> StepOutput:
+        return self._step(self._decoder, self._tokens, self._cross, self._cache)
 
-    def _record(self, device: torch.device) -> None:
-        # Compiling and the libraries' set-up cannot be recorded, so they happen first, on another stream.
-        with torch.cuda.device(device):
-            stream = torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                for _ in range(_WARM_UP_STEPS):
-                    self._run()
-            torch.cuda.current_stream().wait_stream(stream)
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                self._logits = self._run()
-        self._graph = graph
+    def keep(self, places: list[int]) -> None:
+        if len(places) < len(self._clips):
+            self._clips, self._rows = [self._clips[place] for place in places], self._rows[places]
 
-    def _prefill(self, cross: CrossCache, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> Tensor:
-        """Takes a new batch, and gives the logits (clips, vocabulary) of its first tokens."""
-        clips, frames, longest = len(prompts), cross.keys[0].shape[2], max(map(len, prompts))
-        sizes = (clips, frames, longest + max_new_tokens)
-        if any(size > held for size, held in zip(sizes, self._sizes, strict=True)):
-            self._allocate(cross, sizes)
-        pairs = zip([*self._cross.keys, *self._cross.values], [*cross.keys, *cross.values], strict=True)
-        for own, given in pairs:
-            own.zero_()[:clips, :, :frames] = given
-        bias = self._cross.mask
-        assert bias is not None
-        bias.zero_()[..., frames:] = -torch.inf
-        if cross.mask is not None:
-            is_bias = cross.mask.is_floating_point()
-            bias[:clips, ..., :frames] = cross.mask if is_bias else torch.where(cross.mask, 0.0, -torch.inf)
-        rows = [*prompts, *[prompts[0]] * (len(self._tokens) - clips)]
-        self._cache.restart([longest - len(row) for row in rows])
-        tokens = torch.tensor([[0] * (longest - len(row)) + list(row) for row in rows], device=bias.device)
-        return next_logits(self._decoder, tokens, self._cross, self._cache)[:clips]
+    def widen(self, width: int) -> None:
+        self._cache.repeat(self._rows[:, 0].repeat_interleave(width))
+        self._tokens, self.width = self._tokens.new_zeros(len(self._clips) * width, 1), width
+        self._rows = torch.arange(len(self._tokens), device=self._rows.device).view(-1, width)
 
-    def _step(self, tokens: Tensor) -> Tensor:
-        """(clips,) -> the logits of the next tokens, which the following step may overwrite."""
-        self._tokens[: len(tokens), 0] = tokens
-        if self._graph is None:
-            return self._run()[: len(tokens)]
-        self._graph.replay()
-        return self._logits[: len(tokens)]
+    def audio_keys(self, place: int) -> list[Tensor]:
+        return [keys[self._clips[place]] for keys in self._cross.keys]
+
+
+def _with_bias(cross: CrossCache) -> CrossCache:
+    """Gives every batch the same kind of mask, since each kind would be compiled anew."""
+    first = cross.keys[0]
+    bias = first.new_zeros(len(first), 1, 1, first.shape[2])
+    if cross.mask is not None:
+        bias.copy_(cross.mask if cross.mask.is_floating_point() else torch.where(cross.mask, 0.0, -torch.inf))
+    return CrossCache(cross.keys, cross.values, bias)

@@ -1,19 +1,21 @@
 """Greedy and beam search over a batch of clips, with or without hotwords.
 
 `search` is the entry point. Each strategy is a loop over `_Batch`, which runs the decoder and drops the
-clips that have ended.
+clips that have ended. A card is waited for a few times a token, however many rows there are.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from nemo_like.decoding.cuda_graph import StaticDecoder
+from nemo_like.decoding.cuda_graph import StaticStepper, Step, can_record
 from nemo_like.decoding.filters import Bias, LogitFilter, StopRule
 from nemo_like.decoding.hotwords import NUM_LIKELIEST, NUM_TRIALS, Hotwords, Prefix, survivors
-from nemo_like.nn.cache import CrossCache, SelfCache
+from nemo_like.decoding.stepper import Stepper
+from nemo_like.nn.cache import CrossCache
 from nemo_like.nn.decoder import Decoder
 
 # Is called for each layer of a clip that has ended. Takes the clip's index, the layer's, the cross-attention
@@ -45,26 +47,28 @@ def search(
     biases: Sequence[Bias] = (),
     hotwords: Sequence[Hotwords] = (),
     should_stop: StopRule | None = None,
-    static_decoder: StaticDecoder | None = None,
+    compiled_step: Step | None = None,
     on_attention: AttentionCallback | None = None,
 ) -> list[Hypothesis]:
     """One hypothesis for each clip. Prompts may differ in length. `cross` is used up.
 
     `pad_id` ends a text too. The best beam is the likeliest per token, or without `per_token` as a whole.
-    `biases` and `hotwords` have one item for each clip, or none. A greedy search with neither runs in
-    `static_decoder`, if given. Only a greedy search outside it, with no hotwords, calls `on_attention`.
+    `biases` and `hotwords` have one item for each clip, or none. Only a greedy search with no hotwords calls
+    `on_attention`, and uses `compiled_step`, which is `decoder_step` compiled.
     """
-    pad_id = eos_id if pad_id is None else pad_id
+    pad_id, limits = eos_id if pad_id is None else pad_id, _limits(decoder, prompts, max_new_tokens)
+    is_greedy = beam == 1 and not hotwords
+    # A batch of one would be compiled anew, since the compiler treats a size of one as fixed.
+    compiled_step = compiled_step if is_greedy and len(prompts) > 1 else None
+    stepper = (
+        StaticStepper(decoder, cross, prompts, beam, max(limits), compiled_step)
+        if compiled_step or can_record(decoder)
+        else Stepper(decoder, cross, prompts, beam, max(limits))
+    )
+    batch = _Batch(stepper, cross, limits, filters, biases, should_stop, on_attention if is_greedy else None)
     if hotwords:
-        batch = _Batch(decoder, cross, prompts, filters, beam, max_new_tokens, biases, should_stop)
         *_, prefixes = _with_hotwords(batch, hotwords, eos_id, pad_id, per_token)
         return [_until_end(list(best.tokens), eos_id) for [best] in prefixes]
-    if static_decoder is not None and beam == 1 and not biases:
-        limits = _limits(decoder, prompts, max_new_tokens)
-        found = static_decoder.greedy(cross, prompts, limits, filters, should_stop, (eos_id, pad_id))
-        return [_until_end(tokens, eos_id) for tokens in found]
-    on_attention = on_attention if beam == 1 else None
-    batch = _Batch(decoder, cross, prompts, filters, beam, max_new_tokens, biases, should_stop, on_attention)
     if beam > 1:
         return _beam(batch, eos_id, pad_id, per_token)
     *_, generated = _greedy(batch, eos_id, pad_id)
@@ -86,7 +90,10 @@ def greedy_tokens(
     hotwords: Sequence[Hotwords] = (),
 ) -> Iterator[int]:
     """What `search` generates for a single clip, a token at a time, with the end token if it comes."""
-    batch = _Batch(decoder, cross, prompts, filters, 1, max_new_tokens, biases, should_stop)
+    limits = _limits(decoder, prompts, max_new_tokens)
+    batch = _Batch(
+        Stepper(decoder, cross, prompts, 1, max(limits)), cross, limits, filters, biases, should_stop
+    )
     if not hotwords:
         yield from (tokens[-1] for [tokens] in _greedy(batch, eos_id, pad_id))
         return
@@ -111,58 +118,46 @@ def _limits(
 
 
 class _Batch:
-    """The clips still being decoded, each with `width` neighbouring rows in the cache."""
+    """The clips still being decoded, and the rules that steer and stop them."""
 
     def __init__(
         self,
-        decoder: Decoder,
+        stepper: Stepper | StaticStepper,
         cross: CrossCache,
-        prompts: Sequence[Sequence[int]],
+        limits: Sequence[int],
         filters: Sequence[LogitFilter],
-        width: int,
-        max_new_tokens: Sequence[int] | None,
         biases: Sequence[Bias],
         should_stop: StopRule | None,
         on_attention: AttentionCallback | None = None,
     ) -> None:
-        self.biases, self.should_stop, self.on_attention = biases, should_stop, on_attention
+        self.stepper, self.device, self.limits = stepper, cross.keys[0].device, limits
+        self.filters, self.biases = filters, biases
+        self.should_stop, self.on_attention = should_stop, on_attention
         # For `on_attention`: each step's clips, and their queries (clips, layers, heads, head width).
         self._queries: list[tuple[list[int], Tensor]] = []
-        self.decoder, self.cross, self.filters, self.width = decoder, cross, filters, width
-        self.device = cross.keys[0].device
-        self.clips = list(range(len(prompts)))
-        self.limits = _limits(decoder, prompts, max_new_tokens)
-        longest = max(map(len, prompts))
-        rows = [prompt for prompt in prompts for _ in range(width)]
-        self.cache = SelfCache(cross, [longest - len(row) for row in rows], longest + max(self.limits))
-        padded = [[0] * (longest - len(row)) + list(row) for row in rows]
-        self.pending = torch.tensor(padded, device=self.device)
+        self.clips = list(range(len(limits)))
         self.num_generated = 0
+
+    @property
+    def width(self) -> int:
+        return self.stepper.width
 
     def next_logits(self, histories: Sequence[Sequence[int]], rows: list[int] | None = None) -> Tensor:
         """(rows, vocabulary), given the tokens that each has generated. No `rows` is all of them."""
-        queries: list[Tensor] = []
-        on_queries = None if self.on_attention is None else lambda _, own: queries.append(own[:, :, -1])
-        hidden = self.decoder(self.pending, self.cross, self.cache, on_queries)[:, -1]
-        logits = self.decoder.logits(hidden if rows is None else hidden[rows])
-        if queries:
-            self._queries.append((self.clips, torch.stack(queries, dim=1)))
+        logits, queries = self.stepper.logits(rows, self.on_attention is not None)
+        if queries is not None:
+            self._queries.append((self.clips, queries))
         for apply in self.filters:
             apply(logits, self.num_generated)
-        for index, history in enumerate(histories if self.biases else ()):
-            row = index if rows is None else rows[index]
-            self.biases[self.clips[row // self.width]](logits[index], history)
+        if self.biases:
+            # A bias reads its row and branches on it, so all rows come to the host in one copy.
+            on_host = logits.cpu()
+            for index, history in enumerate(histories):
+                row = index if rows is None else rows[index]
+                self.biases[self.clips[row // self.width]](on_host[index], history)
+            logits.copy_(on_host)
         self.num_generated += 1
         return logits
-
-    def widen(self, width: int) -> None:
-        """Gives each clip that many rows, each a copy of its first."""
-        old, first = self.cache, slice(None, None, self.width)
-        padding = old.padding[first].repeat_interleave(width).tolist()
-        self.cache, self.width = SelfCache(self.cross, padding, old.keys[0].shape[2]), width
-        for layer, pair in enumerate(zip(old.keys, old.values, strict=True)):
-            self.cache.write(layer, *(t[first, :, : old.length].repeat_interleave(width, 0) for t in pair))
-        self.cache.advance(old.length)
 
     def must_stop(self, clip: int, tokens: Sequence[int]) -> bool:
         is_stopped = self.should_stop is not None and self.should_stop(clip, tokens)
@@ -171,14 +166,11 @@ class _Batch:
     def _report_attention(self, place: int, on_attention: AttentionCallback) -> None:
         clip = self.clips[place]
         queries = torch.stack([own[clips.index(clip)] for clips, own in self._queries], dim=2)
-        for layer, keys in enumerate(self.cross.keys):
-            on_attention(clip, layer, queries[layer], keys[place])
+        for layer, keys in enumerate(self.stepper.audio_keys(place)):
+            on_attention(clip, layer, queries[layer], keys)
 
-    def advance(self, tokens: Tensor, done: list[bool], parents: Tensor | None = None) -> list[int]:
-        """Feeds `tokens` (clips, width) to the beams `parents`, and drops the clips that are `done`.
-
-        Returns the old places of the clips that stay, in their new order.
-        """
+    def drop(self, done: list[bool]) -> list[int]:
+        """Drops the clips that are `done`, and returns the old places of the others, in their new order."""
         for place, is_done in enumerate(done):
             if is_done and self.on_attention is not None:
                 self._report_attention(place, self.on_attention)
@@ -186,14 +178,8 @@ class _Batch:
         # The last clips fill the gaps, so the others' caches need not be copied.
         fillers = (place for place in range(num_left, len(done)) if not done[place])
         order = [next(fillers) if done[place] else place for place in range(num_left)]
-        if num_left < len(done) or parents is not None:
-            index = torch.tensor(order, dtype=torch.long, device=self.device)
-            rows = index if parents is None else (index[:, None] * self.width + parents[index]).flatten()
-            self.cache.select(rows)
-            self.cross.select(index)
-            self.clips = [self.clips[place] for place in order]
-            tokens = tokens[index]
-        self.pending = tokens.reshape(-1, 1)
+        self.stepper.keep(order)
+        self.clips = [self.clips[place] for place in order]
         return order
 
 
@@ -210,9 +196,8 @@ def _greedy(batch: _Batch, eos_id: int, pad_id: int) -> Iterator[list[list[int]]
         )
         for clip, token in zip(batch.clips, tokens[:, 0].tolist(), strict=True):
             generated[clip].append(eos_id if token == pad_id else token)
-        batch.advance(
-            tokens, [batch.must_stop(c, generated[c]) or generated[c][-1] == eos_id for c in batch.clips]
-        )
+        batch.stepper.feed(tokens)
+        batch.drop([batch.must_stop(c, generated[c]) or generated[c][-1] == eos_id for c in batch.clips])
         yield generated
 
 
@@ -248,16 +233,20 @@ def _beam(batch: _Batch, eos_id: int, pad_id: int, per_token: bool) -> list[Hypo
         watched = history.take_along_dim(ended.int().argmin(dim=1)[:, None, None], dim=1)[:, 0].tolist()
         # Summed scores only fall, so by those nothing overtakes a leader that has ended.
         is_settled = (ended.all(dim=1) if per_token else ended[:, 0]).tolist()
+        batch.stepper.feed(tokens, parents)
         done = [
             batch.must_stop(clip, _until_end(watched[place], eos_id).tokens) or is_settled[place]
             for place, clip in enumerate(batch.clips)
         ]
-        for place, clip in enumerate(batch.clips):
-            if done[place]:
-                beams = history[place, : width if per_token else 1].tolist()
-                results[clip] = _best_per_token(beams, scores[place, : len(beams)].tolist(), eos_id)
-        order = batch.advance(tokens, done, parents)
-        scores, ended, history = scores[order], ended[order], history[order]
+        if any(done):
+            all_beams, all_scores = history.tolist(), scores.tolist()
+            count = width if per_token else 1
+            for place in itertools.compress(range(len(done)), done):
+                beams, own_scores = all_beams[place][:count], all_scores[place][:count]
+                results[batch.clips[place]] = _best_per_token(beams, own_scores, eos_id)
+        order = batch.drop(done)
+        if any(done):
+            scores, ended, history = scores[order], ended[order], history[order]
     return [results[clip] for clip in range(num_clips)]
 
 
@@ -308,7 +297,7 @@ def _with_hotwords(
             candidates[place] += hotwords[batch.clips[place]].extend(prefix, row, own, best, beam)
         if batch.width == beam:
             # Only now, so that the prompt is read as it is without hotwords, and no more often.
-            batch.widen(beam + NUM_TRIALS)
+            batch.stepper.widen(beam + NUM_TRIALS)
         # A row that holds no prefix is its own parent, so its cache is not copied.
         tokens, parents = (
             [list(row) for _ in batch.clips] for row in ([eos_id] * batch.width, range(batch.width))
@@ -321,7 +310,6 @@ def _with_hotwords(
             winner = _winner(batch, clip, kept, eos_id, per_token)
             prefixes[clip] = kept if winner is None else [winner]
             done.append(winner is not None)
-        batch.advance(
-            torch.tensor(tokens, device=batch.device), done, torch.tensor(parents, device=batch.device)
-        )
+        batch.stepper.feed(*torch.tensor([tokens, parents], device=batch.device))
+        batch.drop(done)
         yield prefixes

@@ -107,7 +107,7 @@ class WindowDecoder:
             **self._search_arguments(hyps, beam),
             beam=beam,
             per_token=per_token,
-            static_decoder=self.model.static_decoder if isinstance(self.model, PreparedModel) else None,
+            compiled_step=self.model.compiled_step if isinstance(self.model, PreparedModel) else None,
             on_attention=lambda row, *layer: recorders[row].add(*layer),
         )
         return [

@@ -24,7 +24,7 @@ class DecodeOptions:
     """Every option of decoding, with its default. A command's flag of the same name sets it."""
 
     beam: int = 1
-    # How many windows are decoded together. None chooses by the model's size and precision.
+    # How many windows are decoded together. None chooses by a card's free memory, or by the model.
     batch_size: int | None = None
     precision: str = "auto"
     # How the encoder pads a window: `full`, `fit` or `sampled`. None is the model's own way.

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from nemo_like.decoding.cuda_graph import StaticDecoder, next_logits
+from nemo_like.decoding.cuda_graph import Step, decoder_step
 from nemo_like.devices import DTYPES, PRECISIONS, has_amx, has_fast_bf16, pick_device
 from nemo_like.errors import InputError, first_line, require_choice
 from nemo_like.files import PathLike
@@ -69,7 +69,7 @@ class PreparedModel(Model):
     source: Model
     # Never `auto`.
     precision: str
-    static_decoder: StaticDecoder | None = None
+    compiled_step: Step | None = None
 
 
 def source_of(model: Model) -> Model:
@@ -97,12 +97,12 @@ def _quantized(network: EncoderDecoder) -> EncoderDecoder:
     return kept[2]
 
 
-def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     from torch._dynamo.exc import BackendCompilerFailed
 
     fast = torch.compile(function, dynamic=True)
 
-    def call(*arguments: Any, **keywords: Any) -> Tensor:
+    def call(*arguments: Any, **keywords: Any) -> Any:
         try:
             return fast(*arguments, **keywords)
         except BackendCompilerFailed as error:
@@ -115,7 +115,7 @@ def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def prepare(model: Model, precision: str, compile: bool = False) -> PreparedModel:
     """`model` is not changed. In fp32 and not compiled, the result shares its network."""
     model = source_of(model)
-    precision, network, static = choose_precision(model, precision, compile), model.network, None
+    precision, network, step = choose_precision(model, precision, compile), model.network, None
     if precision == "int8":
         with _QUANTIZING:
             network = _quantized(network)
@@ -126,7 +126,7 @@ def prepare(model: Model, precision: str, compile: bool = False) -> PreparedMode
         for layer in getattr(network.encoder, "layers", ()) if is_ours(network.encoder) else ():
             if is_ours(layer):
                 layer.forward = _compiled(layer.forward)
-        static = StaticDecoder(network.decoder, _compiled(next_logits))
+        step = _compiled(decoder_step)
     parts = {item.name: getattr(model, item.name) for item in fields(Model)}
     parts["network"] = network
-    return PreparedModel(**parts, source=model, precision=precision, static_decoder=static)
+    return PreparedModel(**parts, source=model, precision=precision, compiled_step=step)

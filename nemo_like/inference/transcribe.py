@@ -24,6 +24,7 @@ from nemo_like.data.screening import require_decodable
 from nemo_like.decoding.hotwords import NUM_TRIALS
 from nemo_like.devices import free_memory, is_out_of_memory
 from nemo_like.errors import InputError, Problem
+from nemo_like.inference.batch_size import fitting_batch_size
 from nemo_like.inference.decode import WindowDecoder
 from nemo_like.inference.encode import EncoderOutput, cross_cache, decoding, encode, evaluating
 from nemo_like.inference.hypothesis import WindowHypothesis
@@ -31,7 +32,7 @@ from nemo_like.inference.inputs import Clip
 from nemo_like.inference.language import detect_languages, likeliest_languages, split_by_language
 from nemo_like.inference.nonspeech import is_nonspeech
 from nemo_like.inference.options import DecodeOptions
-from nemo_like.inference.prepare import PreparedModel, prepare, source_of
+from nemo_like.inference.prepare import prepare
 from nemo_like.inference.results import Statistics, Transcript, WindowResult, WindowResults, merge_windows
 from nemo_like.inference.timestamps import window_result
 from nemo_like.logging import Progress, clock
@@ -86,21 +87,15 @@ def transcribe_clips(
     # Eval mode is set once for the whole job, so that no thread restores training mode under another.
     with Progress(stage or "", len(clips), enabled=bool(stage), report=report), evaluating(model):
         decoder = WindowDecoder(prepare(model, options.precision, options.compile), options, counters)
-        with closing(_Batcher(decoder).run(clips, resumed or {})) as batches:
+        # A pipe's duration is 0.
+        longest = max((clip.duration or math.inf for clip in clips), default=math.inf)
+        with closing(_Batcher(decoder, longest).run(clips, resumed or {})) as batches:
             for batch in batches:
                 outcomes |= batch.finished
                 if on_batch is not None:
                     on_batch(batch)
     counters.elapsed_seconds = time.perf_counter() - started
     return [outcomes[index] for index in range(len(clips))]
-
-
-def default_batch_size(model: Model) -> int:
-    # A large model's cross-attention keys take half a gigabyte for each full window.
-    if source_of(model).num_parameters >= 500_000_000:
-        return 8
-    # With int8 they take half the memory, and more of a step's cost is the same for any batch.
-    return 32 if isinstance(model, PreparedModel) and model.precision == "int8" else 16
 
 
 class ClipReader:
@@ -199,10 +194,13 @@ _Event = tuple[_OpenClip, Window | None] | _Failure
 class _Batcher:
     """Fills batches from a queue of windows, and halves the batch size whenever memory runs out."""
 
-    def __init__(self, decoder: WindowDecoder) -> None:
+    def __init__(self, decoder: WindowDecoder, longest_seconds: float) -> None:
         self._decoder, self._statistics = decoder, decoder.statistics
         self._model, self._options = model, options = decoder.model, decoder.options
-        self._batch_size = self._statistics.final_batch_size = options.batch_size or default_batch_size(model)
+        self._rows_per_window = options.beam + (NUM_TRIALS if options.hotwords else 0)
+        self._batch_size = self._statistics.final_batch_size = options.batch_size or fitting_batch_size(
+            model, seconds=longest_seconds, window=options.window, rows=self._rows_per_window
+        )
         self._token_budget = options.batch_tokens or self._batch_size * _BEAMS_IN_BUDGET * model.max_tokens
         self._waiting: list[tuple[_OpenClip, Window]] = []
         self._failed: set[int] = set()
@@ -289,8 +287,6 @@ class _Batcher:
                 if not is_out_of_memory(error):
                     raise
             # Only here, past the handler, has the traceback let go of the attempt's tensors.
-            if isinstance(self._model, PreparedModel) and self._model.static_decoder is not None:
-                self._model.static_decoder.release()
             free_memory()
             self._statistics.num_generated_tokens = num_tokens
             if count == 1:
@@ -303,11 +299,10 @@ class _Batcher:
 
     def _num_within_budget(self) -> int:
         model, options, longest = self._model, self._options, 0
-        cache_rows_per_window = options.beam + (NUM_TRIALS if options.hotwords else 0)
         for count, (_, window) in enumerate(self._waiting[: self._batch_size]):
             positions = model.max_new_tokens(len(window.samples), 0, options.beam)
             longest = max(longest, min(positions, model.max_tokens))
-            if count and (count + 1) * cache_rows_per_window * longest > self._token_budget:
+            if count and (count + 1) * self._rows_per_window * longest > self._token_budget:
                 return count
         return min(self._batch_size, len(self._waiting))
 

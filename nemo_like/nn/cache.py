@@ -98,19 +98,25 @@ class StaticCache(SelfCache):
     Every step attends to all the slots, under a mask, and the count of tokens stays on the device.
     """
 
-    def __init__(self, cross: CrossCache, capacity: int, max_positions: int) -> None:
-        super().__init__(cross, [0] * len(cross.keys[0]), capacity)
+    def __init__(self, cross: CrossCache, padding: list[int], capacity: int, max_positions: int) -> None:
+        super().__init__(cross, padding, capacity)
         self.slots = torch.arange(capacity, device=self.padding.device)
         self.num_filled = self.padding.new_zeros(1)
         self.max_positions = max_positions
-        self.restart([0] * len(self.padding))
-
-    def restart(self, padding: list[int]) -> None:
-        """Empties it for a new batch."""
         # A mask does not hide a NaN.
-        for tensor in (*self.keys, *self.values, self.num_filled):
+        for tensor in (*self.keys, *self.values):
             tensor.zero_()
-        self.padding.copy_(torch.tensor(padding))
+
+    def reorder(self, sources: Tensor, length: int) -> None:
+        """In place, gives row i the first `length` slots of row `sources[i]`, which has the same padding."""
+        _gather_in_place([*self.keys, *self.values], sources, length)
+
+    def repeat(self, rows: Tensor) -> None:
+        """Keeps copies of these rows, at new addresses."""
+        for tensors in (self.keys, self.values):
+            for layer, tensor in enumerate(tensors):
+                tensors[layer] = tensor[rows]
+        self.padding = self.padding[rows]
 
     def advance(self, num_new: int) -> None:
         self.num_filled.add_(num_new)

@@ -150,29 +150,39 @@ class RelativeAttention(nn.Module):
         return torch.add(bias.flatten() * self.scale, queries, alpha=self.scale)
 
     def _distance_scores(self, queries: Tensor, distances: Tensor) -> Tensor:
-        """queries: (batch, time, width) -> (batch, heads, time, time)."""
+        """queries: (batch, time, width). distances: (2 * time, width) -> (batch, heads, time, time)."""
         time = queries.shape[1]
         # All rows share the distances, so each head has one product for the whole batch.
         queries = split_heads(self._biased(queries.flatten(0, 1), self.distance_bias), self.num_heads)
-        scores = queries @ split_heads(self.distance(distances), self.num_heads).mT
+        scores = queries @ split_heads(distances, self.num_heads).mT
         # Rereading the rows one element shorter slides row i so that column j holds distance i - j.
         scores = scores.unflatten(1, (-1, time)).flatten(2)[..., time - 1 : -1].transpose(0, 1)
         return scores.unflatten(2, (time, 2 * time - 1))[..., :time]
 
     def forward(self, x: Tensor, distances: Tensor, valid: Tensor) -> Tensor:
         """x: (batch, time, width). valid: (batch, time). distances: (2 * time, width), time - 1 to -time."""
-        queries, keys, values = self.query(x), self.key(x), self.value(x)
+        projected = self.query(x), self.key(x), self.value(x), self.distance(distances)
+        if projected[0].dtype != torch.float16:
+            return self.out(self._attend(valid, *projected))
+        # The scores can overflow fp16, so NeMo keeps them out of it too.
+        with torch.autocast(x.device.type, enabled=False):
+            mixed = self._attend(valid, *(part.float() for part in projected))
+        return self.out(mixed.half())
+
+    def _attend(
+        self, valid: Tensor, queries: Tensor, keys: Tensor, values: Tensor, distances: Tensor
+    ) -> Tensor:
         scores = self._distance_scores(queries, distances)
         padding = scores.new_zeros(valid.shape).masked_fill(~valid, -torch.inf)[:, None, None]
         queries = self._biased(queries, self.content_bias).to(keys.dtype)
         queries, keys, values = (split_heads(part, self.num_heads) for part in (queries, keys, values))
-        if self.training and x.is_cpu:  # No fused kernel there trains a bias.
+        if self.training and queries.is_cpu:  # No fused kernel there trains a bias.
             weights = (queries @ keys.mT).add_(scores).add_(padding).softmax(dim=-1)
             mixed = self.dropout(weights) @ values
         else:
             p = self.dropout.p if self.training else 0.0
             mixed = F.scaled_dot_product_attention(queries, keys, values, scores + padding, p, scale=1.0)
-        return self.out(merge_heads(mixed))
+        return merge_heads(mixed)
 
 
 class Convolution(nn.Module):

@@ -39,8 +39,8 @@ from nemo_like.data.sources.reading import source_files
 from nemo_like.data.streaming import StreamingSampler, require_streamable
 from nemo_like.errors import InputError, Problem, require_at_least, suggest
 from nemo_like.files import PathLike
+from nemo_like.inference.batch_size import default_batch_size
 from nemo_like.inference.language import detect_languages
-from nemo_like.inference.transcribe import default_batch_size
 from nemo_like.logging import notice
 from nemo_like.model import Model
 from nemo_like.parallel import chunked

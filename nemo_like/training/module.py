@@ -20,6 +20,7 @@ from torch import Tensor
 from nemo_like.api import load
 from nemo_like.data.corpus import Corpus
 from nemo_like.data.dataset import PromptedAudioToTextMiniBatch
+from nemo_like.devices import without_cudnn_attention
 from nemo_like.errors import InputError
 from nemo_like.formats import native
 from nemo_like.model import Model
@@ -175,6 +176,7 @@ class SpeechModule(LightningModule):
     def setup(self, stage: str) -> None:
         if stage == "fit":
             self.train()  # Lightning leaves a module in the mode that it finds, and `load` gives eval.
+            self._restore.enter_context(without_cudnn_attention)
             self._restore.enter_context(frozen(self.network, self._frozen))
             self._restore.enter_context(dropout_set_to(self.network, self._options.dropout))
             self.optimization.setup(self.trainer)

@@ -16,7 +16,14 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasti
 from lightning.pytorch.utilities import rank_zero_only
 from torch import distributed
 
-from nemo_like.devices import has_fast_bf16, is_out_of_memory
+from nemo_like.devices import (
+    has_fast_bf16,
+    is_out_of_memory,
+    pick_device,
+    prefer_tf32,
+    restoring_fp32_precision,
+    without_cudnn_attention,
+)
 from nemo_like.errors import InputError, first_line
 from nemo_like.parallel import end_with_parent
 from nemo_like.training.callbacks import StoppedBySignal
@@ -94,8 +101,7 @@ class TrainerBuilder:
         if device.type == "cpu":
             arguments["callbacks"] = [HeapTrimmer(), *arguments["callbacks"]]
         elif device.type == "cuda" and has_fast_bf16(device):
-            # TF32 for the products that are left in fp32, until the session ends.
-            torch.set_float32_matmul_precision("high")
+            prefer_tf32()  # Until the session ends.
         trainer = _construct(passed | endless | arguments, self.preview.num_nodes * self.preview.num_devices)
         disable_signal_handlers(trainer)
         if trainer.world_size == 1:
@@ -117,6 +123,8 @@ def _construct(options: Mapping[str, Any], num_ranks: int = 1) -> Trainer:
         strategy = ShardedStrategy(num_ranks)
     # The run has its own progress bar, and its own way to make a quick trial.
     replaced = {"enable_progress_bar": False, "fast_dev_run": False, "strategy": strategy}
+    if options.get("accelerator", "auto") == "auto":
+        replaced["accelerator"] = pick_device("auto").type  # Lightning's own choice on a Mac is another.
     try:
         return Trainer(**{"enable_model_summary": False, "logger": False, **options, **replaced})
     except (MisconfigurationException, TypeError, ValueError, RuntimeError) as error:
@@ -144,9 +152,8 @@ def lightning_session() -> Iterator[None]:
     was_distributed = distributed.is_available() and distributed.is_initialized()
     unset = [name for name in _LAUNCH_VARIABLES if name not in os.environ]
     os.environ[_LAUNCHER_VARIABLE] = str(os.getpid())
-    matmul_precision = torch.get_float32_matmul_precision()
     try:
-        with _quiet():
+        with _quiet(), restoring_fp32_precision(), without_cudnn_attention:
             yield
         if distributed.is_available() and distributed.is_initialized() and not was_distributed:
             distributed.destroy_process_group()  # A later run would wait for ranks that have left.
@@ -174,8 +181,6 @@ def lightning_session() -> Iterator[None]:
             ) from None
         raise
     finally:
-        if torch.get_float32_matmul_precision() != matmul_precision:
-            torch.set_float32_matmul_precision(matmul_precision)
         for name in unset:
             os.environ.pop(name, None)
 

@@ -5,10 +5,12 @@ from hypothesis import strategies as st
 
 import nemo_like
 from nemo_like.data.dataset import collate
-from nemo_like.decoding.cuda_graph import StaticDecoder
-from nemo_like.decoding.filters import suppress
+from nemo_like.decoding import cuda_graph
+from nemo_like.decoding.filters import suppress, timestamp_rules
 from nemo_like.decoding.hotwords import Hotwords, Term
 from nemo_like.decoding.search import Hypothesis, greedy_tokens, search
+from nemo_like.nn.cache import CrossCache
+from tests.cards import OnCard, played_graphs
 from tests.helpers import make_whisper, sound
 
 EOS = 256
@@ -101,23 +103,35 @@ def test_a_loop_behind_a_beam_that_has_ended_does_not_run_to_the_limit(network, 
     assert (found, len(steps)) == ([Hypothesis([], truncated=False)], num_steps)
 
 
-@pytest.fixture(scope="module")
-def static(network):
-    """Shared, so that each batch finds what the last one left."""
-    return StaticDecoder(network.decoder)
+def hotwords(*spellings, surprisal=30.0, is_boundary=lambda token: True):
+    return Hotwords([Term((tuple(tokens),)) for tokens in spellings], lambda _: surprisal, is_boundary)
 
 
-@settings(max_examples=25)
+def steered(kind, num_clips):
+    """The keywords of each kind of search."""
+    terms = [hotwords(*torch.randint(256, (600, 2), generator=torch.Generator().manual_seed(0)).tolist())]
+    return {
+        "greedy": {},
+        "beam": {"beam": 3},
+        "timed": {"biases": [timestamp_rules(EOS + 11, EOS)] * num_clips},
+        "hotwords": {"hotwords": terms * num_clips},
+        "beam with hotwords": {"beam": 2, "hotwords": terms * num_clips},
+    }[kind]
+
+
+KINDS = ["greedy", "beam", "timed", "hotwords", "beam with hotwords"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=6)
 @given(
     st.lists(st.lists(st.integers(0, 255), min_size=1, max_size=POSITIONS - 1), min_size=1, max_size=6),
     st.integers(1, POSITIONS),
     st.booleans(),
 )
-def test_the_static_decoder_gives_the_same_tokens_and_stops_at_the_same_ones(
-    network, static, prompts, limit, may_end
-):
-    def run(static):
-        seen = []
+def test_a_replayed_graph_gives_the_same_tokens_stops_and_attention(network, kind, prompts, limit, may_end):
+    def run():
+        seen, scores = [], {}
         found = search(
             network.decoder,
             encode(network, range(len(prompts))),
@@ -125,16 +139,51 @@ def test_the_static_decoder_gives_the_same_tokens_and_stops_at_the_same_ones(
             eos_id=EOS,
             max_new_tokens=[limit + clip for clip in range(len(prompts))],
             filters=[favour_the_end] * may_end,
-            should_stop=lambda clip, tokens: seen.append((clip, *tokens)) or tokens[-1] % 9 == 0,
-            static_decoder=static,
+            should_stop=lambda clip, tokens: seen.append((clip, *tokens)) or sum(tokens[-1:]) % 9 == 1,
+            on_attention=lambda clip, layer, queries, keys: scores.update({(clip, layer): queries @ keys.mT}),
+            **steered(kind, len(prompts)),
         )
-        return found, sorted(seen)
+        return (found, sorted(seen)), scores
 
-    assert run(static) == run(None)
+    expected, expected_scores = run()
+    with played_graphs():
+        outcome, scores = run()
+    assert outcome == expected
+    torch.testing.assert_close(scores, expected_scores, rtol=1e-3, atol=1e-3)
 
 
-def hotwords(*spellings, surprisal=30.0, is_boundary=lambda token: True):
-    return Hotwords([Term((tuple(tokens),)) for tokens in spellings], lambda _: surprisal, is_boundary)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_card_replays_one_graph_and_is_not_waited_for_more_often_with_more_rows(network, kind):
+    def count(num_clips, num_tokens):
+        cross = encode(network, [0] * num_clips)
+        cross = CrossCache(
+            *([t.as_subclass(OnCard) for t in own] for own in (cross.keys, cross.values)), None
+        )
+        OnCard.num_waits = 0
+        with played_graphs() as graphs:
+            search(
+                network.decoder,
+                cross,
+                [[1]] * num_clips,
+                eos_id=EOS,
+                max_new_tokens=[num_tokens] * num_clips,
+                filters=[suppress([EOS], "cpu")],
+                should_stop=lambda clip, tokens: False,
+                **steered(kind, num_clips),
+            )
+        assert [graph.num_replays for graph in graphs] == [num_tokens - 2]
+        return OnCard.num_waits
+
+    alone, shorter, together = count(1, 6), count(4, 3), count(4, 6)
+    assert alone == together
+    assert 1 <= (together - shorter) / 3 <= (1 if kind == "greedy" else 3)
+
+
+def test_a_decoder_with_a_hook_is_not_recorded(network):
+    with played_graphs():
+        assert cuda_graph.can_record(network.decoder)
+        with network.decoder.layers[0].feed_forward.up.register_forward_hook(lambda *_: None):
+            assert not cuda_graph.can_record(network.decoder)
 
 
 PROMPTS = st.lists(st.lists(st.integers(0, 255), min_size=1, max_size=6), min_size=1, max_size=3)

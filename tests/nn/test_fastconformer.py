@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
@@ -61,3 +62,18 @@ def test_attention_is_the_same_in_training_as_in_the_fused_kernel(lengths):
     x = torch.randn(len(lengths), time, 8).double().requires_grad_()
     inputs = x, sinusoids(torch.arange(time - 1, -time - 1, -1), 8).double(), length_mask(lengths, time)
     assert_same_with_gradients(module.train()(*inputs), module.eval()(*inputs), [x, *module.parameters()])
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_scores_beyond_the_range_of_fp16_do_not_overflow(is_training):
+    module = built(RelativeAttention).float().train(is_training)
+    for layer in (module.query, module.key, module.distance):
+        layer.weight.data *= 400
+    inputs = (
+        torch.randn(2, 9, 8),
+        sinusoids(torch.arange(8, -10, -1), 8),
+        length_mask(torch.tensor([9, 5]), 9),
+    )
+    with torch.autocast("cpu", torch.float16):
+        half = module(*inputs)
+    assert_close(half.float(), module(*inputs), 1e-2)

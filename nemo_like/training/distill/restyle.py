@@ -33,9 +33,9 @@ from nemo_like.data.overlap import digest_audio
 from nemo_like.decoding.search import search
 from nemo_like.files import to_json, write_lines
 from nemo_like.formats.weights import reading
+from nemo_like.inference.batch_size import default_batch_size
 from nemo_like.inference.encode import decoding
 from nemo_like.inference.prepare import prepare
-from nemo_like.inference.transcribe import default_batch_size
 from nemo_like.logging import Progress
 from nemo_like.model import Model
 from nemo_like.nn.sparse_window import cheapest_like

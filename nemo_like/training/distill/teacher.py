@@ -15,11 +15,11 @@ from nemo_like.decoding.filters import suppress, timestamp_rules
 from nemo_like.decoding.search import Hypothesis, search
 from nemo_like.devices import has_fast_bf16
 from nemo_like.errors import InputError
+from nemo_like.inference.batch_size import default_batch_size
 from nemo_like.inference.encode import decoding
 from nemo_like.inference.hypothesis import num_copied_words, outruns_audio
 from nemo_like.inference.language import likeliest_languages
 from nemo_like.inference.prepare import choose_precision, prepare
-from nemo_like.inference.transcribe import default_batch_size
 from nemo_like.logging import Progress, counted, notice, warn
 from nemo_like.model import Model
 from nemo_like.nn.cache import CrossCache
