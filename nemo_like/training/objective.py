@@ -20,7 +20,7 @@ from nemo_like.audio import SAMPLE_RATE
 from nemo_like.data.cuts import where_is
 from nemo_like.data.dataset import PromptedAudioToTextMiniBatch
 from nemo_like.data.screening import why_too_long
-from nemo_like.devices import DTYPES
+from nemo_like.devices import DTYPES, has_fast_bf16
 from nemo_like.errors import InputError, require_choice
 from nemo_like.inference.encode import decoding
 from nemo_like.logging import warn
@@ -39,6 +39,8 @@ from nemo_like.training.placement import within_memory
 # Of the clips in a sampled window, the share that is padded as faster-whisper pads them.
 _BLANK_PADDED_SHARE = 0.3
 _MAX_BAD_STEPS = 10
+# From this many parameters, a processor would spend longer validating in fp32 than training.
+_LARGE_MODEL = 500_000_000
 
 # A loss summed over its targets, and their number.
 Summed = tuple[Tensor, Tensor]
@@ -195,9 +197,11 @@ def why_rows_are_too_long(model: Model, batch: PromptedAudioToTextMiniBatch) -> 
 
 
 def choosing_precision(model: Model) -> str:
-    """The precision of figures that pick a model. A processor's own would make the choice depend on it."""
+    """The precision of figures that pick a model. Where fp32 is affordable, no processor sways the choice."""
     if model.device.type == "cpu":
-        return "fp32"
+        if model.num_parameters < _LARGE_MODEL:
+            return "fp32"
+        return "bf16" if has_fast_bf16(model.device) else "auto"
     # Frozen weights in the other half type would have to be copied.
     held = {parameter.dtype for parameter in model.network.parameters()}
     return next((name for name in ("bf16", "fp16") if DTYPES[name] in held), "auto")

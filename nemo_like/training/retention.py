@@ -139,18 +139,21 @@ class _Baseline:
         references: Sequence[str | None],
         evaluator: FinalEvaluator,
         *,
-        stage: str = "Testing on general speech",
+        name: str,
         precision: str = "auto",
         may_sample: bool = False,
         is_restyled: bool = False,
         is_timed: bool = False,
     ) -> None:
-        """`may_sample` saves most of a full window's time. With `is_timed`, the scores have the speed too."""
-        self._clips, self._references, self._stage = clips, references, stage
+        """`name` is the set's in report.json. `may_sample` saves most of a full window's time.
+
+        With `is_timed`, the scores have the speed too.
+        """
+        self._clips, self._references, self._name = clips, references, name
         self._normalizer, self._options = evaluator.normalizer, DecodeOptions(precision=precision)
         self._is_restyled, self._is_timed, self._may_sample = is_restyled, is_timed, may_sample
         self.measure = "drift" if None in references else "wer"
-        outcomes, statistics = self._transcribe(evaluator.start)
+        outcomes, statistics = self._transcribe(evaluator.start, "the starting model")
         # The clips that could not be read.
         self.problems = [outcome for outcome in outcomes if isinstance(outcome, Problem)]
         if self.measure == "drift":
@@ -163,18 +166,19 @@ class _Baseline:
         return cls(clips, [text_of(row.cut) for row in rows], evaluator, **options)
 
     def evaluate(self, model: Model) -> Validation:
-        return self._score(model, *self._transcribe(model))
+        return self._score(model, *self._transcribe(model, "a trained model"))
 
     def report_entry(self, after: Validation) -> dict[str, Any]:
         return {"measure": self.measure, "before": self.before.scores, "after": after.scores}
 
-    def _transcribe(self, model: Model) -> tuple[list[Transcript | Problem], Statistics]:
+    def _transcribe(self, model: Model, label: str) -> tuple[list[Transcript | Problem], Statistics]:
         statistics, options = Statistics(), self._options
         if self._is_timed:  # The first clip pays for getting the model ready, which is no part of its speed.
             transcribe_clips(model, [min(self._clips, key=lambda clip: clip.duration)], options)
         if self._may_sample:
             options = dataclasses.replace(options, window=cheapest_like(model.network.encoder, model.window))
-        outcomes = transcribe_clips(model, self._clips, options, stage=self._stage, statistics=statistics)
+        stage = f"Testing {label} on {_REGRESSIONS[self._name]}"
+        outcomes = transcribe_clips(model, self._clips, options, stage=stage, statistics=statistics)
         return outcomes, statistics
 
     def _score(
@@ -221,19 +225,20 @@ class RetentionSuite:
         with without_warnings():
             for name, rows in _shipped_sets(start).items():
                 self._baselines[name] = _Baseline.of_rows(
-                    rows, evaluator, precision=precision, may_sample=True
+                    rows, evaluator, name=name, precision=precision, may_sample=True
                 )
             if rows := evaluator.data.distillation.held_out_rows():
                 # A student's speed is measured on these, unless there is a data.general.
                 is_timed = settings.teacher.labels_train and not settings.data.general
-                replay = _Baseline.of_rows(rows, evaluator, precision=precision, is_timed=is_timed)
-                self._baselines["held_out_replay"] = replay
+                self._baselines["held_out_replay"] = _Baseline.of_rows(
+                    rows, evaluator, name="held_out_replay", precision=precision, is_timed=is_timed
+                )
             if dictations := self._dictations.values():
                 self._baselines["joined"] = _Baseline(
                     [_joined_clip(rows) for rows in dictations],
                     [_joined_text(text_of(row.cut) or "" for row in rows) for rows in dictations],
                     evaluator,
-                    stage="Testing on joined clips",
+                    name="joined",
                     precision=precision,
                     is_restyled=evaluator.is_restyled,
                 )
@@ -247,7 +252,7 @@ class RetentionSuite:
         is_due = settings.data.general or (is_student and "held_out_replay" not in self._baselines)
         if not is_due or not (rows := distillation.general_rows()):
             return None
-        baseline = _Baseline.of_rows(rows, self._evaluator, is_timed=is_student)
+        baseline = _Baseline.of_rows(rows, self._evaluator, name="general", is_timed=is_student)
         distillation.count(distillation.general_setting, baseline.problems)
         return baseline if len(baseline.problems) < len(rows) else None
 
