@@ -36,7 +36,7 @@ class LoraSettings(Section):
 
     rank: int | None = setting(
         None,
-        "The rank of the adapters, which `recipe=lora` sets to 16. They train at ten times the usual rate.",
+        "The rank of the adapters, which `recipe=lora` sets to 16.",
         null="the weights themselves are trained",
         **_COUNT,
     )
@@ -185,7 +185,7 @@ class OptimSettings(Section):
         None,
         "The peak learning rate.",
         null="by the model's size: 5e-5 for whisper-tiny, 1.6e-5 for small and 5e-6 for large; "
-        "from scratch 1e-3, falling to 3e-4 at a billion parameters",
+        "5e-4 with adapters; from scratch 1e-3, falling to 3e-4 at a billion parameters",
         at_least=0,
         **_KEYWORD,
     )

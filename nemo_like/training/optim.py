@@ -24,8 +24,9 @@ from nemo_like.training.datamodule import SpeechDataModule
 MakeOptimizer = Callable[..., Optimizer]
 MakeScheduler = Callable[..., LRScheduler]
 
-# Adapters start at zero and are few, so they take this much larger a rate than the weights would.
-_LORA_LR_FACTOR = 10.0
+# A step of a whole matrix moves its output in proportion to its width, and a step of an adapter in
+# proportion to its rank. So this rate does not fall with the model's size.
+_LORA_LR = 5e-4
 # Short, since the whole run may be.
 _WARMUP_OF_UNKNOWN_LENGTH = 10
 # Beyond this many, an epoch's length would not change the warm-up, and counting would take long.
@@ -35,15 +36,17 @@ _LENGTH_ARGUMENTS = ("total_steps", "T_max")
 
 
 def default_lr(model: Model, *, has_lora: bool = False, scale: float = 1.0) -> float:
-    """The peak rate, which falls with the model's size."""
-    if model.origin is None:
+    """The peak rate. Without adapters, it falls with the model's size."""
+    if has_lora:
+        lr = _LORA_LR
+    elif model.origin is None:
         # A new model: 1e-3 up to 10M parameters, falling to 3e-4 at 1B.
         lr = 1e-3 * min(1.0, 10e6 / model.num_parameters) ** 0.26
     else:
         # 5e-5 for whisper-tiny, falling to 5e-6 for the large models. Higher rates forget much more.
         lr = 5e-5 * min(1.0, 38e6 / model.num_parameters) ** 0.6
     rounded = float(f"{lr:.1e}")
-    return float(f"{scale * rounded * (_LORA_LR_FACTOR if has_lora else 1):.3g}")
+    return float(f"{scale * rounded:.3g}")
 
 
 def lr_factor(step: float, warmup: int, total_steps: float, schedule: str = "linear") -> float:

@@ -326,6 +326,10 @@ class _Run:
         self.best.load_state_dict(checkpoint["callbacks"][self.best.state_key])
         if self.builder.preview.is_global_zero:
             self.best.restore(self.module.model)
+        # The run keeps the rate that it began with, though the default may have changed since.
+        if self.settings.optim.lr is None and not self.settings.scheduler._target_:
+            for scheduler in checkpoint["lr_schedulers"][:1]:
+                self.module.lr = scheduler.get("base_lrs", [self.module.lr])[0]
         return checkpoint["global_step"]
 
     def _begin(self, trainer: Trainer, step: int | None) -> None:

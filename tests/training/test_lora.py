@@ -85,6 +85,17 @@ def test_a_run_keeps_only_adapters_in_its_checkpoints_and_resumes_exactly(train,
     assert nemo_like.load(run / "adapter").window == "fit"
 
 
+def test_a_resumed_run_keeps_its_rate_when_the_default_changes(train, tmp_path, at_step, monkeypatch):
+    settings = [*LORA, "optim.lr=null", "checkpoint.every_n_steps=2", "trainer.max_steps=4"]
+    train(*settings, out="unbroken")
+    at_step(3, crash)
+    with pytest.raises(ZeroDivisionError):
+        train(*settings)
+    monkeypatch.setattr("nemo_like.training.optim._LORA_LR", 0.1)
+    train(*settings)
+    assert_same_run(tmp_path)
+
+
 def test_peft_loads_our_adapter_also_after_a_blend(train, tiny, tmp_path):
     train(*LORA, "model.blend=0.6")
     ours, base = nemo_like.load(tmp_path / "run"), transformers.WhisperForConditionalGeneration

@@ -26,6 +26,8 @@ def test_the_rate_follows_the_size_and_the_schedule_the_length():
     sizes = (1e6, 37e6, 240e6, 1540e6)
     rates = [default_lr(SimpleNamespace(origin="pretrained", num_parameters=size)) for size in sizes]
     assert rates[0] == rates[1] > rates[2] > rates[3] and 4e-6 < rates[3] < 1e-5
+    large = SimpleNamespace(origin="pretrained", num_parameters=sizes[-1])
+    assert [default_lr(large, has_lora=True, scale=scale) for scale in (1, 4)] == [5e-4, 2e-3]
     factors = [lr_factor(step, 10, 100) for step in range(101)]
     assert factors[0] == 0.1 and factors[9] == factors[10] == 1 and factors[99] > 0 == factors[100]
     assert lr_factor(0, 1, 1) == 1
