@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NEMO_VENV ?= .venv-nemo
 OUT ?= runs/demo
 
-.PHONY: install demo test lint bench check-ranks check-install check-nemo demo-corpus replay-corpus settings-doc
+.PHONY: install demo test lint bench check-ranks check-install check-nemo check-canary check-turbo demo-corpus replay-corpus settings-doc
 
 install: $(VENV)/.installed
 
@@ -35,6 +35,10 @@ bench: install $(if $(NEMO_VENV),$(NEMO_VENV)/.installed)
 
 check-ranks: install
 	$(BIN)/python -m pytest -m slow
+
+# Each trains a released model with adapters on a processor, and exports it.
+check-canary check-turbo: check-%: install
+	$(BIN)/python -m benchmarks.large_models $* runs/$@ $(FLAGS)
 
 check-install: install
 	$(BIN)/python tests/check_install.py
