@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             "whisper.cpp",
             "openai",
             "nemo",
+            "onnx",
         ),
         help="the runtime; faster-whisper is another name for ctranslate2",
     )

@@ -15,6 +15,8 @@ from nemo_like.export.model_card import CARD_FILE, Provenance, model_card, prove
 from nemo_like.export.nemo import Nemo
 from nemo_like.export.openai import OpenAiWhisper
 from nemo_like.export.runtime import Runtime
+from nemo_like.export.sherpa.canary import SherpaCanary
+from nemo_like.export.sherpa.whisper import SherpaWhisper
 from nemo_like.export.transformers import TransformersCanary, TransformersWhisper
 from nemo_like.export.verify import (
     CheckAudio,
@@ -45,6 +47,8 @@ RUNTIMES: tuple[type[Runtime], ...] = (
     FasterWhisper,
     WhisperCpp,
     OpenAiWhisper,
+    SherpaWhisper,
+    SherpaCanary,
 )
 _ALIASES = {"faster-whisper": "ctranslate2"}
 

@@ -1,0 +1,1 @@
+"""`--to onnx`: Whisper and Canary as the two ONNX graphs and the token list that sherpa-onnx loads."""
