@@ -150,6 +150,8 @@ def test_int8_is_small_and_close_to_fp32(tmp_path):
         tmp_path / "in", d_model=80, encoder_ffn_dim=400, decoder_ffn_dim=400, init_std=0.1
     )
     model.window, model.suppressed_tokens, model.suppressed_first_tokens = "fit", [], []
+    # As in the released models, the embeddings have much in common.
+    model.network.decoder.embedding.data += torch.randn(80)
     mel = model.network.encoder.features(torch.from_numpy(sound(1))[None]).numpy()
     logits, sizes, empty = [], [], np.zeros((2, 1, 0, 80), dtype=np.float32)
     for quantize in (None, "int8"):
@@ -162,7 +164,7 @@ def test_int8_is_small_and_close_to_fp32(tmp_path):
         names = (one.name for one in decoder.get_inputs())
         logits.append(torch.from_numpy(decoder.run(None, dict(zip(names, inputs, strict=True)))[0]))
         sizes.append((folder / "decoder.onnx").stat().st_size)
-    assert_close(logits[1], logits[0], 0.03)
+    assert_close(*(one - one.mean() for one in logits), 0.03)
     assert sizes[1] < 0.5 * sizes[0]
 
 

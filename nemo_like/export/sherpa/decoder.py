@@ -88,5 +88,5 @@ def decoder_step(
         x = op("Add", x, graph.feed_forward(x, f"decoder.layers.{index}.feed_forward", config.activation))
     last = graph.norm(graph.slice(x, 0, -1, END), "decoder.norm")
     table = "decoder.embedding" if config.tied_output else "decoder.output_weight"
-    logits = graph.product(last, table, "decoder.output_bias")
+    logits = graph.product(last, table, "decoder.output_bias", is_logits=True)
     return Step(logits, Cache(graph.join(*keys), graph.join(*values)), cross_scores)

@@ -97,10 +97,15 @@ class Graph:
     def _array(self, name: str) -> np.ndarray:
         return self._weights[name].detach().float().cpu().numpy()
 
-    def _quantized(self, name: str) -> tuple[str, str]:
-        """A matrix as bytes (rows, blocks, block size), and their scales (rows, blocks)."""
+    def _quantized(self, name: str, *, centred: bool = False) -> tuple[str, str]:
+        """A matrix as bytes (rows, blocks, block size), and their scales (rows, blocks).
+
+        If `centred`, its mean row is left out. That is most of each of Whisper's embeddings.
+        """
         if f"{name}.int8" not in self._tensors:
             matrix = self._array(name).reshape(len(self._weights[name]), -1)
+            if centred:
+                matrix = matrix - matrix.mean(axis=0)
             blocks = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % _BLOCK))).reshape(len(matrix), -1, _BLOCK)
             scales = np.maximum(np.abs(blocks).max(axis=2) / 127, np.finfo(np.float32).tiny)
             blocks /= scales[..., None]
@@ -110,15 +115,20 @@ class Graph:
 
     # Layers
 
-    def product(self, x: str, weight: str, bias: str) -> str:
-        """`x @ weight.T + bias`. The weight may be that of a convolution with a kernel of one."""
+    def product(self, x: str, weight: str, bias: str, *, is_logits: bool = False) -> str:
+        """`x @ weight.T + bias`. The weight may be that of a convolution with a kernel of one.
+
+        Logits may come out all shifted alike, which changes no probability.
+        """
         rows, columns = self._weights[weight].shape[:2]
         if not self._int8:
             self._tensors[weight] = self._array(weight).reshape(rows, columns)
             return self.op("Gemm", x, weight, self.weight(bias), transB=1)
         # Accuracy level 4 multiplies in int8.
         layout = {"K": columns, "N": rows, "bits": 8, "block_size": _BLOCK, "accuracy_level": 4}
-        y = self.op("MatMulNBits", x, *self._quantized(weight), domain=_ONNXRUNTIME, **layout)
+        y = self.op(
+            "MatMulNBits", x, *self._quantized(weight, centred=is_logits), domain=_ONNXRUNTIME, **layout
+        )
         return self.op("Add", y, self.weight(bias)) if bias in self._weights else y
 
     def linear(self, x: str, layer: str) -> str:
@@ -128,10 +138,11 @@ class Graph:
         """(time,) -> (time, width). A table that is also the output layer's is stored once."""
         if not self._int8:
             return self.op("Gather", self.weight(table), ids)
-        blocks, scales = (self.op("Gather", part, ids) for part in self._quantized(table))
+        blocks, scales = (self.op("Gather", part, ids) for part in self._quantized(table, centred=True))
         values = self.op("Sub", self.cast(blocks, np.float32), float(_ZERO_POINT))
         rows = self.op("Flatten", self.op("Mul", values, self.op("Unsqueeze", scales, [2])))
-        return self.slice(rows, 1, 0, self._weights[table].shape[1])
+        mean = self._array(table).mean(axis=0)
+        return self.op("Add", self.slice(rows, 1, 0, len(mean)), mean)
 
     def convolution(self, x: str, layer: str, *, stride: int = 1, groups: int = 1) -> str:
         """Centred, on (1, channels, ...). Convolutions hold few of the weights, and stay in fp32."""
