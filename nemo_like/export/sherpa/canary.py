@@ -66,6 +66,10 @@ class SherpaCanary(Sherpa):
             codes[code] = next(pair for pair in free if re.fullmatch("[a-z]{2}", pair))
         return codes
 
+    def notes(self) -> list[str]:
+        seconds = self.model.prompt.chunk_seconds[1]
+        return [f"sherpa-onnx hears a recording whole. Cut one of over {seconds} s at its pauses first."]
+
     def request(self, slots: Slots) -> dict[str, Any]:
         codes = self.language_codes()
         source, target = codes[slots["source_lang"]], codes[slots["target_lang"]]

@@ -41,6 +41,17 @@ class SherpaWhisper(Sherpa):
                 f"{self.model.max_seconds:g} s. Use --to transformers."
             )
 
+    def notes(self) -> list[str]:
+        window = (
+            "only a little silence, so the model keeps its speed"
+            if self.window == "fit"
+            else "silence up to 30 s"
+        )
+        return [
+            f"Whatever `tail_paddings` is, the encoder follows each clip with {window}.",
+            "sherpa-onnx drops all after a clip's first 29.5 s. Cut longer audio at its pauses first.",
+        ]
+
     def request(self, slots: Slots) -> dict[str, Any]:
         prompt = self.model.prompt
         if prompt.language_probe is None:
