@@ -14,6 +14,7 @@ import soundfile
 from PIL import Image
 
 import nemo_like
+from tests.export.stock_layouts import random_stock_whisper
 from tests.helpers import DEMO, ROOT, make_rows, read_jsonl, sound, write_rows, write_wav
 from tests.video_files import write_video
 
@@ -113,7 +114,9 @@ def test_a_command_of_the_manual(name, arguments, cli, users_folder, tiny, taugh
     if "canary.nemo" in " ".join(arguments) or "nemo" in arguments:
         source = request.getfixturevalue("canary_run")[0]
         nemo_like.export(source, "canary.nemo", to="nemo", check=False)
-    if name != "train":
+    if {"whisper.cpp", "openai"} & set(arguments):  # These take only the released vocabularies.
+        random_stock_whisper("random.pt").save("run")
+    elif name != "train":
         shutil.copytree(source, "run")
     elif "--cfg" not in arguments:
         arguments = [re.sub(r"openai/whisper-\w+", str(taught), argument) for argument in arguments]

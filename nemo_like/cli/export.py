@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from nemo_like.export.verify import describe
+    from nemo_like.export.report import describe
 
     outcome: dict[str, Any] = {}
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from nemo_like.errors import InputError
-from nemo_like.export.runtime import Runtime, keywords, task_of
+from nemo_like.export.runtime import Runtime, fitted_positions, keywords, task_of
 from nemo_like.formats import whisper_openai
 from nemo_like.formats.whisper_hf import Whisper
 from nemo_like.model import Model
@@ -25,7 +25,7 @@ class OpenAiWhisper(Runtime):
 
     target, family, file_name = "openai", Whisper, "model.pt"
     name, package, module = "openai-whisper", "openai-whisper", "whisper"
-    loads_as_model = True
+    loads_as_model = can_fit_window = True
     long_seconds = 1200.0
 
     @cached_property
@@ -62,13 +62,27 @@ class OpenAiWhisper(Runtime):
         language = self.language_codes().get(slots["source_lang"], slots["source_lang"])
         return {"language": language, "task": task_of(slots)}
 
-    def greedy_call(self, slots: Slots) -> str:
+    def _decode(self, slots: Slots, padded: str) -> str:
         # It would suppress the stock tokens and not this model's, and it adds to the list that it is given.
         return (
-            "mel = whisper.log_mel_spectrogram(whisper.pad_or_trim(audio), model.dims.n_mels)\n"
+            f"mel = whisper.log_mel_spectrogram({padded}, model.dims.n_mels)\n"
             f"text = model.decode(\n    mel.to(model.device), {keywords(self._request(slots))},\n"
             "    suppress_tokens=list(suppressed), without_timestamps=True, fp16=False,\n).text"
         )
+
+    def greedy_call(self, slots: Slots) -> str:
+        if self.window == "full":
+            return self._decode(slots, "whisper.pad_or_trim(audio)")
+        padded = f"whisper.pad_or_trim(audio, {self.model.network.encoder.samples_per_frame} * size)"
+        # Its encoder takes exactly as many positions as its table has.
+        return (
+            f"size, positions = {fitted_positions(self.model)}, model.encoder.positional_embedding\n"
+            f"model.encoder.positional_embedding = positions[:size]\n{self._decode(slots, padded)}\n"
+            "model.encoder.positional_embedding = positions"
+        )
+
+    def full_window_call(self, slots: Slots) -> str | None:
+        return self._decode(slots, "whisper.pad_or_trim(audio)") if self.window == "fit" else None
 
     def default_call(self, slots: Slots) -> str:
         return f"text = model.transcribe(audio, {keywords(self._request(slots))})['text']"

@@ -14,19 +14,12 @@ from nemo_like.export.ctranslate2 import FasterWhisper
 from nemo_like.export.model_card import CARD_FILE, Provenance, model_card, provenance_of
 from nemo_like.export.nemo import Nemo
 from nemo_like.export.openai import OpenAiWhisper
+from nemo_like.export.report import cautions, describe, findings
 from nemo_like.export.runtime import Runtime
 from nemo_like.export.sherpa.canary import SherpaCanary
 from nemo_like.export.sherpa.whisper import SherpaWhisper
 from nemo_like.export.transformers import TransformersCanary, TransformersWhisper
-from nemo_like.export.verify import (
-    CheckAudio,
-    bundled_audio,
-    cautions,
-    choose_audio,
-    compare,
-    describe,
-    findings,
-)
+from nemo_like.export.verify import CheckAudio, bundled_audio, choose_audio, compare
 from nemo_like.export.whisper_cpp import WhisperCpp
 from nemo_like.files import PathLike
 from nemo_like.formats import hub
@@ -104,7 +97,8 @@ def export(
             if audio is None:
                 report["skipped"] = "the check was turned off."
             else:
-                report |= compare(runtime, str(written), str(chosen), audio)
+                weights = [file for file in outputs.written if file.name != CARD_FILE]
+                report |= compare(runtime, str(written), weights, str(chosen), audio)
 
         slots = report.pop("slots", slots)
         card = _card(runtime, provenance, report, slots, push)
@@ -183,7 +177,10 @@ def _new_report(runtime: Runtime, provenance: Provenance) -> dict[str, Any]:
     return {
         "runtime": runtime.name,
         "runtime_title": runtime.title(),
+        "precision": runtime.quantize or runtime.precision,
         "padding": runtime.padding,
+        "notes": runtime.notes(),
+        "takes_long_recordings": bool(runtime.long_seconds),
         "language_codes": {
             ours: theirs for ours, theirs in runtime.language_codes().items() if ours != theirs
         },

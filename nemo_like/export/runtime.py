@@ -38,6 +38,7 @@ class Runtime:
     # Whether our own commands take the export as their MODEL.
     loads_as_model: ClassVar[bool] = False
     # The most audio that is scored as long recordings. Attention over a whole one grows with its square.
+    # 0 if the runtime takes none.
     long_seconds: ClassVar[float] = 300.0
     # Code that pads `audio` so that the runtime gets the same features as we do, if it would not.
     padding: ClassVar[str | None] = None
@@ -70,6 +71,10 @@ class Runtime:
         """The languages that the export has, each with the code by which the runtime knows it."""
         return {code: code for code in self.model.prompt.languages}
 
+    def notes(self) -> list[str]:
+        """Sentences that its users need, for the command to print and the model card to keep."""
+        return []
+
     def setup(self, location: str, device: str) -> str:
         """Code that loads the export."""
         raise NotImplementedError
@@ -101,6 +106,9 @@ class Runtime:
         with _without_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             exec(self.setup(location, device), self._namespace)
 
+    def unload(self) -> None:
+        self._namespace.clear()
+
     def run(self, call: str, audio: np.ndarray) -> str:
         namespace = self._namespace | {"audio": audio}
         with _without_warnings():
@@ -111,6 +119,14 @@ class Runtime:
 def keywords(values: dict[str, Any]) -> str:
     """`values` as the keyword arguments of a call, in Python."""
     return ", ".join(f"{name}={value!r}" for name, value in values.items())
+
+
+def fitted_positions(model: Model) -> str:
+    """A Python expression for the positions of `audio` in a Whisper's fitted window."""
+    encoder = model.network.encoder
+    size, tail = encoder.settings["max_positions"], encoder.settings["tail_positions"]
+    step = encoder.samples_per_frame
+    return f"min((len(audio) + {step - 1}) // {step} + {tail}, {size})"
 
 
 def task_of(slots: Slots) -> str:

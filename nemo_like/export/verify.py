@@ -1,16 +1,17 @@
 """Checks an export: runs it in its own runtime, and compares what it writes with what we do.
 
-The outcome is a report of plain values, which the last functions here put into words.
+The outcome is a report of plain values, which report.py puts into words.
 """
 
 import itertools
-import textwrap
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import tempfile
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -26,11 +27,13 @@ from nemo_like.inference.hypothesis import WindowHypothesis
 from nemo_like.inference.inputs import Clip, as_clip, clip_of
 from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.transcribe import transcribe_clips
-from nemo_like.logging import Progress, clock, counted, warn
+from nemo_like.logging import Progress, warn
 from nemo_like.model import Model
 from nemo_like.text.metrics import Utterance, score
 from nemo_like.text.prompt import Slots
 from nemo_like.text.words import with_leading_space
+
+T = TypeVar("T")
 
 # One of the demo's synthetic clips.
 BUNDLED_CLIP = Path(__file__).with_name("check_clip.opus")
@@ -38,11 +41,9 @@ MAX_CLIPS, MAX_RECORDINGS = 200, 10
 _JOINED_SECONDS, _PAUSE_SECONDS = 120.0, 0.5
 # The slots that every runtime takes. The others keep their defaults on both sides.
 _SHARED_SLOTS = ("source_lang", "target_lang", "pnc")
-# An export holds the weights whole, so a faster number format on our side would be the only difference.
+# The weights as they are, so that any difference is the export's.
 _OPTIONS = DecodeOptions(precision="fp32")
-# Two runtimes cut and search a recording differently, so smaller gaps say nothing about the export.
-_WORSE_POINTS, _MUCH_DRIFT = 1.0, 20.0
-_NUM_SHOWN, _MAX_SHOWN_CHARS = 3, 200
+_NUM_TIMED_CLIPS = 5
 
 
 # Choosing the audio
@@ -87,15 +88,21 @@ def choose_audio(runtime: Runtime, rows: Sequence[Row], overrides: Slots) -> Che
         warn(str(problem))
     short = [case for case in cases if case.clip.duration <= model.max_seconds]
     long = sorted((c for c in cases if c.clip.duration > model.max_seconds), key=lambda c: c.clip.duration)
-    places = np.linspace(0, len(short) - 1, min(len(short), MAX_CLIPS)).round().astype(int)
-    clips, clips_from = [short[place] for place in places], "rows"
+    clips, clips_from = _spread(short, MAX_CLIPS), "rows"
     if not short:
         clips, clips_from = [_start_of(case, model.max_seconds) for case in long[:MAX_RECORDINGS]], "starts"
+    if not long_seconds:
+        return CheckAudio(clips, [], clips_from)
     if whole := _within(long[:MAX_RECORDINGS], long_seconds):
         return CheckAudio(clips, whole, clips_from, "rows")
     if long:
         return CheckAudio(clips, [_start_of(long[0], long_seconds)], clips_from, "starts")
     return CheckAudio(clips, _joined(model, short), clips_from, "joined")
+
+
+def _spread(items: Sequence[T], count: int) -> list[T]:
+    places = np.linspace(0, len(items) - 1, min(len(items), count)).round().astype(int)
+    return [items[place] for place in places]
 
 
 def _case(model: Model, row: Row, overrides: Slots, lost: Collection[str]) -> CheckedClip | Problem:
@@ -171,8 +178,13 @@ class _TextPair:
     theirs: str = ""
 
 
-def compare(runtime: Runtime, location: str, device: str, audio: CheckAudio) -> dict[str, Any]:
-    """The report's `clips`, `slots` and perhaps `recordings`; or why it was `skipped`; or an `error`."""
+def compare(
+    runtime: Runtime, location: str, files: Sequence[Path], device: str, audio: CheckAudio
+) -> dict[str, Any]:
+    """The report's `clips`, `slots`, `recordings` and `quantizing`; or why it was `skipped`; or an `error`.
+
+    `location` is what the runtime loads, and `files` are all that it wrote.
+    """
     if find_spec(runtime.module) is None:
         return {"skipped": f"{runtime.name} is not installed. Run: {runtime.install}"}
     try:
@@ -185,17 +197,30 @@ def compare(runtime: Runtime, location: str, device: str, audio: CheckAudio) -> 
     if not pairs:
         return {"error": "no clip could be read"}
     try:
-        outcome = {"clips": _compare_clips(runtime, pairs, audio.clips_from), "slots": pairs[0].slots}
+        outcome: dict[str, Any] = {
+            "clips": _compare_clips(runtime, pairs, audio.clips_from),
+            "slots": pairs[0].slots,
+        }
+        outcome["clips"] |= _time_short_window(runtime, pairs)
     except (_RuntimeFailed, InputError) as error:
         return {"error": str(error)}
-    return outcome | ({"recordings": _compare_recordings(runtime, audio)} if audio.recordings else {})
+    if audio.recordings:
+        outcome["recordings"] = _compare_recordings(runtime, audio)
+    runtime.unload()
+    if runtime.quantize:
+        outcome["quantizing"] = _cost_of_quantizing(runtime, device, pairs) | {"bytes_after": _size(files)}
+    return outcome
+
+
+def _samples(model: Model, pair: _TextPair) -> np.ndarray:
+    return pair.case.clip.load()[: model.network.encoder.max_samples]
 
 
 def _compare_clips(runtime: Runtime, pairs: list[_TextPair], origin: str) -> dict[str, Any]:
     model, num_padded, differences = runtime.model, 0, []
     with Progress(f"Running {runtime.name}", len(pairs), enabled=len(pairs) > 1) as progress:
         for index, pair in enumerate(pairs):
-            audio = pair.case.clip.load()[: model.network.encoder.max_samples]
+            audio = _samples(model, pair)
             call = runtime.greedy_call(pair.slots)
             pairs[index] = replace(pair, theirs=(theirs := _run(runtime, call, audio)))
             progress.advance()
@@ -217,6 +242,48 @@ def _compare_clips(runtime: Runtime, pairs: list[_TextPair], origin: str) -> dic
         "same_if_padded": num_padded,
         "differences": differences,
     }
+
+
+def _time_short_window(runtime: Runtime, pairs: Sequence[_TextPair]) -> dict[str, float]:
+    """The `speedup` of a call that shortens the window, on a few clips."""
+    seconds = np.zeros(2)
+    for pair in _spread(pairs, _NUM_TIMED_CLIPS):
+        if (full_call := runtime.full_window_call(pair.slots)) is None:
+            return {}
+        audio = _samples(runtime.model, pair)
+        for index, call in enumerate((full_call, runtime.greedy_call(pair.slots))):
+            started = time.perf_counter()
+            _run(runtime, call, audio)
+            seconds[index] += time.perf_counter() - started
+    return {"speedup": round(float(seconds[0] / seconds[1]), 2)}
+
+
+def _cost_of_quantizing(runtime: Runtime, device: str, pairs: Sequence[_TextPair]) -> dict[str, Any]:
+    """Runs the clips through an unquantised export, since the runtime has differences of its own."""
+    whole, texts = type(runtime)(runtime.model), []
+    try:
+        with tempfile.TemporaryDirectory(prefix="nemo_like-", ignore_cleanup_errors=True) as folder:
+            whole.write(path := Path(folder, whole.file_name or ""))
+            size = _size(Path(folder).iterdir())
+            whole.load(str(path), device)
+            with Progress(f"Running it in {whole.precision}", len(pairs), enabled=len(pairs) > 1) as progress:
+                for pair in pairs:
+                    texts.append(whole.run(whole.greedy_call(pair.slots), _samples(whole.model, pair)))
+                    progress.advance()
+    except Exception as error:  # A full disk, or another library's. The export itself is sound.
+        return {"error": first_line(error)}
+    both = list(zip(pairs, texts, strict=True))
+    return {
+        "from": whole.precision,
+        "count": len(pairs),
+        "num_changed": sum(not is_same_text(text, pair.theirs) for pair, text in both),
+        "wer_before": _wer(pairs, ((pair.case.reference, text) for pair, text in both)),
+        "bytes_before": size,
+    }
+
+
+def _size(files: Iterable[Path]) -> int:
+    return sum(file.stat().st_size for file in files)
 
 
 def _compare_recordings(runtime: Runtime, audio: CheckAudio) -> dict[str, Any]:
@@ -292,97 +359,3 @@ def _wer(pairs: Sequence[_TextPair], texts: Iterator[tuple[str | None, str]]) ->
         if reference is not None
     ]
     return score(utterances)["wer"]
-
-
-# The report in words
-
-
-def describe(report: Mapping[str, Any]) -> Iterator[str]:
-    """The lines to print after an export."""
-    yield f"Wrote {report['path']}. Load it with:"
-    yield from _indented(report["example"])
-    if "clips" in report:
-        yield "That call was run for this check."
-    else:
-        yield f"Could not compare it with ours: {report.get('skipped', 'that call failed.')}"
-    yield from findings(report)
-    if "call" in (recordings := report.get("recordings", {})):
-        yield from _indented(recordings["call"])
-    elif not recordings and report.get("clips", {}).get("from") == "rows":
-        yield "No long recording was scored: the data has none, and too few clips to join into one."
-
-
-def findings(report: Mapping[str, Any]) -> Iterator[str]:
-    """What the check found. These go into the model card too, so they hold no path."""
-    runtime = report["runtime"]
-    for ours, theirs in report["language_codes"].items():
-        yield f"In {runtime}, ask for {ours} as language={theirs!r}. That code's own language is left out."
-    if (clips := report.get("clips")) is None:
-        return
-    yield (
-        f"Compared with {report['runtime_title']} on {_subject(clips, 'clip')}: "
-        f"the same greedy text for {clips['same']} of {clips['count']}."
-    )
-    if clips["same_if_padded"]:
-        yield (
-            f"{clips['same_if_padded']} more had the same text once padded with silence, since {runtime} "
-            f"fills its window otherwise: `{report['padding']}`"
-        )
-    if clips["our_wer"] is not None:
-        yield f"On those clips: {_rates(clips, runtime)}."
-    if "count" in (recordings := report.get("recordings", {})):
-        subject = _subject(recordings, "long recording")
-        yield f"With the defaults of {runtime}, on {subject}: {_rates(recordings, runtime)}."
-
-
-def cautions(report: Mapping[str, Any]) -> Iterator[str]:
-    """The warnings that the report calls for."""
-    runtime, clips, recordings = report["runtime"], report.get("clips"), report.get("recordings", {})
-    if "error" in report:
-        yield f"the export is written, but it did not run in {report['runtime_title']} ({report['error']})."
-    if clips is not None and (differences := clips["differences"]):
-        yield f"{runtime} gave another text than ours for {counted(len(differences), 'clip')}."
-        for difference in differences[:_NUM_SHOWN]:
-            ours, theirs = (difference[side][:_MAX_SHOWN_CHARS] for side in ("ours", "theirs"))
-            yield f"{difference['where']}: we wrote {ours!r}, and {runtime} {theirs!r}."
-    if clips is not None and (decline := _decline(clips)):
-        remedy = " Pad short clips with silence, as shown." if clips["same_if_padded"] else ""
-        yield f"the model {decline} on clips in {runtime}: {_rates(clips, runtime)}.{remedy}"
-    if "error" in recordings:
-        yield f"long recordings could not be scored in {runtime} ({recordings['error']})."
-    elif recordings and (decline := _decline(recordings)):
-        remedy = (
-            " Training with recipe=adapt and data.replay keeps what that needs."
-            if report["is_tuned_whisper"]
-            else ""
-        )
-        yield (
-            f"the model {decline} on long recordings with the defaults of {runtime}: "
-            f"{_rates(recordings, runtime)}.{remedy}"
-        )
-
-
-def _subject(figures: Mapping[str, Any], noun: str) -> str:
-    count, length = figures["count"], clock(figures["seconds"])
-    return {
-        "bundled": "the bundled clip",
-        "rows": f"{counted(count, noun)} ({length})",
-        "starts": f"the start of {counted(count, 'recording')} ({length})",
-        "joined": f"a recording joined from the clips ({length})",
-    }[figures["from"]]
-
-
-def _rates(figures: Mapping[str, Any], runtime: str) -> str:
-    if figures["our_wer"] is None:
-        return f"with no references, {figures['drift']:.2f}% of the words differ from nemo_like's"
-    return f"WER {figures['their_wer']:.2f}% in {runtime}, {figures['our_wer']:.2f}% in nemo_like"
-
-
-def _decline(figures: Mapping[str, Any]) -> str | None:
-    if figures["our_wer"] is None:
-        return "may be worse" if figures["from"] != "bundled" and figures["drift"] > _MUCH_DRIFT else None
-    return "is worse" if figures["their_wer"] > figures["our_wer"] + _WORSE_POINTS else None
-
-
-def _indented(program: str) -> list[str]:
-    return textwrap.indent(program, "  ").split("\n")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from nemo_like.errors import InputError
-from nemo_like.export.runtime import Runtime, keywords, task_of
+from nemo_like.export.runtime import Runtime, fitted_positions, keywords, task_of
 from nemo_like.formats import ggml
 from nemo_like.formats.whisper_hf import Whisper
 from nemo_like.formats.whisper_openai import borrowed_codes, dimensions, in_stock_layout
@@ -107,12 +107,7 @@ class WhisperCpp(Runtime):
         )
 
     def greedy_call(self, slots: Slots) -> str:
-        if self.window == "full":
-            return self._call(slots, "0")
-        encoder = self.model.network.encoder
-        size, tail = encoder.settings["max_positions"], encoder.settings["tail_positions"]
-        step = encoder.samples_per_frame
-        return self._call(slots, f"min((len(audio) + {step - 1}) // {step} + {tail}, {size})")
+        return self._call(slots, fitted_positions(self.model) if self.window == "fit" else "0")
 
     def full_window_call(self, slots: Slots) -> str | None:
         return self._call(slots, "0") if self.window == "fit" else None

@@ -300,6 +300,8 @@ def _generation_config(model: Model, tokenizer: WhisperTokenizer, prompt: Whispe
 
 
 def _write_tokenizer(tokenizer: WhisperTokenizer, folder: Path) -> None:
+    from whisper_normalizer.english import EnglishSpellingNormalizer
+
     (folder / "tokenizer.json").write_text(tokenizer.definition, encoding="utf-8")
     # The other files repeat it, for converters and older releases that do not read it.
     tokenizers.Tokenizer.from_str(tokenizer.definition).model.save(str(folder))
@@ -310,6 +312,7 @@ def _write_tokenizer(tokenizer: WhisperTokenizer, folder: Path) -> None:
     }
     write_json(folder / "added_tokens.json", {token["content"]: token["id"] for token in added})
     write_json(folder / "special_tokens_map.json", special)
+    write_json(folder / "normalizer.json", EnglishSpellingNormalizer().mapping)
     config = {
         **special,
         "add_prefix_space": False,

@@ -123,3 +123,9 @@ def test_a_failure_in_mid_write_leaves_nothing(model, tmp_path, monkeypatch):
     with pytest.raises(OSError):
         nemo_like.export(model, tmp_path / "out", to="ctranslate2")
     assert not list(tmp_path.iterdir())
+
+
+def test_faster_whisper_is_another_name_for_the_same_export(cli, tiny, tmp_path):
+    for to in ("faster-whisper", "ctranslate2"):  # The second replaces the first, as its own.
+        assert cli("export", tiny, tmp_path, "--to", to, "--no-check")[0] == 0
+        assert (tmp_path / "model.bin").exists()

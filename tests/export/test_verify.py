@@ -10,12 +10,15 @@ from hypothesis import strategies as st
 
 import nemo_like
 from nemo_like.export import verify
+from nemo_like.export.report import cautions
 from nemo_like.export.runtime import Runtime
 from nemo_like.export.verify import is_same_text
 from nemo_like.formats import whisper_hf
 from nemo_like.training.build_model import add_languages
 from tests.export.test_ctranslate2 import random_whisper
 from tests.helpers import DEMO, make_rows, read_jsonl, sound, write_rows, write_wav
+
+DIFFERENCE = {"where": "row 1", "ours": "a", "theirs": "b"}
 
 
 def run_printed_call(out, audio_path):
@@ -104,14 +107,32 @@ def test_clips_are_joined_to_score_the_runtimes_own_defaults(whisper_tiny, tmp_p
     [
         ({"our_wer": 8.0, "their_wer": 8.5}, None),
         ({"our_wer": 8.0, "their_wer": 31.0}, "WER 31.00% in NeMo, 8.00% in nemo_like"),
-        ({"our_wer": None, "drift": 5.0}, None),
-        ({"our_wer": None, "drift": 45.0}, "45.00% of the words differ"),
+        ({"our_wer": 8.0, "their_wer": 6.5}, None),
+        ({"our_wer": 83.0, "their_wer": 5.0}, "worse on long recordings in nemo_like than with"),
+        ({"our_wer": None, "their_wer": None, "drift": 5.0}, None),
+        ({"our_wer": None, "their_wer": None, "drift": 45.0}, "45.00% of the words differ"),
     ],
 )
 def test_worse_long_recordings_get_a_warning_with_the_figures(figures, warning):
     report = {"runtime": "NeMo", "is_tuned_whisper": False, "recordings": {"from": "rows", **figures}}
-    cautions = list(verify.cautions(report))
-    assert [warning in caution for caution in cautions] == [True] if warning else not cautions
+    assert [warning in caution for caution in cautions(report)] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize(
+    ("precision", "figures", "warning"),
+    [
+        ("fp32", {"differences": [DIFFERENCE]}, "another text than ours for 1 clip"),
+        ("q8_0", {"differences": [DIFFERENCE]}, None),
+        ("q8_0", {"differences": [DIFFERENCE], "drift": 60.0}, "another text than ours for 1 clip"),
+        ("q5_0", {"their_wer": 12.0}, "8.00% in nemo_like. Without --quantize it scores 8.25%"),
+        ("fp32", {"our_wer": 83.0, "their_wer": 5.0}, "worse on clips in nemo_like than in NeMo"),
+    ],
+)
+def test_clips_warn_of_a_gap_either_way_and_not_of_rounding(precision, figures, warning):
+    usual = {"from": "rows", "our_wer": 8.0, "their_wer": 8.0, "drift": 2.0, "same_if_padded": 0}
+    report = {"runtime": "NeMo", "precision": precision, "clips": usual | {"differences": []} | figures}
+    found = "\n".join(cautions(report | {"quantizing": {"wer_before": 8.25}}))
+    assert warning in found if warning else not found
 
 
 def test_long_recordings_with_no_text_give_clips_and_a_drift(tiny, tmp_path):

@@ -126,6 +126,14 @@ def test_the_exported_stock_model_runs_in_a_pipeline(whisper_tiny, tmp_path):
         whisper_tiny.transcribe(audio, RATE, precision="fp32").text
     )
     assert pipeline(audio, return_timestamps=True)["chunks"][0]["timestamp"][0] == 0.0
+    assert pipeline.tokenizer.normalize("The colour") == "the color"
+    special = json.loads((out / "special_tokens_map.json").read_text())
+    assert special["eos_token"] == "<|endoftext|>" and "<|de|>" in special["additional_special_tokens"]
+    # As a converter reads it: from vocab.json, merges.txt and added_tokens.json.
+    (out / "tokenizer.json").unlink()
+    tokenizer = nemo_like.load(out).tokenizer
+    assert tokenizer.special_ids == whisper_tiny.tokenizer.special_ids
+    assert tokenizer.encode("Füße 140/80") == whisper_tiny.tokenizer.encode("Füße 140/80")
 
 
 @pytest.mark.parametrize(("name", "count"), [("openai/whisper-tiny", 8), ("openai/whisper-base", 2)])
