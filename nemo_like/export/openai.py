@@ -59,7 +59,7 @@ class OpenAiWhisper(Runtime):
             return super().run(call, audio)
 
     def _request(self, slots: Slots) -> dict[str, Any]:
-        language = self.language_codes().get(slots["source_lang"], slots["source_lang"])
+        language = whisper_openai.stock_code(self.language_codes(), slots["source_lang"])
         return {"language": language, "task": task_of(slots)}
 
     def _decode(self, slots: Slots, padded: str) -> str:

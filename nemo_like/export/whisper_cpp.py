@@ -11,7 +11,7 @@ from nemo_like.errors import InputError
 from nemo_like.export.runtime import Runtime, fitted_positions, keywords, task_of
 from nemo_like.formats import ggml
 from nemo_like.formats.whisper_hf import Whisper
-from nemo_like.formats.whisper_openai import borrowed_codes, dimensions, in_stock_layout
+from nemo_like.formats.whisper_openai import borrowed_codes, dimensions, in_stock_layout, stock_code
 from nemo_like.model import Model
 from nemo_like.text.prompt import Slots
 
@@ -94,7 +94,7 @@ class WhisperCpp(Runtime):
             return super().run(call, audio)
 
     def _request(self, slots: Slots) -> dict[str, Any]:
-        language = self.language_codes().get(slots["source_lang"], slots["source_lang"])
+        language = stock_code(self.language_codes(), slots["source_lang"])
         return {"language": language, "translate": task_of(slots) == "translate"}
 
     def _call(self, slots: Slots, context: str) -> str:

@@ -64,6 +64,8 @@ _LISTED = """
 """
 _LANGUAGES = _LISTED.split()
 _NEWEST_CODE = _LANGUAGES[-1]
+# Hebrew's in the English-only tokenizers, and in fine-tunes of the first multilingual ones.
+_OLD_CODES = {"iw": "he"}
 # Runtimes split these languages' words at every character, so their codes would not suit another.
 _UNSPACED_CODES = ("zh", "ja", "th", "lo", "my", "yue")
 # For each released vocabulary's size: its counts of text tokens and of languages, and a model that has them.
@@ -116,6 +118,12 @@ def borrowed_codes(model: Model, runtime: str) -> dict[str, str]:
             )
         codes[code] = codes.pop(lenders.pop())
     return codes
+
+
+def stock_code(codes: Mapping[str, str], language: str) -> str:
+    """The code to ask such a runtime for, given the `borrowed_codes`."""
+    code = codes.get(language, language)
+    return _OLD_CODES.get(code, code)
 
 
 def in_stock_layout(model: Model, runtime: str) -> Model:
@@ -171,8 +179,11 @@ def _misfit(model: Model, runtime: str) -> str | None:
     names = ["endoftext", "startoftranscript", *_LANGUAGES[:num_languages], "translate", "transcribe"]
     places = {name: place for place, name in enumerate(names, num_text)}
     places["notimestamps"] = decoder.vocab_size - _NUM_TIME_TOKENS - 1
+    found = {
+        _OLD_CODES.get(token[2:-2], token[2:-2]): place for token, place in tokenizer.special_ids.items()
+    }
     for name, place in places.items():
-        if tokenizer.special_ids.get(f"<|{name}|>") != place:
+        if found.get(name) != place:
             return f"it takes token {place} for <|{name}|>, which this tokenizer does not"
     return None
 
