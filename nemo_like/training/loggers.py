@@ -139,7 +139,7 @@ class ThroughputMonitor(Callback):
         if (loss := self._module.last_step.loss) is not None:
             self._smoothed_loss = loss if is_first else 0.8 * self._smoothed_loss + 0.2 * loss
         speed = self._since_start["audio"] / self._since_start["seconds"] * num_ranks
-        detail = f"loss {self._smoothed_loss:.3f}  {speed:.0f} s of audio/s"
+        detail = f"loss {self._smoothed_loss:.3f}  {speed:.1f} s of audio/s"
         self._training_bar.advance(
             num_steps, detail, always=is_first or sampler.state.step >= sampler.total_steps
         )
