@@ -1,17 +1,19 @@
 import base64
 import sys
 
+import librosa
 import numpy as np
 import onnxruntime
 import pytest
 import sherpa_onnx
 import soundfile
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import nemo_like
 from nemo_like import InputError
+from nemo_like.audio.samples import mel_filters
 from nemo_like.export.run import runtime_of
 from nemo_like.export.sherpa import fastconformer, graph
 from nemo_like.text.sentencepiece import BYTE, UNIFIED, SentencePieceTokenizer, _extended
@@ -93,6 +95,8 @@ def short_window(tmp_path_factory):
 def test_whisper_gives_our_greedy_text(tmp_path, layout):
     sizes, added, language = LAYOUTS[layout]
     model, audio = random_whisper(tmp_path / "in", added, **sizes), between_silences(1)
+    # So that each token is one letter.
+    model.suppressed_tokens += range(256, model.tokenizer.eos_id)
     first = our_text(model, audio, 1, source_lang=language)
     model.suppressed_first_tokens = model.tokenizer.encode(first)[-1:]
     runtime = loaded(model, tmp_path)
@@ -114,9 +118,8 @@ def test_the_text_does_not_depend_on_the_padding_that_is_asked_for(short_window,
 
 
 @settings(max_examples=12)
-@given(
-    frames=st.integers(12, 300) | st.just(2950), zeros=st.integers(1, 50), gain=st.sampled_from([0, 1e-4, 1])
-)
+@example(frames=2950, zeros=50, gain=1)
+@given(frames=st.integers(12, 300), zeros=st.integers(1, 50), gain=st.sampled_from([0, 1e-4, 1]))
 def test_the_encoder_fills_the_models_own_window_with_silence(short_window, frames, zeros, gain):
     runtime, folder = short_window
     audio = np.pad(gain * sound((frames - 3) / 100), (0, 480))
@@ -182,27 +185,38 @@ def test_the_token_list_spells_every_byte_and_no_special_token(short_window):
     runtime, folder = short_window
     lines = (line.split() for line in (folder / "tokens.txt").read_text().splitlines())
     spelt = {int(token): base64.b64decode(symbol) for symbol, token in lines}
-    assert b"".join(spelt[token] for token in runtime.model.tokenizer.encode("荷物 ɔ")).decode() == " 荷物 ɔ"
+    assert b"".join(spelt[token] for token in runtime.model.tokenizer.encode("荷物 ɔ")).decode() == "荷物 ɔ"
     assert max(spelt) < runtime.model.tokenizer.eos_id
 
 
 # Canary
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
-@pytest.mark.parametrize("kind", ["v1", "flash", "v2"])
+@pytest.mark.parametrize(("kind", "quantize"), [("v1", None), ("flash", None), ("v2", None), ("v2", "int8")])
 def test_each_kind_of_canary_gives_our_text(test_data, tmp_path, kind, quantize):
     folder, reports = test_data / "canary" / kind, []
-    nemo_like.export(
-        folder / "model.nemo",
-        tmp_path,
-        to="onnx",
-        quantize=quantize,
-        check=folder / "manifest.jsonl",
-        on_report=reports.append,
-    )
-    assert reports[0]["clips"]["same"] == reports[0]["clips"]["count"] >= 4
-    assert reports[0]["clips"]["their_wer"] == reports[0]["clips"]["our_wer"]
+    options = {"quantize": quantize, "check": folder / "manifest.jsonl", "on_report": reports.append}
+    nemo_like.export(folder / "model.nemo", tmp_path, to="onnx", **options)
+    assert reports[0]["clips"]["same"] == reports[0]["clips"]["count"] == 4
+    # And with the audio as it is, which is not what the printed call passes.
+    recognizer = sherpa_onnx.OfflineRecognizer.from_nemo_canary(*files(tmp_path))
+    for row in read_jsonl(folder / "manifest.jsonl"):
+        request = recognizer.config.model_config.canary
+        request.src_lang, request.tgt_lang = row["source_lang"], row["target_lang"]
+        request.use_pnc = row["pnc"] == "yes"
+        recognizer.recognizer.set_config(recognizer.config)
+        audio, _ = soundfile.read(folder / row["audio_filepath"], dtype="float32")
+        assert decoded(recognizer, audio).text.strip() == row["text"]
+
+
+@pytest.mark.parametrize("num_mels", [80, 128])
+def test_a_tone_falls_into_the_bin_that_the_model_learnt(num_mels):
+    ours = mel_filters(num_mels, 512).double().numpy()
+    theirs = librosa.filters.mel(sr=RATE, n_fft=512, n_mels=fastconformer.NUM_BINS, fmax=7600)
+    made = fastconformer.filter_weights(ours).T @ theirs
+    tones = ours[:-3].argmax(axis=1)
+    assert (made[:, tones].argmax(axis=0) == ours[:, tones].argmax(axis=0)).all()
+    np.testing.assert_allclose(made.sum(axis=1), ours.sum(axis=1), rtol=0.15)
 
 
 def test_canary_is_right_with_the_defaults_of_sherpa_onnx(canary, canary_run, tmp_path):

@@ -46,6 +46,7 @@ class SherpaCanary(Sherpa):
     """Canary in sherpa-onnx."""
 
     family, constructor, section = Canary, "from_nemo_canary", "canary"
+    framing = "samples = numpy.resize(audio, max(len(audio) // 160, 1) * 160)  # whole frames, as in training"
 
     def require_representable(self) -> None:
         encoder, _, _ = canary_parts(self.model, self.name)

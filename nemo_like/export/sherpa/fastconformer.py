@@ -1,7 +1,8 @@
 """The encoder of `nn/fastconformer.py` as ONNX nodes, with the step from sherpa-onnx's features to its own.
 
 sherpa-onnx's mel filters end at 7600 Hz and Canary's at 8000, so its bins are not the ones that the model
-learnt. The graph asks for finer bins with no normalisation, and makes the model's from them.
+learnt, and its frames lie half a step later. The graph asks for finer bins with no normalisation, and makes
+the model's bins and frames from them.
 """
 
 import math
@@ -20,6 +21,8 @@ FRAMING = {"fft_size": 512, "window_size": 400, "hop": 160, "preemphasis": 0.97}
 _TOP_FREQUENCY = 7600
 # It raises any lower power to float32's epsilon, where the model adds half of that.
 _FLOOR, _GUARD = 1.01 * 2.0**-23, 2.0**-24
+# A frame from the two of theirs on each side of it. The outer ones undo most of the blur of a plain mean.
+_NEIGHBOURS, _TAPS = [-2, -1, 0, 1], [-0.125, 0.625, 0.625, -0.125]
 
 
 def filter_weights(filters: np.ndarray) -> np.ndarray:
@@ -42,8 +45,11 @@ def features(graph: Graph, model: Model, log_mel: str) -> str:
     x = op("Log", op("Add", op("MatMul", power, filter_weights(filters.double().cpu().numpy())), _GUARD))
     # From the first frame, or the mean's rounding would be magnified in a bin that never changes.
     x = op("Sub", x, graph.slice(x, 0, 0, 1))
+    last = op("Sub", graph.size(x, 0), 1)
+    places = op("Add", op("Unsqueeze", graph.count([0], graph.size(x, 0)), [1]), _NEIGHBOURS)
+    x = op("MatMul", _TAPS, op("Gather", x, op("Max", op("Min", places, last), 0)))
     centred = op("Sub", x, op("ReduceMean", x, axes=[0]))
-    degrees = graph.cast(op("Max", op("Sub", graph.size(x, 0), 1), 1), np.float32)
+    degrees = graph.cast(op("Max", last, 1), np.float32)
     deviation = op("Sqrt", op("Div", op("ReduceSumSquare", centred, axes=[0]), degrees))
     return op("Div", centred, op("Add", deviation, 1e-5))
 

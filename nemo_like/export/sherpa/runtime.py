@@ -26,6 +26,8 @@ class Sherpa(Runtime):
     # The method of its OfflineRecognizer that loads the family, and the family's part of its config.
     constructor: ClassVar[str]
     section: ClassVar[str]
+    # Code that makes `samples` of `audio`, so that its frames are as near to ours as they can be.
+    framing: ClassVar[str]
     stream_options: ClassVar[dict[str, str]] = {}
 
     @classmethod
@@ -74,7 +76,8 @@ class Sherpa(Runtime):
             "model.recognizer.set_config(model.config)",
             "stream = model.create_stream()",
             *(f"stream.set_option({name!r}, {value!r})" for name, value in self.stream_options.items()),
-            f"stream.accept_waveform({SAMPLE_RATE}, numpy.pad(audio, (80, 0)))  # its frames are 5 ms late",
+            self.framing,
+            f"stream.accept_waveform({SAMPLE_RATE}, samples)",
             "model.decode_stream(stream)",
             "text = stream.result.text",
         ]

@@ -30,6 +30,7 @@ class SherpaWhisper(Sherpa):
     """Whisper in sherpa-onnx."""
 
     family, constructor, section = Whisper, "from_whisper", "whisper"
+    framing = "samples = numpy.pad(audio, (80, 0))  # or its frames would lie 5 ms later than in training"
     # Its own limit suits English, and cuts off languages that take a token or more for each letter.
     stream_options: ClassVar[dict[str, str]] = {"max_tokens_per_second": "30"}
 
