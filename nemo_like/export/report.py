@@ -35,7 +35,8 @@ def findings(report: Mapping[str, Any]) -> Iterator[str]:
     """What the check found. These go into the model card too, so they hold no path."""
     runtime = report["runtime"]
     for ours, theirs in report["language_codes"].items():
-        yield f"In {runtime}, ask for {ours} as language={theirs!r}. That code's own language is left out."
+        lost = " That code's own language is left out." * (theirs in report["languages_left_out"])
+        yield f"In {runtime}, ask for {ours} as language={theirs!r}.{lost}"
     yield from report["notes"]
     if (clips := report.get("clips")) is None:
         return

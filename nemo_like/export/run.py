@@ -184,6 +184,7 @@ def _new_report(runtime: Runtime, provenance: Provenance) -> dict[str, Any]:
         "language_codes": {
             ours: theirs for ours, theirs in runtime.language_codes().items() if ours != theirs
         },
+        "languages_left_out": sorted(set(runtime.model.prompt.languages) - runtime.language_codes().keys()),
         "is_tuned_whisper": runtime.model.prompt.decodes_sequentially and lacks_replay,
     }
 
@@ -202,7 +203,8 @@ def _check_audio(
 def _card(
     runtime: Runtime, provenance: Provenance, report: dict[str, Any], slots: Slots, repo: str | None
 ) -> str:
-    example = runtime.example(runtime.file_name or repo or "path/to/this/folder", "cpu", slots)
+    location = runtime.file_name or (runtime.loads_from_hub and repo) or "path/to/this/folder"
+    example = runtime.example(location, "cpu", slots)
     return model_card(runtime, provenance, example, list(findings(report)), name=repo)
 
 

@@ -37,6 +37,8 @@ class Runtime:
     file_name: ClassVar[str | None] = None
     # Whether our own commands take the export as their MODEL.
     loads_as_model: ClassVar[bool] = False
+    # Whether it takes a Hub repository's name in place of a folder.
+    loads_from_hub: ClassVar[bool] = True
     # The most audio that is scored as long recordings. Attention over a whole one grows with its square.
     # 0 if the runtime takes none.
     long_seconds: ClassVar[float] = 300.0

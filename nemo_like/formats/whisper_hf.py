@@ -248,7 +248,7 @@ def whisper_parts(model: Model, target: str) -> tuple[WhisperEncoder, WhisperTok
         raise InputError(
             f"{target} cannot hold this model: it needs Whisper's encoder, tokenizer and prompt, and has "
             f"{type(encoder).__name__}, {type(tokenizer).__name__} and {type(prompt).__name__}. "
-            "A Canary model exports to nemo or transformers."
+            "A Canary model exports to nemo or transformers, and to onnx."
         )
     for name in (*CANARY_STYLE, "tied_output"):
         if (value := getattr(model.network.decoder.config, name)) != getattr(DecoderConfig, name):

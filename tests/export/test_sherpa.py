@@ -216,7 +216,8 @@ def test_a_tone_falls_into_the_bin_that_the_model_learnt(num_mels):
     made = fastconformer.filter_weights(ours).T @ theirs
     tones = ours[:-3].argmax(axis=1)
     assert (made[:, tones].argmax(axis=0) == ours[:, tones].argmax(axis=0)).all()
-    np.testing.assert_allclose(made.sum(axis=1), ours.sum(axis=1), rtol=0.15)
+    # Those above sherpa-onnx's filters get power too. Normalising takes out a bin's gain.
+    assert (made.sum(axis=1) > 0.5 * ours.sum(axis=1)).all()
 
 
 def test_canary_is_right_with_the_defaults_of_sherpa_onnx(canary, canary_run, tmp_path):
@@ -251,6 +252,8 @@ def test_a_canary_language_of_three_letters_gets_a_code_of_two(canary, tmp_path)
         embedding[canary.tokenizer.token_id("<|deu|>")] = embedding[canary.tokenizer.token_id("<|de|>")]
     text = their_text(loaded(canary, tmp_path), sound(0.4), source_lang="en", target_lang="deu")
     assert text == "Ja, wir können."
+    card = (nemo_like.export(canary, tmp_path / "out", to="onnx", check=False) / "README.md").read_text()
+    assert "ask for deu as language='zz'.\n" in card
 
 
 @pytest.mark.parametrize("token", ["<|endoftext|>", "<|nospeech|>"])

@@ -193,8 +193,10 @@ class Graph:
                 name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape
             )
 
-        ends = ([described(*value) for value in values] for values in (self._inputs, self._outputs))
-        graph = helper.make_graph([helper.make_node(**node) for node in self._nodes], path.stem, *ends)
+        inputs, outputs = ([described(*value) for value in end] for end in (self._inputs, self._outputs))
+        graph = helper.make_graph(
+            [helper.make_node(**node) for node in self._nodes], path.stem, inputs, outputs
+        )
         opsets = [helper.make_opsetid("", _OPSET), *[helper.make_opsetid(_ONNXRUNTIME, 1)] * self._int8]
         model = helper.make_model(
             graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="nemo_like"

@@ -19,6 +19,7 @@ class Sherpa(Runtime):
 
     target, quantizations = "onnx", ("int8",)
     name, package, module = "sherpa-onnx", "sherpa-onnx", "sherpa_onnx"
+    loads_from_hub = False
     # The graph pads a clip itself.
     can_fit_window = True
     # It takes one window, and leaves the cutting of a recording to its caller.
