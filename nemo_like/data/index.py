@@ -10,6 +10,7 @@ import hashlib
 import itertools
 import json
 import os
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -46,6 +47,7 @@ _RECORDS_PER_CHUNK = 256
 # A row with no cut has zeros. `is_divisible` says that it has several supervisions.
 _COLUMNS = {"duration": "f8", "is_divisible": "?", "lacks_language": "?"}
 _COLUMNS |= dict.fromkeys(OverlapKeys._fields, "u8")
+_SEEK_LOCK = threading.Lock()
 
 
 class RowIndex:
@@ -328,8 +330,9 @@ class _OnDisk(SourceIndex):
         if hasattr(os, "pread"):  # Forked workers share the descriptor, and so its position.
             content = os.pread(self._descriptor, end - begin, begin)
         else:
-            os.lseek(self._descriptor, begin, os.SEEK_SET)
-            content = os.read(self._descriptor, end - begin)
+            with _SEEK_LOCK:
+                os.lseek(self._descriptor, begin, os.SEEK_SET)
+                content = os.read(self._descriptor, end - begin)
         lines = content.decode().split("\n")[:-1]
         return zip(lines[::2], lines[1::2], strict=True)
 

@@ -37,7 +37,8 @@ def read_tensors(path: Path) -> dict[str, Any]:
     """Reads a safetensors or torch file, without running anything in it."""
     with reading(path):
         if path.suffix == ".safetensors":
-            return load_file(path)
+            # Mapped tensors would keep their file in use, and Windows would let nothing replace it.
+            return load_file(path, backend="pread")
         return torch.load(path, map_location="cpu", weights_only=True)
 
 

@@ -118,7 +118,7 @@ def cached_mel_filters(num_mels: int) -> Tensor:
     """A folder has no mel filters, and importing librosa to make them is a quarter of a short job."""
     path = cache_folder() / f"mel-filters-1-{num_mels}.safetensors"
     with suppress(InputError, KeyError):
-        return read_tensors(path)["filters"].clone()
+        return read_tensors(path)["filters"]
     filters = mel_filters(num_mels, FFT_SIZE)
     with suppress(OSError, SafetensorError), staged_file(path) as staging:
         write_tensors(staging, {"filters": filters})
