@@ -3,10 +3,7 @@
 A batch depends on its indices alone, so neither the number of workers nor a resume changes it.
 """
 
-import gc
 import os
-import signal
-import threading
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -23,15 +20,11 @@ from nemo_like.data.loading import load_each
 from nemo_like.data.packing import concatenate_clips
 from nemo_like.data.sampler import BatchIndices, SamplerState
 from nemo_like.data.screening import require_usable
+from nemo_like.data.workers import for_workers, start_worker
 from nemo_like.errors import InputError
 from nemo_like.logging import profile_stages, timed
 from nemo_like.model import Model
 from nemo_like.text.tokenizer import BpeDropout
-
-# Those on which a run saves and stops. SIGUSR1 is the usual choice for SLURM's warning.
-STOP_SIGNALS = frozenset(
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
-)
 
 
 @dataclass
@@ -163,6 +156,7 @@ def make_loader(
     if (num_workers := settings.num_workers) is None:
         # On a processor, workers would only take cores from the network.
         num_workers = 0 if device.type == "cpu" else min(4, os.cpu_count() or 1)
+    dataset, context = for_workers(dataset) if num_workers else (dataset, None)
     return DataLoader(
         dataset,
         sampler=sampler,
@@ -170,21 +164,7 @@ def make_loader(
         num_workers=num_workers,
         persistent_workers=num_workers > 0,
         prefetch_factor=settings.prefetch_factor if num_workers else None,
-        worker_init_fn=_start_worker,
+        worker_init_fn=start_worker,
+        multiprocessing_context=context,
         pin_memory=device.type == "cuda" if settings.pin_memory is None else settings.pin_memory,
     )
-
-
-def _start_worker(_: int) -> None:
-    # A full collection writes to every object, which would copy all that a forked worker shares.
-    gc.freeze()
-    # A terminal or a scheduler signals every process, but the step before the save needs its batches.
-    if hasattr(signal, "sigwaitinfo"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        threading.Thread(target=_end_when_parent_says, daemon=True).start()
-
-
-def _end_when_parent_says() -> None:
-    while signal.sigwaitinfo(STOP_SIGNALS).si_pid != os.getppid():
-        pass
-    os._exit(0)

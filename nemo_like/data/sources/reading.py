@@ -33,7 +33,7 @@ def register_source(name: str) -> Callable[[Class], Class]:
 
     def add(kind: Class) -> Class:
         SOURCES.register(name)(kind)
-        # By name, since a worker cannot import a class from a plugin's file.
+        # By name, since another process cannot import a class from a plugin's file.
         copyreg.pickle(kind, lambda source: (_unfilled, (name,), source.__getstate__()))
         return kind
 
