@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NEMO_VENV ?= .venv-nemo
 OUT ?= runs/demo
 
-.PHONY: install demo test lint bench check-ranks check-install check-nemo check-canary check-turbo demo-corpus replay-corpus settings-doc
+.PHONY: install demo test lint bench check-ranks check-slurm check-install check-nemo check-canary check-turbo demo-corpus replay-corpus settings-doc
 
 install: $(VENV)/.installed
 
@@ -39,6 +39,11 @@ check-ranks: install
 # Each trains a released model with adapters on a processor, and exports it.
 check-canary check-turbo: check-%: install
 	$(BIN)/python -m benchmarks.large_models $* runs/$@ $(FLAGS)
+
+# In namespaces of its own, SLURM has no network but loopback, and no daemon can outlive the check.
+check-slurm: install
+	OMP_NUM_THREADS=1 unshare $$(test $$(id -u) = 0 || echo --map-current-user --keep-caps) \
+		--net --pid --fork --mount-proc --kill-child $(BIN)/python -m pytest -v tests/check_slurm.py $(FLAGS)
 
 check-install: install
 	$(BIN)/python tests/check_install.py

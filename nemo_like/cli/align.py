@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     data = options.source_of(arguments, arguments.data)
     keywords = options.decoding_keywords(arguments, nemo_like.align)
+    options.share_rows()
     report = nemo_like.align(arguments.model, data, arguments.out, distributed=True, **keywords)
     if options.prints_results():
         lines = [to_json(report)] if arguments.json else map(printable, _describe(report, arguments.out))

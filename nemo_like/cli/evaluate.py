@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     data = options.source_of(arguments, arguments.data)
     keywords = options.decoding_keywords(arguments, nemo_like.evaluate)
+    options.share_rows()
     try:
         scores = nemo_like.evaluate(arguments.model, data, distributed=True, **keywords)
     except InputError as error:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_like.errors import InputError
+from nemo_like.launcher import is_launched
 
 DATA_HELP = "a manifest, a table, a corpus folder, a folder of audio, Parquet or an hf:// id"
 _SOURCE_FLAGS = ("split", "subset", "encoding", "separator", "tars", "kind", "codec", "time_unit")
@@ -171,8 +172,13 @@ def named_values(flag: str, items: list[str], example: str) -> dict[str, str]:
     return values
 
 
+def share_rows() -> None:
+    """For a command whose ranks share its rows. In Python, only torchrun's do."""
+    from nemo_like.inference.bulk import share_among_srun_tasks
+
+    share_among_srun_tasks()
+
+
 def prints_results() -> bool:
     """Of the ranks that share a job, only the first does."""
-    from nemo_like.inference.bulk import is_launched
-
     return not is_launched() or os.environ["RANK"] == "0"

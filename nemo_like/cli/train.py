@@ -11,6 +11,7 @@ from typing import Any
 
 import nemo_like
 from nemo_like.errors import InputError
+from nemo_like.launcher import is_launched, srun_task
 from nemo_like.logging import notice, printable
 
 # Hydra and torch are imported inside the functions, so that `--help` starts at once.
@@ -100,12 +101,11 @@ def _sweep(arguments: argparse.Namespace) -> int:
     Each job has its own process, which may start ranks, and which frees all its memory.
     """
     from nemo_like.files import read_json
-    from nemo_like.inference.bulk import is_launched
     from nemo_like.training.compose import Command, config_layers
 
-    if is_launched():
+    if is_launched() or srun_task() is not None:
         raise InputError(
-            "--multirun starts its own processes. Run it without torchrun, or run each job apart."
+            "--multirun starts its own processes. Run it without torchrun or srun, or run each job apart."
         )
     # As in any command, the last value of a key holds.
     by_key = {setting.partition("=")[0].lstrip("+"): setting for setting in arguments.settings}

@@ -56,6 +56,7 @@ def _transcribe(arguments: argparse.Namespace, inputs: list[Any]) -> int:
         for line in [] if arguments.output else format_lines(results, format, is_timed=is_timed):
             print(line, flush=True)
 
+    options.share_rows()
     try:
         results = nemo_like.transcribe(arguments.model, inputs, distributed=True, **keywords)
     except InputError as error:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -21,6 +22,7 @@ from nemo_like.inference.inputs import Clip, clip_of
 from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.results import Statistics, Transcript, WindowResult, WindowResults
 from nemo_like.inference.transcribe import BatchResult, transcribe_clips
+from nemo_like.launcher import is_launched, srun_task
 from nemo_like.logging import counted, notice, warn
 from nemo_like.model import Model
 from nemo_like.text.prompt import Slots
@@ -29,6 +31,7 @@ from nemo_like.text.prompt import Slots
 _RESULT_FIELDS = ("pred_text", "truncated", "looped", "error")
 # The ranks meet only at the end, which one of them can reach hours before another.
 _RANK_TIMEOUT = timedelta(days=7)
+_MEETING_TIMEOUT = timedelta(minutes=3)
 
 
 @dataclass(frozen=True)
@@ -81,9 +84,28 @@ class Ranks:
 ALONE = Ranks()
 
 
-def is_launched() -> bool:
-    """Whether torchrun started this process as one of several."""
-    return {"RANK", "MASTER_ADDR"} <= os.environ.keys() and os.environ.get("WORLD_SIZE", "1") != "1"
+def share_among_srun_tasks() -> None:
+    """Makes srun's tasks the ranks of one job, as torchrun's are, if they all have the same command line.
+
+    Tasks may also be given files of their own, and then each works alone. So does a command that a task's
+    script runs, since the other tasks might never come to meet it.
+    """
+    task = srun_task()
+    if task is None or is_launched() or os.environ.get("SLURM_TASK_PID") != str(os.getpid()):
+        return
+    place = f"tcp://{task.address}:{task.port + 1}"
+    try:
+        dist.init_process_group("gloo", place, _MEETING_TIMEOUT, task.world_size, task.rank)
+    except dist.DistError:
+        warn("not all of srun's tasks have started this command, so this one works alone.")
+        return
+    commands = Ranks(task.rank, task.world_size).gather((Path.cwd(), *sys.argv))
+    dist.destroy_process_group()
+    if len(set(commands)) == 1:
+        os.environ.update(
+            RANK=str(task.rank), LOCAL_RANK=str(task.local_rank), WORLD_SIZE=str(task.world_size)
+        )
+        os.environ.update(MASTER_ADDR=task.address, MASTER_PORT=str(task.port))
 
 
 @contextmanager
@@ -256,14 +278,15 @@ def open_journal(
         with lock:
             if _has_work(folder):
                 _require_same_job(folder, job)
-            else:
+            elif ranks.rank == 0:
                 write_json(folder / _JOB_FILE, job)
             ranks.gather(None)
             yield Journal(folder, ranks.rank)
-            ranks.gather(None)
-            is_done = True
+        # After the lock, since Windows deletes no file that another rank has open.
+        ranks.gather(None)
+        is_done = True
     finally:
-        if is_done or (ranks.size == 1 and not _has_work(folder)):
+        if (is_done and ranks.rank == 0) or (ranks.size == 1 and not _has_work(folder)):
             _remove_journal(folder)
 
 

@@ -19,8 +19,10 @@ from typing import Any
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from nemo_like.data.loader import STOP_SIGNALS, SampledBatch
+from nemo_like.data.loader import SampledBatch
 from nemo_like.data.sampler import SamplerState
+from nemo_like.data.workers import STOP_SIGNALS
+from nemo_like.launcher import srun_task
 from nemo_like.logging import counted, notice
 from nemo_like.training import ranks
 from nemo_like.training.checkpoint import BestModelCheckpoint
@@ -257,6 +259,9 @@ class Checkpointing(Checkpoint):
 
     def _stop_if_signalled(self, trainer: Trainer, number: float) -> None:
         if number:
+            if self._earlier_handlers and srun_task() is not None:
+                # srun answers the first rank's exit with SIGTERM for the others, and would report that.
+                self._earlier_handlers[signal.SIGTERM] = signal.SIG_IGN
             notice(
                 f"Stopped after step {trainer.global_step}, with a checkpoint. The same command continues."
             )

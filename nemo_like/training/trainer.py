@@ -12,7 +12,6 @@ import torch
 from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.fabric.utilities.warnings import PossibleUserWarning
-from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 from torch import distributed
 
@@ -27,6 +26,7 @@ from nemo_like.devices import (
 from nemo_like.errors import InputError, first_line
 from nemo_like.parallel import end_with_parent
 from nemo_like.training.callbacks import StoppedBySignal
+from nemo_like.training.cluster import launch_options
 from nemo_like.training.memory import HeapTrimmer
 from nemo_like.training.parallelize import ShardedStrategy
 from nemo_like.training.resume import disable_signal_handlers
@@ -71,16 +71,15 @@ _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken p
 class TrainerBuilder:
     """Checks the `trainer.*` settings, works out their defaults, and later builds the run's Trainer.
 
-    `options` has the devices and the precision filled in. `preview` is a Trainer that is never run. It shows
-    what Lightning makes of them, such as the device and the number of ranks.
+    `options` has the precision filled in. `preview` is a Trainer that is never run. It shows what Lightning
+    makes of them under this launcher, such as the device and the number of ranks.
     """
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         self.options = options = {key: value for key, value in given.items() if value is not None}
-        if (shape := _launched_shape()) is not None:
-            options.setdefault("num_nodes", shape[0])
-            options["devices"] = shape[1] if options.get("devices", 1) in (1, "auto") else options["devices"]
-        self.preview = _construct(options | {"enable_checkpointing": False})
+        # Kept apart, since the run stores its options, and its next start may have another launcher.
+        self._launched = launch_options(options)
+        self.preview = _construct(options | self._launched | {"enable_checkpointing": False})
         is_sharded = options.get("strategy") == "fsdp"
         options.setdefault(
             "precision", default_precision(self.preview.strategy.root_device, is_sharded=is_sharded)
@@ -102,7 +101,9 @@ class TrainerBuilder:
             arguments["callbacks"] = [HeapTrimmer(), *arguments["callbacks"]]
         elif device.type == "cuda" and has_fast_bf16(device):
             prefer_tf32()  # Until the session ends.
-        trainer = _construct(passed | endless | arguments, self.preview.num_nodes * self.preview.num_devices)
+        arguments["plugins"] = [*arguments.get("plugins", ()), *self._launched.get("plugins", ())]
+        num_ranks = self.preview.num_nodes * self.preview.num_devices
+        trainer = _construct(passed | self._launched | endless | arguments, num_ranks)
         disable_signal_handlers(trainer)
         if trainer.world_size == 1:
             # Otherwise a RANK that is meant for another program silences the loggers.
@@ -129,18 +130,6 @@ def _construct(options: Mapping[str, Any], num_ranks: int = 1) -> Trainer:
         return Trainer(**{"enable_model_summary": False, "logger": False, **options, **replaced})
     except (MisconfigurationException, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"A trainer setting is not valid: {first_line(error)}.") from None
-
-
-def _launched_shape() -> tuple[int, int] | None:
-    """The nodes, and the processes on each, that torchrun or srun has started."""
-    if TorchElasticEnvironment.detect():
-        per_node = int(os.environ["LOCAL_WORLD_SIZE"])
-        return int(os.environ["WORLD_SIZE"]) // per_node, per_node
-    # The job's own counts are also set in a batch script that starts only one process.
-    if SLURMEnvironment.detect() and (num_tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
-        num_nodes = int(os.environ.get("SLURM_STEP_NUM_NODES", 1))
-        return num_nodes, num_tasks // num_nodes
-    return None
 
 
 @contextmanager
@@ -175,6 +164,8 @@ def lightning_session() -> Iterator[None]:
                 "The device ran out of memory. Set model.activation_checkpointing=true. Or, in a new folder, "
                 "halve data.batch_duration and double trainer.accumulate_grad_batches."
             ) from None
+        if "Duplicate GPU detected" in str(error):
+            raise InputError("Two ranks have the same GPU. Start one rank for each GPU.") from None
         if "gloo" in str(error) and any(sign in str(error) for sign in _LOST_PEER):
             raise InputError(
                 "Another rank has died. The same command continues from the checkpoint."

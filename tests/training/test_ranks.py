@@ -14,9 +14,7 @@ import pytest
 import torch
 
 import nemo_like
-from nemo_like.training.trainer import TrainerBuilder
 from tests.helpers import (
-    ROOT,
     SMALL_CANARY,
     make_rows,
     read_metrics,
@@ -225,25 +223,6 @@ def test_a_second_run_is_kept_out_until_the_first_is_killed(common, tmp_path):
         nemo_like.train(common)
     first.kill(), first.wait()
     assert nemo_like.train(common)["steps"] == 40
-
-
-@pytest.mark.parametrize(("code", "requeues"), [(0, False), (2, False), (138, True), (143, False)])
-def test_the_slurm_example_requeues_itself_only_after_the_warning(tmp_path, code, requeues):
-    for name, body in (("srun", f'echo "$@"; exit {code}'), ("scontrol", 'echo "$@"')):
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
-    done = subprocess.run(
-        [ROOT / "examples/cluster/slurm.sh", "out=run"], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == code and ("requeue 7" in done.stdout) == requeues
-    assert "nemo-like train trainer=ddp out=run" in done.stdout
-
-
-def test_a_batch_script_without_srun_is_one_process(monkeypatch):
-    for name in ("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE"):
-        monkeypatch.setenv(name, "4")
-    assert TrainerBuilder({"accelerator": "cpu", "devices": 1}).preview.world_size == 1
 
 
 def command(launcher, arguments, log):
