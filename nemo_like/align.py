@@ -20,7 +20,7 @@ from nemo_like.errors import InputError
 from nemo_like.files import PathLike, to_json
 from nemo_like.inference.bulk import RowResult, joined_ranks, open_journal, transcribe_rows
 from nemo_like.inference.inputs import input_rows, is_lasting_file, plain_source
-from nemo_like.inference.options import named_files, requested_slots, take_options
+from nemo_like.inference.options import MIX, named_files, requested_slots, take_options
 from nemo_like.inference.outputs import claim_text_file, files_read
 from nemo_like.inference.prepare import ready_model
 from nemo_like.inference.results import Transcript
@@ -80,7 +80,7 @@ def align(
     """
     named = named_files(settings)
     options = take_options(settings, timestamps="word")
-    if options.audio_track or options.channel is not None:
+    if options.audio_track or options.channel not in (None, MIX):
         raise InputError("A manifest cannot name a track or channel. Save that one as a file of its own.")
     if not max_seconds >= _MIN_MAX_SECONDS:
         raise InputError(f"max_seconds cannot be {max_seconds}. Give {_MIN_MAX_SECONDS:g} or more.")
@@ -93,8 +93,10 @@ def align(
         overrides = requested_slots(loaded, language, None, settings)
         rows = [_screened(loaded, row, overrides) for row in rows]
         with open_journal(path, loaded, options, overrides, ranks) as journal:
+            # Training will hear the average of the channels, also of a call's.
+            mixed = dataclasses.replace(options, channel=MIX)
             results = transcribe_rows(
-                loaded, rows, options, overrides=overrides, stage="Aligning", journal=journal, ranks=ranks
+                loaded, rows, mixed, overrides=overrides, stage="Aligning", journal=journal, ranks=ranks
             )
             windows, report = _windows_and_report(loaded, results, min(max_seconds, loaded.max_seconds))
             if ranks.rank == 0 and windows:

@@ -63,7 +63,7 @@ def test_the_readme_and_the_walkthrough_with_the_real_model(cli, tmp_path, monke
             # In a process of its own, since this one's runs get only a part of the shipped speech.
             again = subprocess.run([sys.executable, "-m", "nemo_like", name, *arguments], capture_output=True)
             assert b"already finished" in again.stderr
-        elif program == "nemo-like" and name != "view":
+        elif program == "nemo-like" and name not in ("view", "serve"):
             code, out, err = cli(name, *arguments, *(["trainer.max_steps=2"] if name == "train" else []))
             assert code == 0, err
             outputs[name] = outputs.get(name, "") + out + err
@@ -92,7 +92,7 @@ def users_folder(tmp_path, monkeypatch):
     spoken = read_jsonl(DEMO / "test.jsonl")[0]
     samples, rate = soundfile.read(DEMO / spoken["audio_filepath"])
     soundfile.write("talk.mp3", samples, rate)
-    for name in ("a.wav", "b.wav", "lectures/one.wav"):
+    for name in ("a.wav", "b.wav", "call.wav", "lectures/one.wav"):
         write_wav(tmp_path / name, samples, rate)
     Path("lectures/one.txt").write_text(spoken["text"])
     write_video(tmp_path / "talk.mp4", [0, 0.5], [sound(1)[None]])
@@ -100,10 +100,10 @@ def users_folder(tmp_path, monkeypatch):
 
 
 def manual_commands():
-    """Those of the other pages. A viewer would serve for ever, and has tests of its own."""
+    """Those of the other pages. A viewer or a server would run for ever, and each has tests of its own."""
     for page in PAGES:
         for program, name, *arguments in commands(page) if page not in (README, WALKTHROUGH) else []:
-            if program == "nemo-like" and name != "view":
+            if program == "nemo-like" and name not in ("view", "serve"):
                 yield pytest.param(name, arguments, id=f"{page.stem}-{name}")
 
 

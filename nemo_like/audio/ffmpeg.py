@@ -4,6 +4,7 @@ import itertools
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 import av
 import numpy as np
@@ -91,6 +92,23 @@ def count_samples(stream: av.AudioStream) -> tuple[int, int, int] | None:
     span = (_seconds(stream, frames[-1]) or 0.0) - (_seconds(stream, frames[0]) or 0.0)
     has_jump = span - (count - frames[-1].samples) / rate > _MIN_JUMP_SECONDS
     return None if has_jump else (rate, frames[0].layout.nb_channels, count)
+
+
+def estimate(stream: av.AudioStream, max_seconds: float) -> tuple[int, int, float]:
+    """The rate, the channels, and about how long `decode` would go on, from the packets' times alone."""
+    if not stream.codec_context or not stream.time_base:
+        return 0, 0, 0.0
+    # In the stream's own units, since fractions are slow.
+    most, longest_jump = (float(seconds / stream.time_base) for seconds in (max_seconds, MAX_JUMP_SECONDS))
+    total, reached = 0, None
+    with suppress(av.FFmpegError):  # Damage is reported when it is read.
+        for packet in _container(stream).demux(stream):
+            jump = 0 if packet.pts is None or reached is None else packet.pts - reached
+            total += (packet.duration or 0) + (jump if -(packet.duration or 0) < jump < longest_jump else 0)
+            reached = None if packet.pts is None else packet.pts + (packet.duration or 0)
+            if total > most:
+                break
+    return stream.sample_rate, stream.channels, float(total * stream.time_base)
 
 
 def stated_seconds(stream: av.AudioStream) -> float:

@@ -7,7 +7,7 @@ it, so `read_audio` raises. Transcribing should give what text it can, so `read_
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -28,7 +28,7 @@ from nemo_like.audio.containers import (
     open_parts,
 )
 from nemo_like.audio.joins import ends_inside_ogg_page, piped_parts
-from nemo_like.audio.samples import model_blocks, require_rate
+from nemo_like.audio.samples import Downmix, model_blocks, require_rate
 from nemo_like.errors import InputError
 from nemo_like.logging import counted
 
@@ -74,6 +74,23 @@ def probe_audio(source: MediaFile) -> AudioInfo:
         return _measure_joined(parts)[0]
 
 
+def estimate_audio(source: MediaFile, track: int, max_seconds: float) -> AudioInfo:
+    """Measures a file roughly, without decoding it. The count stops soon after `max_seconds`."""
+    rate, num_channels, seconds = 1, 1, 0.0
+    with open_parts(source, track) as parts:
+        for part in parts:
+            if seconds > max_seconds:
+                break
+            # A later part's fault is reported when it is read.
+            with suppress(*() if part is parts[0] else (av.FFmpegError, InputError)), part.open() as opened:
+                if isinstance(opened, soundfile.SoundFile):
+                    own = opened.samplerate, opened.channels, opened.frames / opened.samplerate
+                else:
+                    own = ffmpeg.estimate(opened, max_seconds - seconds)
+                rate, num_channels, seconds = max(rate, own[0]), max(num_channels, own[1]), seconds + own[2]
+    return AudioInfo(rate, num_channels, round(seconds * rate))
+
+
 def read_audio(
     source: MediaFile, offset: float = 0.0, duration: float | None = None
 ) -> tuple[np.ndarray, int]:
@@ -94,8 +111,9 @@ def read_blocks(
     duration: float | None = None,
     track: int = 0,
     channels: Sequence[int] | None = None,
+    downmix: Downmix = model_blocks,
 ) -> Iterator[np.ndarray]:
-    """A recording of any length, or a pipe, as mono float32 at 16 kHz: the mix of `channels`, or of all."""
+    """A recording of any length, or a pipe, as mono float32 at 16 kHz: `downmix` of `channels`, or of all."""
     chosen = slice(None) if channels is None else list(channels)
     for file in [source] if isinstance(source, Path) or source.seekable() else piped_parts(source):
         with open_parts(file, track) as parts, closing(_read(parts, offset, duration, on_damage)) as blocks:
@@ -107,7 +125,7 @@ def read_blocks(
                     f"{name_of(file)} has {counted(num_channels, 'channel')}, so no channel {max(channels)}. "
                     "They count from 0."
                 )
-            yield from model_blocks((block[chosen] for block, _ in itertools.chain([first], blocks)), rate)
+            yield from downmix((block[chosen] for block, _ in itertools.chain([first], blocks)), rate)
 
 
 def why_cut_off(file: BinaryIO, decoded_seconds: float) -> str | None:

@@ -16,6 +16,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
 
+from nemo_like.errors import InputError
 from nemo_like.logging import timed
 
 _SIZE_BYTES, _HEAD_BYTES, _SEARCH_BYTES = 28, 128, 1 << 20
@@ -23,7 +24,7 @@ _SIZE_BYTES, _HEAD_BYTES, _SEARCH_BYTES = 28, 128, 1 << 20
 _MIN_PART_BYTES = 64
 # Less than this after a WAV's samples is a writer's sloppy padding or tag.
 _MIN_APPENDED_BYTES = 4096
-_MAX_CHUNKS = 256
+_MAX_CHUNKS, _MAX_PARTS = 256, 20_000
 # Writers that cannot seek back put a huge size in the header.
 _UNKNOWN_SIZE = 0x7F000000
 _CHUNK_NAME = re.compile(rb"[A-Za-z_][\w ]{3}")
@@ -95,6 +96,11 @@ def parts_of(file: BinaryIO) -> list[BinaryIO]:
     """The files that were joined to make this one. An ordinary file is its only part."""
     if len(starts := _part_starts(file)) == 1:
         return [file]
+    if len(starts) > _MAX_PARTS:
+        raise InputError(
+            f"the audio is over {_MAX_PARTS:,} files joined end to end. Export it again as one.",
+            "unreadable_audio",
+        )
     spans = itertools.pairwise([*starts, file.seek(0, io.SEEK_END)])
     return [io.BufferedReader(FileSlice(file, start, end - start)) for start, end in spans]
 

@@ -1,7 +1,7 @@
 """Turns samples of any rate and channel count into a model's input, which is mono float32 at 16 kHz."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,9 +24,17 @@ _MEMORY = 0.3
 # Channels are compared at about this rate, to save time.
 _COMPARED_RATE = 8_000
 
+# Takes consecutive blocks (channels, samples) and their rate, and gives a model's input.
+Downmix = Callable[[Iterable[np.ndarray], int], Iterator[np.ndarray]]
 
-def from_array(samples: Any, sample_rate: int, channel: int | None = None) -> np.ndarray:
-    """A caller's array or tensor: floats or integer PCM, with channels on its shorter axis if it has two."""
+
+def from_array(samples: Any, sample_rate: int) -> np.ndarray:
+    """A caller's samples, as `channels_of` takes them -> (samples,) at 16 kHz."""
+    return to_model_audio([channels_of(samples)], sample_rate)
+
+
+def channels_of(samples: Any, channel: int | None = None) -> np.ndarray:
+    """An array or tensor of floats or integer PCM, with channels on its shorter axis -> (channels, n)."""
     if isinstance(samples, torch.Tensor):
         samples = samples.detach().cpu()
         samples = samples.float() if samples.is_floating_point() else samples
@@ -46,7 +54,7 @@ def from_array(samples: Any, sample_rate: int, channel: int | None = None) -> np
             raise InputError("64-bit integer samples have no usual scale. Give floats between -1 and 1.")
         half_range = 2.0 ** (8 * array.itemsize - 1)
         channels = channels / half_range - (array.dtype.kind == "u")
-    return to_model_audio([channels], sample_rate)
+    return channels
 
 
 def to_model_audio(blocks: Iterable[np.ndarray], sample_rate: int) -> np.ndarray:
@@ -89,7 +97,7 @@ def mono_blocks(blocks: Iterable[np.ndarray], sample_rate: int) -> Iterator[np.n
         return
     signs, covariance = np.ones(len(first)), np.zeros((len(first), len(first)))
     # A second at a time, so that the result is the same however the audio was read.
-    for second in _regrouped(blocks, int(sample_rate)):
+    for second in regrouped(blocks, int(sample_rate)):
         with np.errstate(all="ignore"):  # NaN is refused later.
             centred = second[:, :: max(int(sample_rate) // _COMPARED_RATE, 1)].astype(np.float64, order="C")
             centred -= centred.mean(axis=1, keepdims=True)
@@ -110,7 +118,7 @@ def _choose_signs(covariance: np.ndarray, signs: np.ndarray) -> None:
             signs[index] = -1.0 if apart - shared > least * (apart + shared) else 1.0
 
 
-def _regrouped(blocks: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+def regrouped(blocks: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
     """Blocks (channels, size), and a shorter last one."""
     held, count = [], 0
     for block in blocks:

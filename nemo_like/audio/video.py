@@ -66,6 +66,10 @@ def video_steps(
 
     `audio` is a file to take the sound from, which starts when the video does.
     """
+    if isinstance(channel, str):
+        raise InputError(
+            f"channel cannot be {channel!r}: a step has one sound. Give a number, or leave it out."
+        )
     for name, value, least in (
         ("sheet_frames", sheet_frames, 0),
         ("max_frames", max_frames, 1),

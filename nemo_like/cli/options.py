@@ -44,7 +44,12 @@ def add_decoding(parser: argparse.ArgumentParser, *, aligning: bool = False) -> 
             "--target-language", metavar="CODE", help="what to write; Whisper translates only to en"
         )
         group.add_argument("--audio-track", type=int, metavar="N", help="of a video, from 0")
-        group.add_argument("--channel", type=int, metavar="N", help="from 0 (default: the average of all)")
+        group.add_argument(
+            "--channel",
+            type=_number_or_word,
+            metavar="N|each|mix",
+            help="one channel, from 0; each by itself; or their average (default: each for a call, else mix)",
+        )
     group.add_argument(
         "--prompt", metavar="TEXT", help="context, or a file of it, read as if it came before the audio"
     )
@@ -86,6 +91,10 @@ def add_decoding(parser: argparse.ArgumentParser, *, aligning: bool = False) -> 
         metavar="NAME=VALUE",
         help="a prompt field for every input, such as Canary's pnc=no or decodercontext=TEXT; repeatable",
     )
+
+
+def _number_or_word(text: str) -> int | str:
+    return int(text) if re.fullmatch("-?[0-9]+", text) else text
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:

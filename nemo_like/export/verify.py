@@ -41,8 +41,8 @@ MAX_CLIPS, MAX_RECORDINGS = 200, 10
 _JOINED_SECONDS, _PAUSE_SECONDS = 120.0, 0.5
 # The slots that every runtime takes. The others keep their defaults on both sides.
 _SHARED_SLOTS = ("source_lang", "target_lang", "pnc")
-# The weights as they are, so that any difference is the export's.
-_OPTIONS = DecodeOptions(precision="fp32")
+# The weights as they are, and the average of the channels, so that any difference is the export's.
+_OPTIONS = DecodeOptions(precision="fp32", channel="mix")
 _NUM_TIMED_CLIPS = 5
 
 
@@ -138,7 +138,7 @@ def _start_of(case: CheckedClip, seconds: float) -> CheckedClip:
 
 def _first_samples(clip: Clip, seconds: float) -> np.ndarray:
     wanted, blocks = round(seconds * SAMPLE_RATE), [np.zeros(0, dtype=np.float32)]
-    for block in [clip.load()] if clip.blocks is None else clip.blocks(lambda _: None):
+    for block in clip.read(lambda _: None):
         blocks.append(block[:wanted])
         if (wanted := wanted - len(block)) <= 0:
             break

@@ -3,7 +3,8 @@
 A file goes through these in order:
 
     inputs       a path, samples or a row becomes a Clip
-    transcribe   the long-form loop: cuts clips into windows and batches them
+    reader       cuts it into windows: of the mix, or of each channel
+    transcribe   the long-form loop, which batches the windows of all clips
     encode       the encoder, on the model that `prepare` made for the job
     nonspeech    whether anyone speaks in a window, and `language`: in which language
     decode       searches for a window's text, and tries again when `hypothesis` finds a fault

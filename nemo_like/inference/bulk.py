@@ -54,7 +54,8 @@ class RowResult:
         if outcome.segments is not None:
             fields["segments"] = [asdict(segment) for segment in outcome.segments]
             for segment in fields["segments"]:
-                words = segment.pop("words")
+                words, channel = segment.pop("words"), segment.pop("channel")
+                segment |= {} if channel is None else {"channel": channel}
                 segment |= {"words": list(words)} if with_words else {}
         return fields
 
@@ -230,7 +231,12 @@ class Journal:
 
     def _restore(self, batch: dict[str, Any]) -> None:
         for key, windows in batch["passages"].items():
-            restored = {int(start): [*map(WindowResult.from_dict, parts)] for start, parts in windows.items()}
+            restored: WindowResults = {}
+            for name, parts in windows.items():
+                start, _, channel = name.partition("/")
+                restored[int(channel) if channel else None, int(start)] = [
+                    *map(WindowResult.from_dict, parts)
+                ]
             self.unfinished.setdefault(key, {}).update(restored)
         for key, stored in batch["finished"].items():
             self.finished[key] = Transcript.from_dict(stored)
@@ -239,7 +245,13 @@ class Journal:
     def save(self, batch: BatchResult, keys: Sequence[str]) -> None:
         """`keys` has the key of each clip that `batch` can name."""
         finished = {keys[i]: done for i, done in batch.finished.items() if isinstance(done, Transcript)}
-        unfinished = {keys[i]: windows for i, windows in batch.unfinished.items()}
+        unfinished = {
+            keys[i]: {
+                f"{start}" if own is None else f"{start}/{own}": parts
+                for (own, start), parts in windows.items()
+            }
+            for i, windows in batch.unfinished.items()
+        }
         if finished or unfinished:
             # The line break comes first, to end a line that a kill tore.
             line = "\n" + json.dumps({"finished": finished, "passages": unfinished}, default=asdict)

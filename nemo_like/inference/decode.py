@@ -64,6 +64,13 @@ class WindowDecoder:
         self.context_slots = context_slots(model, options)
         self._hotwords_by_language: dict[str, Hotwords] = {}
 
+    def with_options(self, **changes: Any) -> "WindowDecoder":
+        """A decoder of the same model and statistics. Hotwords that stay the same are not spelt again."""
+        other = WindowDecoder(self.model, replace(self.options, **changes), self.statistics)
+        if other.options.hotwords == self.options.hotwords:
+            other._hotwords_by_language = self._hotwords_by_language
+        return other
+
     def decode(self, hyps: Sequence[WindowHypothesis], depth: int = 0) -> list[list[WindowHypothesis]]:
         """For each window, its text, or the texts of the parts that it had to be split into.
 

@@ -19,18 +19,19 @@ from lhotse.cut import Cut
 from lhotse.cut.data import DataCut
 
 from nemo_like.audio import SAMPLE_RATE
+from nemo_like.audio.channels import watched_mix
 from nemo_like.audio.containers import sound_delay
 from nemo_like.audio.io import OnDamage, read_blocks
-from nemo_like.audio.samples import from_array
+from nemo_like.audio.samples import Downmix, channels_of, model_blocks, require_rate, to_model_audio
 from nemo_like.data.codec_rows import is_token_audio
 from nemo_like.data.cuts import Row, audio_sources, file_of, member_source, slots_of, split_source
-from nemo_like.data.loading import load_audio, open_audio
+from nemo_like.data.loading import audio_blocks, load_audio, open_audio
 from nemo_like.data.sources import Data, iter_rows, parse_source, read_media
 from nemo_like.data.sources.segments import SHORTFALL_FIELD
 from nemo_like.errors import InputError
 from nemo_like.files import PathLike
-from nemo_like.inference.options import DecodeOptions
-from nemo_like.logging import Progress
+from nemo_like.inference.options import EACH, DecodeOptions
+from nemo_like.logging import Progress, warn
 from nemo_like.text.prompt import Slots
 
 Audio = PathLike | np.ndarray | torch.Tensor | tuple[Any, int]
@@ -40,6 +41,7 @@ _STANDARD_INPUT_NAME = "standard input"
 # Audio that a source gives as bytes, such as Parquet's, goes to a temporary file once there is this much.
 _MAX_BYTES_HELD = 128 << 20
 _HELD_AUDIO_NAME = "nemo_like-held-audio"
+_SAVE_THE_PIPE = "A pipe's channels cannot be streamed apart: leave out --stream, or give a file."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,9 +55,13 @@ class Clip:
     load: Callable[[], np.ndarray]
     slots: Slots
     # Gives the audio in blocks, in place of `load`, so that a long recording is never whole in memory.
-    blocks: Callable[[OnDamage], Iterable[np.ndarray]] | None = None
+    blocks: Callable[[OnDamage, Downmix], Iterable[np.ndarray]] | None = None
     # Where the clip starts in its file, in seconds.
     offset: float = 0.0
+
+    def read(self, on_damage: OnDamage, downmix: Downmix = model_blocks) -> Iterable[np.ndarray]:
+        """Consecutive blocks (samples,) at 16 kHz."""
+        return [self.load()] if self.blocks is None else self.blocks(on_damage, downmix)
 
 
 def as_clip(audio: Audio, sample_rate: int | None, options: DecodeOptions, slots: Slots, where: str) -> Clip:
@@ -76,7 +82,13 @@ def as_clip(audio: Audio, sample_rate: int | None, options: DecodeOptions, slots
     if sample_rate is None:
         raise InputError(f"{where}: samples need their rate. Pass sample_rate, or (samples, rate).")
     try:
-        samples = from_array(audio, sample_rate, options.channel)
+        channels = channels_of(audio, options.channel_number)
+        require_rate(sample_rate)
+        load = partial(to_model_audio, [channels], sample_rate)
+        if channels.size and (len(channels) > 1 or options.channel == EACH):
+            seconds = channels.shape[1] / sample_rate
+            return Clip(where, seconds, load, slots, lambda _, downmix: downmix([channels], sample_rate))
+        samples = load()
     except InputError as error:
         raise InputError(f"{where}: {error}", error.kind) from None
     return Clip(where, len(samples) / SAMPLE_RATE, lambda: samples, slots)
@@ -95,24 +107,31 @@ def clip_of(row: Row, options: DecodeOptions, overrides: Slots | None) -> Clip:
     return Clip(row.where, cut.duration, load, slots_of(cut, overrides), blocks, offset)
 
 
-def _read_cut(cut: Cut, options: DecodeOptions, on_damage: OnDamage) -> Iterator[np.ndarray]:
+def _read_cut(
+    cut: Cut, options: DecodeOptions, on_damage: OnDamage, downmix: Downmix
+) -> Iterator[np.ndarray]:
     if (source := plain_source(cut)) is None:
-        if options.audio_track or options.channel is not None:
+        if options.audio_track or options.channel_number is not None:
             raise InputError("its audio is mixed or transformed, so it has no track or channel to choose.")
-        yield load_audio(cut)
+        yield from downmix(audio_blocks(cut), cut.sampling_rate)
         return
     if shortfall := (cut.custom or {}).get(SHORTFALL_FIELD):
         on_damage(str(shortfall))
-    channels = _channels(options.channel)
-    own = np.atleast_1d(cut.channel).tolist()
-    if channels is None and not options.audio_track and own != source.channels:
+    channels, own = chosen_channels(options), np.atleast_1d(cut.channel).tolist()
+    if channels is None and options.channel != EACH and not options.audio_track and own != source.channels:
         channels = [source.channels.index(channel) for channel in own]
     # A cut that runs to the end is read to the end, which shows a cut-off file, and suits a longer track.
     duration = None if cut.recording.duration - cut.end < 1e-6 else cut.duration
     is_file = source.type == "file"
     with open_audio(source.source) if is_file else nullcontext(io.BytesIO(source.source)) as file:
         yield from read_blocks(
-            file, on_damage, offset=cut.start, duration=duration, track=options.audio_track, channels=channels
+            file,
+            on_damage,
+            offset=cut.start,
+            duration=duration,
+            track=options.audio_track,
+            channels=channels,
+            downmix=downmix,
         )
 
 
@@ -135,8 +154,9 @@ def _holds_tokens(source: AudioSource) -> bool:
     return False
 
 
-def _channels(channel: int | None) -> list[int] | None:
-    return None if channel is None else [channel]
+def chosen_channels(options: DecodeOptions) -> list[int] | None:
+    """As `read_blocks` takes them."""
+    return None if options.channel_number is None else [options.channel_number]
 
 
 # The rows of a job
@@ -184,16 +204,24 @@ def is_standard_input(data: object) -> bool:
 
 
 def piped_clip(options: DecodeOptions, slots: Slots) -> Clip:
-    """Standard input, decoded as it arrives."""
+    """Standard input, decoded as it arrives. It can be read only once, so its channels are averaged."""
+    if options.channel == EACH:
+        raise InputError(_SAVE_THE_PIPE)
 
-    def blocks(on_damage: OnDamage) -> Iterator[np.ndarray]:
-        file = _standard_input()
+    def on_call() -> None:
+        warn(f"{_STANDARD_INPUT_NAME} has a speaker on each channel, and they are averaged. {_SAVE_THE_PIPE}")
+
+    def blocks(on_damage: OnDamage, _: Downmix = model_blocks) -> Iterator[np.ndarray]:
+        file, downmix = (
+            _standard_input(),
+            model_blocks if options.channel else partial(watched_mix, on_call=on_call),
+        )
         with ExitStack() as stack:
             # An MP4's index may come last, so it cannot be decoded until it is whole.
             if not file.seekable() and isinstance(file, io.BufferedReader) and file.peek(8)[4:8] == b"ftyp":
                 shutil.copyfileobj(file, file := stack.enter_context(tempfile.TemporaryFile()))
             yield from read_blocks(
-                file, on_damage, track=options.audio_track, channels=_channels(options.channel)
+                file, on_damage, track=options.audio_track, channels=chosen_channels(options), downmix=downmix
             )
 
     return Clip(_STANDARD_INPUT_NAME, 0.0, lambda: np.concatenate([*blocks(lambda _: None)]), slots, blocks)

@@ -15,6 +15,7 @@ from nemo_like.model import Model
 from nemo_like.text.metrics import read_terms, split_terms
 from nemo_like.text.prompt import Slots
 
+EACH, MIX = "each", "mix"
 _MAX_BEAM = 64
 _MAX_HOTWORDS, _MAX_HOTWORD_CHARS, _MAX_PROMPT_CHARS = 5_000, 100, 20_000
 
@@ -39,9 +40,10 @@ class DecodeOptions:
     prompt: str | None = None
     hotwords: tuple[str, ...] = ()
     keep_special_tokens: bool = False
-    # Both count from 0. With no channel, all are averaged.
+    # Counts from 0.
     audio_track: int = 0
-    channel: int | None = None
+    # A number from 0, `each` or `mix`. None is `each` for a call, and `mix` for any other recording.
+    channel: int | str | None = None
     compile: bool = False
 
     def __post_init__(self) -> None:
@@ -50,7 +52,9 @@ class DecodeOptions:
         require_at_least("The batch size", self.batch_size, 1)
         require_at_least("The token budget of a batch", self.batch_tokens, 1)
         require_at_least("The audio track", self.audio_track, 0)
-        require_at_least("The channel", self.channel, 0)
+        if isinstance(self.channel, str) and self.channel not in (EACH, MIX):
+            raise InputError(f"The channel cannot be {self.channel[:40]!r}. Give a number, each or mix.")
+        require_at_least("The channel", self.channel_number, 0)
         require_choice("precision", self.precision, PRECISIONS)
         if self.timestamps is not None:
             require_choice("timestamps", self.timestamps, ("segment", "word"))
@@ -63,6 +67,10 @@ class DecodeOptions:
                 f"Give at most {_MAX_HOTWORDS:,} hotwords of up to {_MAX_HOTWORD_CHARS} characters each, "
                 "separated by commas or lines."
             )
+
+    @property
+    def channel_number(self) -> int | None:
+        return None if isinstance(self.channel, str) else self.channel
 
 
 def take_options(settings: dict[str, Any], **fixed: Any) -> DecodeOptions:
@@ -114,11 +122,13 @@ def context_slots(model: Model, options: DecodeOptions) -> Slots:
         return {}
     if (slot := model.prompt.context_slot) is None:
         raise InputError("This model's prompt has no place for context. Use --hotwords in place of --prompt.")
-    length = min(
-        len(model.tokenizer.encode(str(options.prompt), code)) for code in model.prompt.languages[:8]
-    )
-    if length >= model.max_tokens // 2:
+    if (length := context_length(model, str(options.prompt))) >= model.max_tokens // 2:
         raise InputError(
             f"The prompt is {length} tokens long, and the limit is {model.max_tokens // 2 - 1}. Shorten it."
         )
     return {slot: options.prompt}
+
+
+def context_length(model: Model, prompt: str) -> int:
+    """In tokens, for the language that needs the fewest."""
+    return min(len(model.tokenizer.encode(prompt, code)) for code in model.prompt.languages[:8])

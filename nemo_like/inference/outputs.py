@@ -3,6 +3,7 @@
 Every path is claimed before any audio is decoded, so a job never ends by finding that it may not write.
 """
 
+import itertools
 import os
 import re
 import unicodedata
@@ -26,7 +27,8 @@ from nemo_like.logging import Progress, printable, warn
 from nemo_like.model import Model
 from nemo_like.overwriting import Outputs
 from nemo_like.text.segments import Segment
-from nemo_like.text.subtitles import subtitle_lines, timecode
+from nemo_like.text.subtitles import channel_name, subtitle_lines, timecode
+from nemo_like.text.words import with_leading_space
 
 SUBTITLES = ("srt", "vtt")
 _FORMATS = ("txt", "jsonl", *SUBTITLES)
@@ -202,13 +204,22 @@ def format_lines(results: Sequence[dict[str, Any]], format: str, *, is_timed: bo
 
 
 def _text_lines(result: Mapping[str, Any], is_timed: bool) -> list[str]:
-    if not is_timed:
+    def label(segment: Mapping[str, Any]) -> str:
+        return f"{channel_name(segment['channel'])}: " if "channel" in segment else ""
+
+    segments = result.get("segments") or []
+    if is_timed:
+        spans = [(span, label(segment)) for segment in segments for span in segment.get("words", [segment])]
+        return [
+            f"[{timecode(span['start'])} --> {timecode(span['end'])}] {lead}"
+            + one_line(span.get("text") or span["word"])
+            for span, lead in sorted(spans, key=lambda pair: pair[0]["start"])
+        ]
+    if not any(map(label, segments)):
         return [one_line(result["pred_text"].strip())]
-    spans = [span for segment in result["segments"] for span in segment.get("words", [segment])]
     return [
-        f"[{timecode(span['start'])} --> {timecode(span['end'])}] "
-        + one_line(span.get("text") or span["word"])
-        for span in spans
+        lead + one_line("".join(with_leading_space(segment["text"]) for segment in turn).strip())
+        for lead, turn in itertools.groupby(segments, label)
     ]
 
 

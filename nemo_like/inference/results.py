@@ -5,7 +5,7 @@ The field names are stored in the journal of an unfinished job and in `--stats`,
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -28,7 +28,7 @@ class Transcript:
     truncated: bool
     # Whether that was because it looped. The text keeps the likeliest number of the repeats.
     looped: bool = False
-    # Only if times were asked for.
+    # Only if times, or each channel, were asked for.
     segments: tuple[Segment, ...] | None = None
     # What was wrong with a file that could be read only in part.
     warning: str | None = None
@@ -65,32 +65,64 @@ class WindowResult:
         return replace(cls(**stored), span=tuple(stored["span"]), **lists)
 
 
-# The results of a clip's windows, by the sample at which each starts. A window that was split has several.
-WindowResults = dict[int, list[WindowResult]]
+# The results of a clip's windows, by the channel (None for the mix) and the sample at which each starts.
+# A window that was split has several.
+WindowResults = dict[tuple[int | None, int], list[WindowResult]]
 
 
-def merge_windows(results: Sequence[WindowResult], language: str, *, offset: float | None) -> Transcript:
+def merge_windows(
+    results: Sequence[WindowResult], language: str, *, offset: float | None, warning: str | None = None
+) -> Transcript:
     """Joins a clip's windows, in order, into its transcript.
 
     `language` is used if there are none. `offset` is added to all times: without one, there are no segments.
     """
+    words, languages = _merged_words(results)
+    segments = None if offset is None else tuple(_segments(words, languages, offset))
+    return _transcript(results, joined(words), language, segments, warning)
+
+
+def _transcript(
+    results: Sequence[WindowResult],
+    text: str,
+    language: str,
+    segments: tuple[Segment, ...] | None,
+    warning: str | None,
+) -> Transcript:
     seconds: dict[str, float] = defaultdict(float)
-    words: list[Word] = []
-    word_languages: list[str] = []
-    latest: list[Word] = []
-    for previous, result in zip([None, *results], results, strict=False):
+    for result in results:
         seconds[result.language] += result.span[1] - result.span[0]
-        kept, latest = merge_overlap(latest, previous, result)
-        words += kept
-        word_languages[len(words) :] = [result.language] * len(latest)
-    words += latest
     return Transcript(
-        text="".join(result.with_special_tokens or "" for result in results) or joined(words),
+        text=_with_special_tokens(results) or text,
         language=max(seconds, key=seconds.__getitem__, default=language),
         truncated=any(result.truncated for result in results),
         looped=any(result.looped for result in results),
-        segments=None if offset is None else tuple(_segments(words, word_languages, offset)),
+        segments=segments,
+        warning=warning,
     )
+
+
+def _with_special_tokens(results: Sequence[WindowResult]) -> str:
+    return "".join(result.with_special_tokens or "" for result in results)
+
+
+def _merged_words(results: Sequence[WindowResult]) -> tuple[list[Word], list[str]]:
+    """The words of consecutive windows, and the language of each."""
+    words: list[Word] = []
+    languages: list[str] = []
+    latest: list[Word] = []
+    for previous, result in zip([None, *results], results, strict=False):
+        kept, latest = merge_overlap(latest, previous, result)
+        words += kept
+        languages[len(words) :] = [result.language] * len(latest)
+    return words + latest, languages
+
+
+def settled_text(results: Sequence[WindowResult]) -> str:
+    """The start of a clip's text, from its windows so far. No later window changes it."""
+    words, _ = _merged_words(results)
+    num_held = len(results[-1].closing) if results else 0
+    return joined(words[: max(len(words) - num_held, 0)])
 
 
 def merge_overlap(
@@ -102,7 +134,7 @@ def merge_overlap(
     """
     words = list(result.words) or [Word(0, 0, word, 0) for word in cut_into_words(result.text)]
     first = None
-    if previous is not None and earlier and previous.closing and result.span[0] < previous.span[1]:
+    if previous is not None and earlier and _share_words(previous, result):
         overlap = (result.span[0], previous.span[1])
         seam = find_seam(previous.closing[-len(earlier) :], result.opening, overlap)
         earlier, words = earlier[: len(earlier) - seam.num_closing], words[seam.num_opening :]
@@ -113,12 +145,69 @@ def merge_overlap(
     return list(earlier), words
 
 
+def _share_words(previous: WindowResult, result: WindowResult) -> bool:
+    return bool(previous.closing) and result.span[0] < previous.span[1]
+
+
 def _segments(words: Sequence[Word], languages: Sequence[str], offset: float) -> Iterator[Segment]:
     """`languages` has each word's. No segment spans two."""
     moved = in_order([replace(word, start=word.start + offset, end=word.end + offset) for word in words])
     for language, run in itertools.groupby(zip(languages, moved, strict=True), lambda pair: pair[0]):
         for segment in segments_of([word for _, word in run]):
             yield replace(segment, language=language)
+
+
+# Several channels. Each has its windows in order, with the times of their words.
+
+
+def merge_channels(
+    channels: Sequence[Sequence[WindowResult]], language: str, *, offset: float | None, warning: str | None
+) -> Transcript:
+    """As `merge_windows`, with the segments of all channels in the order in which they start."""
+    segments = _in_time_order([_chains(own) for own in channels], offset or 0.0)
+    results = sorted(itertools.chain(*channels), key=lambda result: result.span[0])
+    return _transcript(
+        results, _text_of(segments).lstrip(), language, None if offset is None else segments, warning
+    )
+
+
+def settled_turns(
+    channels: Sequence[Sequence[WindowResult]], since: float, reached: float
+) -> tuple[str, float]:
+    """The text from the second `since` on that no later window changes, and the second at which it stops.
+
+    Every window that starts before `reached` has been decoded.
+    """
+    each = [[chain for chain in _chains(own) if round(chain[-1].span[1], 3) >= since] for own in channels]
+    unfinished = [chains[-1][0].span[0] for chains in each if chains and chains[-1][-1].closing]
+    until = round(min([reached, *unfinished]), 3)
+    return _text_of(segment for segment in _in_time_order(each, 0.0) if since <= segment.start < until), until
+
+
+def _chains(results: Sequence[WindowResult]) -> list[list[WindowResult]]:
+    """Runs of windows that overlap. No segment spans two runs, so a later window changes only the last."""
+    chains: list[list[WindowResult]] = []
+    for result in results:
+        if not chains or not _share_words(chains[-1][-1], result):
+            chains.append([])
+        chains[-1].append(result)
+    return chains
+
+
+def _in_time_order(
+    channels: Sequence[Sequence[Sequence[WindowResult]]], offset: float
+) -> tuple[Segment, ...]:
+    segments = (
+        replace(segment, channel=channel)
+        for channel, chains in enumerate(channels)
+        for chain in chains
+        for segment in _segments(*_merged_words(chain), offset)
+    )
+    return tuple(sorted(segments, key=lambda segment: segment.start))
+
+
+def _text_of(segments: Iterable[Segment]) -> str:
+    return "".join(with_leading_space(segment.text) for segment in segments)
 
 
 @dataclass

@@ -1,7 +1,8 @@
 """Live text: gives a clip's text as its tokens are generated, and never text that must be taken back.
 
 It reads and decodes as `transcribe` does, but greedily and one window at a time. Where `transcribe` would
-replace a text with that of another try, a stream can only warn.
+replace a text with that of another try, a stream can only warn. A call's text comes a window at a time, since
+the channels are put in order by the times of their words.
 """
 
 from collections.abc import Generator, Iterator, Sequence
@@ -21,9 +22,10 @@ from nemo_like.inference.inputs import Clip, clip_of, input_rows, is_standard_in
 from nemo_like.inference.options import DecodeOptions, requested_slots, take_options
 from nemo_like.inference.outputs import name_in
 from nemo_like.inference.prepare import prepare, ready_model
+from nemo_like.inference.reader import OpenClip, key_of
 from nemo_like.inference.results import WindowResult, merge_overlap
 from nemo_like.inference.timestamps import has_whole_opening, opening_words, window_result
-from nemo_like.inference.transcribe import ClipReader
+from nemo_like.inference.transcribe import BatchDecoder
 from nemo_like.logging import clock, warn
 from nemo_like.model import Model
 from nemo_like.text.segments import SEAM_WORDS, Word
@@ -48,7 +50,7 @@ class TextStream(Iterator[str]):
     def __init__(self, decoder: WindowDecoder, clip: Clip) -> None:
         self._decoder, self._model, self._where = decoder, decoder.model, clip.where
         try:
-            self._reader = ClipReader(decoder, clip)
+            self._opened = OpenClip(decoder, clip)
         except InputError as error:
             raise InputError(f"{clip.where}: {error}", error.kind) from None
         self._pieces, self._has_begun = self._clip_pieces(), False
@@ -59,7 +61,7 @@ class TextStream(Iterator[str]):
 
     @property
     def language(self) -> str | None:
-        return self._reader.language_before()
+        return self._opened.language
 
     def __next__(self) -> str:
         piece = ""
@@ -72,28 +74,44 @@ class TextStream(Iterator[str]):
 
     def _clip_pieces(self) -> Iterator[str]:
         try:
-            for window in self._reader.windows():
-                yield from self._window_pieces(window)
+            yield from self._channel_pieces() if self._opened.look_for_channels() else self._mix_pieces()
         except InputError as error:
             raise InputError(f"{self._where}: {error}", error.kind) from None
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
         else:
-            yield "".join(word.word for word in self._held)
-            if self._reader.warning:
-                warn(f"{self._where}: {self._reader.warning}")
+            if self._opened.warning:
+                warn(f"{self._where}: {self._opened.warning}")
             return
         # Only here, past the handler, has the traceback let go of the attempt's tensors.
         free_memory()
         raise InputError(f"{self._where}: {_OUT_OF_MEMORY}")
+
+    def _channel_pieces(self) -> Iterator[str]:
+        opened, batches = self._opened, BatchDecoder(self._decoder)
+        for read in opened.windows():
+            if not (decoded := batches.decode([read])):
+                raise InputError(_OUT_OF_MEMORY)
+            opened.results[key_of(read)] = results = decoded[0]
+            self.looped |= any(result.looped for result in results)
+            if any(result.truncated for result in results):
+                self.truncated = True
+                self._warn(read[1], "stops before the speech does")
+            yield opened.new_text()
+        yield opened.new_text(opened.transcript(batches.language_of_silence))
+
+    def _mix_pieces(self) -> Iterator[str]:
+        for window in self._opened.mix.windows():
+            yield from self._window_pieces(window)
+        yield "".join(word.word for word in self._held)
 
     def _window_pieces(self, window: Window) -> Iterator[str]:
         options = self._decoder.options
         [encoded] = encode(self._model, [window.samples], options.window)
         pieces = self._pieces_with_special_tokens if options.keep_special_tokens else self._plain_pieces
         hyp: WindowHypothesis | None
-        for hyp in self._reader.hypotheses(window, encoded):
+        for hyp in self._opened.mix.hypotheses(window, encoded):
             while hyp is not None:
                 hyp = yield from pieces(hyp)
 

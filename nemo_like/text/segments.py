@@ -44,12 +44,14 @@ class Segment:
     words: tuple[Word, ...]
     # The spoken language. None where it was stored without one.
     language: str | None = None
+    # From 0, where the channels were transcribed apart.
+    channel: int | None = None
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         words = tuple(Word(**word) for word in stored["words"])
         fields = {name: stored[name] for name in ("start", "end", "text", "confidence")}
-        return cls(**fields, words=words, language=stored.get("language"))
+        return cls(**fields, words=words, language=stored.get("language"), channel=stored.get("channel"))
 
 
 def spaced_words(segment: Segment) -> Iterator[Word]:

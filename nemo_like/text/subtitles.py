@@ -237,18 +237,30 @@ _BRIEFEST_SECONDS = 0.3
 
 
 def subtitle_lines(segments: Sequence[Segment], format: str) -> list[str]:
-    """The lines of an `srt` or `vtt` file."""
+    """The lines of an `srt` or `vtt` file. Each channel has cues of its own, which may overlap another's."""
+    cues = []
+    for channel in dict.fromkeys(segment.channel for segment in segments):
+        own, name = (
+            [s for s in segments if s.channel == channel],
+            "" if channel is None else channel_name(channel),
+        )
+        # WebVTT has a tag for who speaks. In SRT it is a part of the text.
+        for start, end, text in cues_of(own, f"{name}: " if name and format == "srt" else ""):
+            text = [html.escape(line, quote=False) if format == "vtt" else _inert(line) for line in text]
+            cues.append(
+                (start, end, [f"<v {name}>{text[0]}", *text[1:]] if name and format == "vtt" else text)
+            )
     lines = ["WEBVTT", ""] if format == "vtt" else []
-    for number, (start, end, text) in enumerate(cues_of(segments), start=1):
+    for number, (start, end, text) in enumerate(sorted(cues, key=lambda cue: cue[0]), start=1):
         if format == "vtt":
-            lines += [
-                f"{timecode(start)} --> {timecode(end)}",
-                *(html.escape(t, quote=False) for t in text),
-                "",
-            ]
+            lines += [f"{timecode(start)} --> {timecode(end)}", *text, ""]
         else:
-            lines += [str(number), f"{timecode(start, ',')} --> {timecode(end, ',')}", *map(_inert, text), ""]
+            lines += [str(number), f"{timecode(start, ',')} --> {timecode(end, ',')}", *text, ""]
     return lines
+
+
+def channel_name(channel: int) -> str:
+    return f"Channel {channel}"
 
 
 def timecode(seconds: float, separator: str = ".") -> str:
@@ -263,16 +275,19 @@ def _inert(line: str) -> str:
     return re.sub(r"<(?=\s*[/\w])(?!\s*\d)", "‹", line).replace("-->", "--›").replace("{", "｛")
 
 
-def cues_of(segments: Sequence[Segment]) -> Iterator[tuple[float, float, list[str]]]:
-    """Each cue's start, end and lines, cut and timed so that it is comfortable to read."""
+def cues_of(segments: Sequence[Segment], label: str = "") -> Iterator[tuple[float, float, list[str]]]:
+    """Each cue's start, end and lines, cut and timed to be comfortable to read. `label` leads each."""
+
+    def labelled(words: Sequence[Word]) -> list[Word]:
+        return [replace(words[0], word=label + words[0].word.lstrip()) if label else words[0], *words[1:]]
+
+    def fits(words: Sequence[Word]) -> bool:
+        return _fits(labelled(words))
+
     groups: list[list[Word]] = []
     for segment in segments:
-        for words in divide(list(_showable(segment)), _fits):
-            if (
-                groups
-                and words[0].start - groups[-1][0].start < _MIN_SECONDS
-                and _fits([*groups[-1], *words])
-            ):
+        for words in divide(list(_showable(segment)), fits):
+            if groups and words[0].start - groups[-1][0].start < _MIN_SECONDS and fits([*groups[-1], *words]):
                 groups[-1] += words
             else:
                 groups.append(list(words))
@@ -281,7 +296,7 @@ def cues_of(segments: Sequence[Segment]) -> Iterator[tuple[float, float, list[st
         start = max(words[0].start, end)
         wanted = max(words[-1].end, start + max(_MIN_SECONDS, _width(joined(words)) / _COLUMNS_A_SECOND))
         end = max(min(wanted, following, start + _MAX_SECONDS), start + _BRIEFEST_SECONDS)
-        yield start, end, _lines(words)
+        yield start, end, _lines(labelled(words))
 
 
 def _showable(segment: Segment) -> Iterator[Word]:

@@ -1,5 +1,7 @@
 """Makes media files for the tests, and reads them in each of the ways that the package does."""
 
+import functools
+
 import av
 import numpy as np
 
@@ -7,7 +9,7 @@ from nemo_like import InputError
 from nemo_like.audio.io import read_blocks
 from nemo_like.data import loading
 from nemo_like.data.sources import read_media
-from tests.helpers import RATE
+from tests.helpers import DEMO, RATE
 
 CODECS = {
     "mp3": "libmp3lame",
@@ -53,3 +55,18 @@ def pitches(samples, rate=RATE):
     """Of the middle of each second, or 0 for silence."""
     middles = [samples[start:][: rate // 5] for start in range(2 * rate // 5, len(samples) - rate // 5, rate)]
     return [5 * int(np.abs(np.fft.rfft(part)).argmax()) if part.std() > 0.05 else 0 for part in middles]
+
+
+@functools.cache
+def spoken(name):
+    """A clip of the demo, such as `test-00-john`."""
+    return load(DEMO / f"audio/{name}.opus")
+
+
+def call(*turns):
+    """(channels, samples) from each turn's channel, starting second and samples."""
+    size = max(round(start * RATE) + len(samples) for _, start, samples in turns)
+    channels = np.zeros((1 + max(channel for channel, _, _ in turns), size), np.float32)
+    for channel, start, samples in turns:
+        channels[channel, round(start * RATE) :][: len(samples)] += samples
+    return channels

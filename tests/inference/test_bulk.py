@@ -79,13 +79,13 @@ def test_a_job_killed_five_times_ends_as_an_unbroken_one(job, tmp_path):
     script = f"""
 import os, signal, nemo_like
 from nemo_like.inference import transcribe
-model, decode, calls = nemo_like.load({str(manifest.parent / "model")!r}), transcribe._Batcher._decode, []
+model, decode, calls = nemo_like.load({str(manifest.parent / "model")!r}), transcribe.BatchDecoder._decode, []
 def dying(self, batch):
     if calls:
         os.kill(os.getpid(), signal.SIGKILL)
     calls.append(1)
     return decode(self, batch)
-transcribe._Batcher._decode = dying
+transcribe.BatchDecoder._decode = dying
 for _ in range(5):
     if not os.fork():
         nemo_like.transcribe(model, {str(manifest)!r}, output={str(out)!r}, **{OPTIONS!r})
