@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from nemo_like.formats.families import register_encoder, register_prompt_format
     from nemo_like.inference.results import Transcript
     from nemo_like.nn.encoder import Encoder
+    from nemo_like.serve.run import serve
     from nemo_like.text.prompt import PromptFormat
     from nemo_like.text.tokenizer import IncrementalDecoder
     from nemo_like.training.datamodule import SpeechDataModule
@@ -47,6 +48,7 @@ __all__ = [
     "register_encoder",
     "register_prompt_format",
     "register_source",
+    "serve",
     "shard",
     "tile_images",
     "train",
@@ -76,6 +78,7 @@ _HOMES = {
     "register_encoder": "formats.families",
     "register_prompt_format": "formats.families",
     "register_source": "data.sources",
+    "serve": "serve.run",
     "shard": "data.shard",
     "tile_images": "audio.video",
     "train": "training.run",

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from nemo_like import __version__
-from nemo_like.cli import align, check, evaluate, export, shard, train, transcribe, view
+from nemo_like.cli import align, check, evaluate, export, serve, shard, train, transcribe, view
 from nemo_like.cli.allocator import keep_freed_memory
 from nemo_like.errors import InputError
 from nemo_like.logging import printable
 
-_COMMANDS = (train, transcribe, evaluate, export, check, align, shard, view)
+_COMMANDS = (train, transcribe, evaluate, export, serve, check, align, shard, view)
 
 
 class _Once(argparse.Action):

@@ -77,6 +77,11 @@ def language_code(written: object) -> str | None:
     return code if written is not None and re.fullmatch("[a-z]{2,3}", code) else None
 
 
+def language_name(code: str) -> str:
+    """Its name in English and in lower case, as Whisper has it, or else the code."""
+    return next((name for name, own in _ALIASES.items() if own == code), code)
+
+
 def resolve_language(written: object, known: Collection[str], field: str) -> str:
     """The one of `known` that `written` means: `en`, `EN`, `en-US`, `English` and `<|en|>` all give `en`.
 

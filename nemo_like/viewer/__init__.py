@@ -5,8 +5,6 @@ the `row` panel, and `server` serves it. The tabs get their `events` in order, k
 server, and `render` HTML and `media` from a `dataset` with its `edits`, `predictions` and each `scan` of it.
 """
 
-import errno
-import ipaddress
 import os
 import socket
 import threading
@@ -18,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Self
 from nemo_like.errors import InputError
 from nemo_like.files import PathLike
 from nemo_like.logging import notice, warn
+from nemo_like.web import is_loopback, listen, url_of
 
 if TYPE_CHECKING:
     from nemo_like.api import SpeechModel
@@ -85,8 +84,8 @@ def view(
         )
         resources.enter_context(serving(lambda: make_app(workspace), listener, password, workspace.close))
 
-        viewer = Viewer(_url_of(listener), resources.pop_all())
-    if not _is_loopback(host):
+        viewer = Viewer(url_of(listener), resources.pop_all())
+    if not is_loopback(host):
         warn("the password and the audio travel unencrypted. Outside a network you trust, use an SSH tunnel.")
     for dataset in workspace.datasets:
         notice(f"Edits to {dataset.label} are kept in {dataset.edits.path}")
@@ -105,35 +104,9 @@ def _several(value: Any) -> list[Any]:
 
 def _listen(host: str, port: int | None, password: str | None) -> socket.socket:
     """Takes the port, or without one the first usual port that is free."""
-    if not _is_loopback(host) and not password:
+    if not is_loopback(host) and not password:
         raise InputError(
             f"Other machines could reach the viewer at {host or 'every address'}, so it needs a password. "
             f"Set {_PASSWORD_VARIABLE}, or give --password."
         )
-    if port is not None and not 0 <= port <= 65_535:
-        raise InputError(f"The port cannot be {port}. Give a number up to 65535, or 0 for any free port.")
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    for number in _USUAL_PORTS if port is None else [port]:
-        try:
-            return socket.create_server((host, number), family=family)
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
-                raise InputError(
-                    f"The viewer cannot listen on {host} port {number} ({error.strerror}). "
-                    "Give another --host or --port."
-                ) from None
-    raise InputError(f"Port {port} is in use. Give another with --port, or leave that out to get a free one.")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
-def _url_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    if ipaddress.ip_address(host).is_unspecified:
-        host = socket.gethostname()
-    return f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
+    return listen(host, _USUAL_PORTS if port is None else [port])

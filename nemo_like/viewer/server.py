@@ -13,24 +13,23 @@ import shutil
 import socket
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import uvicorn
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from nemo_like.web import asks_for_loopback, is_from_another_site, start_server
 
 _ROUTES = re.compile(
     r"/(|config|events|theme\.css|favicon\.ico|manifest\.json|(assets|static|svelte|media)/.+)"
     r"|/gradio_api/(info|app_id|upload|upload_progress)/?"
 )
 _FILE_ROUTE = "/gradio_api/file="
-_LOOPBACK = re.compile(r"(localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)
 _MAX_EVENT_BYTES = 8 * 2**20
 # The page loads nothing from another host, and no other site may frame it.
 _POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'self'"
@@ -55,17 +54,8 @@ def serving(
     """
     with _upload_folder() as folder:
         guard = GuardMiddleware(make_app(), password=password, upload_folder=folder)
-        config = uvicorn.Config(
-            guard, ws="none", log_config=None, log_level="error", timeout_graceful_shutdown=1
-        )
-        server = uvicorn.Server(config)
-        thread = threading.Thread(target=server.run, args=([listener],), name="viewer", daemon=True)
-        thread.start()
+        server, thread = start_server(guard, listener, timeout_graceful_shutdown=1)
         try:
-            while not server.started:
-                if not thread.is_alive():
-                    raise RuntimeError("The viewer's server did not start. Its error is above.")
-                time.sleep(0.02)
             yield
         finally:
             # Replies that are still due are cancelled, and uvicorn would print a traceback for each.
@@ -91,15 +81,12 @@ class GuardMiddleware:
         return hmac.compare_digest(given.partition(b":")[2], str(self._password).encode(errors="replace"))
 
     def _refusal_of_sender(self, request: Request) -> Response | None:
-        host, origin = request.headers.get("host", ""), request.headers.get("origin")
         if self._password is not None and not self._knows_password(request):
             challenge = {"WWW-Authenticate": 'Basic realm="nemo-like view", charset="UTF-8"'}
             return PlainTextResponse("Give the viewer's password, with any user name.", 401, challenge)
-        # A web site could otherwise point its own name at this machine, and read the page.
-        if self._password is None and not _LOOPBACK.fullmatch(host):
+        if self._password is None and not asks_for_loopback(request.headers):
             return PlainTextResponse("Open the viewer as localhost, or start it with a password.", 403)
-        is_own = request.headers.get("sec-fetch-site") == "same-origin"
-        if origin is not None and origin.partition("://")[2] != host and not is_own:
+        if is_from_another_site(request.headers):
             return PlainTextResponse("The viewer answers only its own page.", 403)
         return None
 
