@@ -51,18 +51,18 @@ def test_the_readme_and_the_walkthrough_with_the_real_model(cli, tmp_path, monke
     rows = read_jsonl(DEMO / "train.jsonl")[::48]
     rows = [row | {"audio_filepath": str(DEMO / row["audio_filepath"])} for row in rows]
     write_rows(tmp_path / "train.jsonl", rows)
-    make = ["make", "-f", ROOT / "Makefile", "-o", "install", "demo", f"BIN={Path(sys.executable).parent}"]
-    demo = subprocess.run(make, capture_output=True, text=True)
-    assert demo.returncode == 0, demo.stderr
-    before, after = re.search(r"Test +before +([\d.]+)%.*\n +after +([\d.]+)%", demo.stdout).groups()
-    assert float(after) < float(before) / 3 and "reference:" in demo.stdout
+    # In this process, whose runs label only a part of the shipped speech, and so take half the time.
+    recipe = subprocess.check_output(["make", "-nsf", ROOT / "Makefile", "-o", "install", "demo"], text=True)
+    program, *arguments = shlex.split(recipe.replace("\\\n", " "))
+    code, table, err = cli(*arguments)
+    assert Path(program).name == "nemo-like" and code == 0, err
+    before, after = re.search(r"Test +before +([\d.]+)%.*\n +after +([\d.]+)%", table).groups()
+    assert float(after) < float(before) / 3 and "reference:" in table
 
     outputs = {}
     for program, name, *arguments in commands(README) + commands(WALKTHROUGH):
         if "out=runs/demo" in arguments:
-            # In a process of its own, since this one's runs get only a part of the shipped speech.
-            again = subprocess.run([sys.executable, "-m", "nemo_like", name, *arguments], capture_output=True)
-            assert b"already finished" in again.stderr
+            assert "already finished" in cli(name, *arguments)[2]
         elif program == "nemo-like" and name not in ("view", "serve"):
             code, out, err = cli(name, *arguments, *(["trainer.max_steps=2"] if name == "train" else []))
             assert code == 0, err
