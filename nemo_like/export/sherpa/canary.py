@@ -20,7 +20,7 @@ import numpy as np
 from nemo_like.errors import InputError
 from nemo_like.export.sherpa import fastconformer
 from nemo_like.export.sherpa.decoder import Cache, cross_cache, cross_shapes, decoder_step
-from nemo_like.export.sherpa.graph import Graph
+from nemo_like.export.sherpa.graph import END, Graph
 from nemo_like.export.sherpa.runtime import Sherpa
 from nemo_like.formats.canary_hf import Canary, canary_parts
 from nemo_like.text.prompt import Slots
@@ -87,15 +87,12 @@ class SherpaCanary(Sherpa):
         _, tokenizer, _ = canary_parts(self.model, self.name)
         size = self.model.network.decoder.config.vocab_size
         asked = self.language_codes() | {"pnc": "pnc", "nopnc": "nopnc"}
-        names = {self._id(ours): theirs for ours, theirs in asked.items()} | dict(
-            enumerate(_EXTRA_TOKENS, size)
-        )
+        names = {self._id(ours): theirs for ours, theirs in asked.items()}
+        names |= enumerate(_EXTRA_TOKENS, size)
         for token in range(self._num_tokens):
             if not (content := tokenizer.bytes_of(token)):
-                yield (
-                    f"<|{names[token]}|>" if token in names else _NO_TEXT,
-                    token + self._num_tokens * (token != size),
-                )
+                listed = token if token == size else token + self._num_tokens
+                yield f"<|{names[token]}|>" if token in names else _NO_TEXT, listed
             elif tokenizer.pieces[token].type == BYTE:
                 yield tokenizer.pieces[token].piece, token
             else:
@@ -131,39 +128,39 @@ class SherpaCanary(Sherpa):
         pair = graph.cast(graph.input("token_and_position", [1, 2], np.int32), np.int64)
         text = Cache(*(graph.input(name, [1, "slots", config.width]) for name in ("keys", "values")))
         earlier = graph.cast(op("Reshape", graph.input("fed", [1, "count", "size"]), [-1]), np.int64)
-        audio = Cache(
-            values=graph.input("cross_values", value_shape), keys=graph.input("cross_keys", key_shape)
-        )
+        values = graph.input("cross_values", value_shape)
+        audio = Cache(graph.input("cross_keys", key_shape), values)
 
         token = op("Mod", graph.slice(op("Squeeze", pair, [0]), 0, 0, 1), self._num_tokens)
+        # The extra tokens have no embedding, and come only in the request.
         token = op("Min", token, config.vocab_size - 1)
         fed = graph.join(earlier, token)
         # Until the request is whole, each step starts afresh and is not used. Then the whole prompt is run.
         prompt, count = self._prompt(graph, fed), graph.size(fed, 0)
         is_whole, is_text = op("Equal", count, _REQUEST_LENGTH), op("Greater", count, _REQUEST_LENGTH)
-        start, end = (
-            op("Where", is_whole, 0, len(prompt)),
-            op("Where", is_whole, len(prompt), len(prompt) + 1),
-        )
+        start, end = op("Where", is_whole, 0, len(prompt)), op("Where", is_whole, len(prompt), END)
         tokens = graph.slice(graph.join(*prompt, token), 0, start, end)
         num_written = op("Sub", count, _REQUEST_LENGTH)
         offset = op("Where", is_text, op("Add", num_written, len(prompt) - 1), 0)
         step = decoder_step(graph, config, tokens, offset, text, audio)
 
-        limit: Any = [config.max_positions - len(prompt)]
-        if (allowance := self.model.search.token_allowance) is not None:
-            limit = op("Min", limit, op("Add", graph.size(audio.values, 1), max(allowance - len(prompt), 0)))
-        stops = op(
-            "Or", op("Equal", token, self.model.tokenizer.eos_id), op("GreaterOrEqual", num_written, limit)
-        )
-        is_stop = np.arange(len(_EXTRA_TOKENS))[None] == 0
-        extra = op("Where", op("And", is_text, stops), np.where(is_stop, np.inf, -np.inf), -np.inf)
-        graph.output(
-            op("Unsqueeze", graph.join(step.logits, extra, axis=1), [0]), "logits", [1, 1, self._num_tokens]
-        )
+        has_ended = op("Equal", token, self.model.tokenizer.eos_id)
+        is_full = op("GreaterOrEqual", num_written, self._token_limit(graph, audio, len(prompt)))
+        stops, is_stop = op("And", is_text, op("Or", has_ended, is_full)), np.arange(len(_EXTRA_TOKENS)) == 0
+        extra = op("Where", stops, np.where(is_stop, np.inf, -np.inf)[None], -np.inf)
+        logits = op("Unsqueeze", graph.join(step.logits, extra, axis=1), [0])
+        graph.output(logits, "logits", [1, 1, self._num_tokens])
         graph.output(op("Unsqueeze", step.text.keys, [0]), "next_keys", [1, "filled", config.width])
         graph.output(op("Unsqueeze", step.text.values, [0]), "next_values", [1, "filled", config.width])
         graph.output(op("Unsqueeze", graph.cast(fed, np.float32), [0, 2]), "next_fed", [1, "next_count", 1])
+
+    def _token_limit(self, graph: Graph, audio: Cache, prompt_length: int) -> Any:
+        """(1,): as `Model.max_new_tokens`, and no more than the decoder has positions for."""
+        room, allowance = [self.model.max_tokens - prompt_length], self.model.search.token_allowance
+        if allowance is None:
+            return room
+        allowed = graph.op("Add", graph.size(audio.values, 1), max(allowance - prompt_length, 0))
+        return graph.op("Min", room, allowed)
 
     def _prompt(self, graph: Graph, fed: str) -> list[Any]:
         """Each token (1,) of the model's own prompt for the request at the start of `fed`."""
