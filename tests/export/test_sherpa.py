@@ -171,6 +171,15 @@ def test_int8_is_small_and_close_to_fp32(tmp_path):
     assert sizes[1] < 0.5 * sizes[0]
 
 
+def test_the_command_says_what_int8_cost_and_survives_broken_characters(tiny, tmp_path, cli):
+    """A random model writes bytes that are no UTF-8."""
+    out = tmp_path / "out"
+    code, printed, _ = cli("export", tiny, out, "--to", "onnx", "--quantize", "int8", "--language", "de")
+    assert code == 0 and "Quantising fp32 to int8" in printed and "its full 30 s window" in printed
+    assert {file.name for file in out.iterdir()} >= {"encoder.onnx", "decoder.onnx", "tokens.txt"}
+    assert str(tmp_path) not in (out / "README.md").read_text()
+
+
 def test_weights_too_large_for_one_file_go_beside_it(short_window, tmp_path, monkeypatch):
     monkeypatch.setattr(graph, "_MAX_INLINE_BYTES", 1000)
     whole, audio = short_window[0], between_silences(1)

@@ -31,7 +31,7 @@ class SherpaWhisper(Sherpa):
 
     family, constructor, section = Whisper, "from_whisper", "whisper"
     framing = "samples = numpy.pad(audio, (80, 0))  # or its frames would lie 5 ms later than in training"
-    # Its own limit suits English, and cuts off languages that take a token or more for each letter.
+    # Its own limit of 6 cuts off fast speech, and languages that take a token or more for each letter.
     stream_options: ClassVar[dict[str, str]] = {"max_tokens_per_second": "30"}
 
     def require_representable(self) -> None:
@@ -43,13 +43,9 @@ class SherpaWhisper(Sherpa):
             )
 
     def notes(self) -> list[str]:
-        window = (
-            "only a little silence, so the model keeps its speed"
-            if self.window == "fit"
-            else "silence up to 30 s"
-        )
+        window = "its short window, and keeps its speed" if self.window == "fit" else "its full 30 s window"
         return [
-            f"Whatever `tail_paddings` is, the encoder follows each clip with {window}.",
+            f"Whatever `tail_paddings` is, the model gets {window}.",
             "sherpa-onnx drops all after a clip's first 29.5 s. Cut longer audio at its pauses first.",
         ]
 
@@ -117,13 +113,10 @@ class SherpaWhisper(Sherpa):
         for index in range(config.num_layers):
             name = f"encoder.layers.{index}.self_attention"
             normed = graph.norm(x, f"{name}_norm")
-            queries, keys, values = (
-                graph.linear(normed, f"{name}.{part}") for part in ("query", "key", "value")
-            )
-            scores = graph.scores(
-                queries, graph.split_heads(keys, heads, transposed=True), heads, config.width
-            )
-            x = op("Add", x, graph.attend(scores, graph.split_heads(values, heads), name))
+            keys = graph.split_heads(graph.linear(normed, f"{name}.key"), heads, transposed=True)
+            values = graph.split_heads(graph.linear(normed, f"{name}.value"), heads)
+            scores = graph.scores(graph.linear(normed, f"{name}.query"), keys, heads, config.width)
+            x = op("Add", x, graph.attend(scores, values, name))
             x = op("Add", x, graph.feed_forward(x, f"encoder.layers.{index}.feed_forward", "gelu"))
         decoder = self.model.network.decoder.config
         audio = cross_cache(graph, decoder, graph.norm(x, "encoder.norm"))
@@ -141,9 +134,8 @@ class SherpaWhisper(Sherpa):
         silence = op("Max", op("Sub", op("ReduceMax", clip, keepdims=0), _RANGE), _LOWEST)
         positions: Any = [config.max_positions]
         if self.window == "fit":
-            positions = op(
-                "Min", positions, op("Add", op("Div", op("Add", length, 1), 2), config.tail_positions)
-            )
+            fitted = op("Add", op("Div", op("Add", length, 1), 2), config.tail_positions)
+            positions = op("Min", positions, fitted)
         missing = op("Sub", op("Mul", positions, 2), length)
         return op("Pad", clip, graph.join([0] * 5, missing), silence)
 
