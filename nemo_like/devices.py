@@ -20,6 +20,14 @@ DTYPES = {
     "int8": torch.int8,
 }
 PRECISIONS = ("auto", *DTYPES)
+_OUT_OF_MEMORY_SIGNS = (
+    *("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory", "bad alloc"),
+    # cuBLAS, cuDNN and cuFFT allocate outside torch.
+    *("alloc failed", "allocation failed", "not initialized when calling `cublascreate"),
+    # cuDNN passes over each way to convolve whose workspace does not fit.
+    *("unable to find an engine", "unable to find a valid cudnn algorithm"),
+    "invalid buffer size",  # Apple's GPU.
+)
 
 
 def pick_device(name: str | torch.device) -> torch.device:
@@ -154,9 +162,9 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA's allocator raises an error of its own kind. The CPU's and the libraries' say it in words."""
-    signs = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed", "bad_alloc")
-    says_so = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+    """Only torch's allocator for a card raises an error of its own kind. The others say it in words."""
+    text = str(error).lower().replace("_", " ")
+    says_so = isinstance(error, RuntimeError | OSError) and any(sign in text for sign in _OUT_OF_MEMORY_SIGNS)
     return says_so or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 

@@ -119,7 +119,7 @@ def test_a_command_of_the_manual(name, arguments, cli, users_folder, tiny, taugh
     elif name != "train":
         shutil.copytree(source, "run")
     elif "--cfg" not in arguments:
-        arguments = [re.sub(r"openai/whisper-\w+", str(taught), argument) for argument in arguments]
+        arguments = [re.sub(r"openai/whisper-[\w-]+", str(taught), argument) for argument in arguments]
         arguments += ["trainer.max_steps=2"]
         if arguments[0] == "out=run":  # It continues a run.
             nemo_like.train(

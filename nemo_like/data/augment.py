@@ -37,13 +37,16 @@ class Augmentation:
     def __bool__(self) -> bool:
         return bool(self.changed)
 
+    def require_noise_folder(self) -> None:
+        if (folder := self.settings.noise) is not None and not Path(folder).expanduser().exists():
+            raise InputError(f"data.noise is {folder}, which does not exist. Give a folder of noise.")
+
     @cached_property
     def noise_cuts(self) -> list[Cut]:
         """The recordings in data.noise, which are listed when they are first asked for."""
         if (folder := self.settings.noise) is None:
             return []
-        if not Path(folder).expanduser().exists():
-            raise InputError(f"data.noise is {folder}, which does not exist. Give a folder of noise.")
+        self.require_noise_folder()
         rows = read_rows(folder, with_text=False)
         for row in rows:
             if row.cut is None:

@@ -85,7 +85,7 @@ class DataSettings(Section):
         None,
         "The seconds in one batch on one device, padding included, before augmentation. "
         "`auto` measures what a GPU can hold.",
-        null="12 average clips, and at least 30",
+        null="12 average clips and at least 30, [split if a GPU cannot hold that](memory.md)",
         choices=("auto",),
         at_least=0.1,
     )
@@ -188,7 +188,7 @@ class DataSettings(Section):
     )
     probe_memory: bool | None = setting(
         None,
-        "Tries the largest batches before the first step, so that a lack of memory shows at once.",
+        "Tries the largest batches and a validation before the first step, to [fit the card](memory.md).",
         null="true on a GPU",
         on_resume="free",
     )

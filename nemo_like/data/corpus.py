@@ -57,7 +57,7 @@ _FILTERS = ("min_duration", "max_duration", "min_tokens_per_second", "max_tokens
 _DIGESTS = ("all", "text", "audio")
 
 # Gives the language of each clip. It needs decoding, which is above this package, so the caller hands it in.
-LanguageDetector = Callable[[Model, list[np.ndarray]], list[str]]
+LanguageDetector = Callable[[list[np.ndarray]], list[str]]
 
 
 @dataclass
@@ -400,7 +400,7 @@ def _main_language(index: RowIndex, model: Model, detect_languages: LanguageDete
             break
     if not audio:
         return None
-    votes = Counter(detect_languages(model, audio)).most_common()
+    votes = Counter(detect_languages(audio)).most_common()
     language, count = votes[0]
     if count < _MIN_AGREEMENT * len(audio):
         tally = ", ".join(f"{code} in {count}" for code, count in votes)

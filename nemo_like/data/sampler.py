@@ -293,7 +293,7 @@ def padded_seconds(durations: np.ndarray, encoder: Encoder, window: str) -> np.n
 
 
 def default_batch_duration(padded: np.ndarray) -> float:
-    """For clips of these padded seconds. It ignores the hardware, so a command trains alike everywhere."""
+    """For clips of these padded seconds. It ignores the hardware, so a step is about as large anywhere."""
     return float(math.ceil(max(30.0, _CLIPS_PER_BATCH * padded.mean())))
 
 

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from nemo_like.devices import is_out_of_memory
 from nemo_like.errors import InputError, first_line
 from nemo_like.nn.decoder import Decoder, DecoderConfig
 from nemo_like.nn.encoder import Encoder
@@ -26,9 +27,9 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except InputError as error:
         raise (error if str(path) in str(error) else InputError(f"{path}: {error}")) from None
-    except MemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise MemoryError(f"{path} does not fit into memory") from error
         cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
         raise InputError(f"{path} is damaged or incomplete ({cause}). Download or save it again.") from error
 

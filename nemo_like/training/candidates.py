@@ -1,6 +1,6 @@
 """The models that the end of a run compares: the starting one, kept steps, their blends and their average.
 
-All are made of one network's memory, so a device holds one model however many are looked at.
+They take turns in one network's memory, so a card holds one model however many are looked at.
 """
 
 import dataclasses
@@ -83,9 +83,9 @@ def mean_adapter(adapters: Sequence[Adapter]) -> Adapter:
 
 
 class WholeCandidates(Candidates):
-    """For a run that trains the weights themselves. Each model is written over the last, from the files.
+    """For a run that trains the weights themselves. Each model is read in the last one's place.
 
-    It takes over the memory of `trained`, which is on the host. `load_start` gives the starting model.
+    `load_start` gives the starting model, whose weights then replace those of `trained`.
     """
 
     def __init__(
@@ -96,29 +96,43 @@ class WholeCandidates(Candidates):
         load_start: Callable[[], Model],
     ) -> None:
         super().__init__(saved, device)
-        self._on_host, self._load_start = trained.network.float().eval(), load_start
-        self._on_device = model_on(device, trained).network
+        self._trained, self._load_start = trained, load_start
+        self._on_host = trained
 
     @cached_property
     def _start(self) -> Model:
-        return self._load_start()
+        start = self._load_start()
+        self._trained.network.load_state_dict(start.network.state_dict(), assign=True)
+        return start
+
+    @cached_property
+    def _on_device(self) -> EncoderDecoder:
+        return model_on(self.device, self._start).network
 
     def _make(self, steps: Sequence[int], alpha: float) -> Model:
-        return self._write_into(self._on_device, steps, alpha)
+        self._on_host = self._start  # The last one is freed before the next is read.
+        if any(steps):
+            self._on_host = self._read(steps, alpha)
+        if self._on_host.device == self.device:
+            return self._on_host
+        self._on_device.load_state_dict(self._on_host.network.state_dict())
+        return dataclasses.replace(self._on_host, network=self._on_device)
+
+    def _read(self, steps: Sequence[int], alpha: float) -> Model:
+        model, _ = self._saved.load(steps[0], self._start)
+        for count, step in enumerate(steps[1:], start=2):
+            _move_towards(model, self._saved.load(step, self._start)[0], 1 / count)
+        if alpha != 1:
+            _move_towards(model, self._start, 1 - alpha)
+        return model
 
     def save(self, folder: Path, *steps: int, alpha: float = 1.0) -> None:
-        if self._on_device is self._on_host:
-            save_model(self.model(*steps, alpha=alpha), folder)
-        else:
-            save_model(self._write_into(self._on_host, steps, alpha), folder)
+        self.model(*steps, alpha=alpha)
+        save_model(self._on_host, folder)
 
-    def _write_into(self, network: EncoderDecoder, steps: Sequence[int], alpha: float) -> Model:
-        models = [self._saved.load(step, self._start)[0] if step else self._start for step in steps]
-        start, first, *others = (model.network.state_dict() for model in (self._start, *models))
-        for name, target in network.state_dict().items():
-            if (tensor := first[name]).is_floating_point():
-                for count, other in enumerate(others, start=2):
-                    tensor = tensor.lerp(other[name], 1 / count)
-                tensor = tensor if alpha == 1 else start[name].lerp(tensor, alpha)
-            target.copy_(tensor)
-        return dataclasses.replace(models[0], network=network)
+
+def _move_towards(model: Model, other: Model, share: float) -> None:
+    targets = other.network.state_dict()
+    for name, tensor in model.network.state_dict().items():
+        if tensor.is_floating_point():
+            tensor.lerp_(targets[name], share)

@@ -13,6 +13,7 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from nemo_like.devices import is_out_of_memory
 from nemo_like.errors import InputError, first_line
 from nemo_like.files import require_version, staged_file, staged_folder
 from nemo_like.formats import native, peft
@@ -42,9 +43,9 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             try:
                 self._loaded = _read_verified(path)
                 entry = self._loaded[native.CHECKPOINT_KEY]
-            except (MemoryError, PermissionError):
-                raise
             except Exception as error:  # Damage can make the readers raise anything.
+                if isinstance(error, PermissionError) or is_out_of_memory(error):
+                    raise
                 self._is_last_damaged = True
                 if path == self._previous or not self._previous.exists():
                     raise InputError(

@@ -39,8 +39,7 @@ from nemo_like.data.sources.reading import source_files
 from nemo_like.data.streaming import StreamingSampler, require_streamable
 from nemo_like.errors import InputError, Problem, require_at_least, suggest
 from nemo_like.files import PathLike
-from nemo_like.inference.batch_size import default_batch_size
-from nemo_like.inference.language import detect_languages
+from nemo_like.inference.batch_size import MAX_BATCH_SIZE, default_batch_size
 from nemo_like.logging import notice
 from nemo_like.model import Model
 from nemo_like.parallel import chunked
@@ -51,7 +50,7 @@ from nemo_like.training.config import TeacherSettings
 from nemo_like.training.distill.dataset import DistillationDataset
 from nemo_like.training.distill.distillation import Distillation
 from nemo_like.training.distill.labels import LabelStore, PseudoLabels
-from nemo_like.training.distill.restyle import Restyler
+from nemo_like.training.distill.restyle import Restyler, Texts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +62,8 @@ class RunContext:
     device: torch.device | None = None
     # A resumed run's own labels, which are used before those in the cache.
     labels: Path | None = None
+    # With adapters, gives the starting model on a device as the same weights with the adapters off.
+    switched_off: Callable[[torch.device], Model] | None = None
     # Whether the starting model was given languages that it cannot label.
     adds_languages: bool = False
     # Whether sources are read as a run of format 3 read them.
@@ -103,6 +104,7 @@ class SpeechDataModule(LightningDataModule):
         self._given_language = given and resolve_language(given, model.prompt.languages, "data.language")
         self._is_read = False
         self._sampler: TrainingSampler | None = None
+        self._val_texts: dict[int, Texts] = {}
         # From a checkpoint: the batches in a step when training began.
         self._first_batches_per_step: int | None = None
         # By setting, the numbers of the rows whose audio did not load.
@@ -137,7 +139,7 @@ class SpeechDataModule(LightningDataModule):
         self.distillation = Distillation(
             settings,
             context.teacher,
-            LabelStore(model, device, context.labels),
+            LabelStore(model, device, context.labels, context.switched_off),
             self._open,
             adds_languages=context.adds_languages,
             seed=self._seed,
@@ -165,11 +167,7 @@ class SpeechDataModule(LightningDataModule):
 
     def _read_corpora(self) -> None:
         """Finds the rows to train, validate and test on, and keeps scored audio out of training."""
-        settings, distillation, is_student = (
-            self.settings,
-            self.distillation,
-            self._context.teacher.labels_train,
-        )
+        settings, distillation, is_student = self.settings, self.distillation, self.is_student
         scored: dict[str, AudioIndex] = {}
         if (test := self._open("test")) is not None:
             distillation.refuse_overlap(test, "data.test")
@@ -187,7 +185,7 @@ class SpeechDataModule(LightningDataModule):
         if train is None:
             raise InputError("data.train has no rows. Give a manifest or a folder of audio.")
 
-        corpus_of = partial(Corpus, model=self._model, detect_languages=detect_languages)
+        corpus_of = partial(Corpus, model=self._model, detect_languages=distillation.store.detect_languages)
         self.train_corpus = self.val_corpus = corpus_of(
             train, language=self._given_language, training=settings, scored=scored
         )
@@ -231,6 +229,11 @@ class SpeechDataModule(LightningDataModule):
     def is_sequential(self) -> bool:
         """Whether `train` has a sequential source. `train_rows` are then only its first rows."""
         return self.train_corpus.is_streamed
+
+    @property
+    def is_student(self) -> bool:
+        """Whether the teacher's labels replace the text of `train`."""
+        return self._context.teacher.labels_train
 
     @property
     def train_durations(self) -> np.ndarray:
@@ -348,20 +351,22 @@ class SpeechDataModule(LightningDataModule):
 
     def val_dataloader(self) -> DataLoader:
         self._read()
-        return self._scoring_loader(self.val_corpus, self._val_indices())
+        return self._scoring_loader(self.val_corpus, self._val_indices(self._scoring_batch_size))
 
     def test_dataloader(self) -> DataLoader:
         corpus = self._require_test()
-        return self._scoring_loader(corpus, [*map(BatchIndices, self._by_length(corpus, corpus.usable))])
+        batches = self._by_length(corpus, corpus.usable, self._scoring_batch_size)
+        return self._scoring_loader(corpus, [*map(BatchIndices, batches)])
 
     def predict_dataloader(self) -> DataLoader:
         """The usable rows of `test`, in their order."""
-        corpus, size = self._require_test(), default_batch_size(self._model)
+        corpus, size = self._require_test(), self._scoring_batch_size
         return self._scoring_loader(corpus, [*map(BatchIndices, chunked(corpus.usable.tolist(), size))])
 
     def val_batches(self, most: int) -> list[SampledBatch]:
-        """An even sample of the validation batches, whatever the rank."""
-        dataset, batches = BatchDataset(self._model, self.val_corpus.index), self._val_indices()
+        """An even sample of the validation batches, whatever the rank and the device."""
+        dataset = BatchDataset(self._model, self.val_corpus.index)
+        batches = self._val_indices(default_batch_size(self._model))
         return [dataset[indices] for indices in batches[:: math.ceil(len(batches) / most)]]
 
     def _require_test(self) -> Corpus:
@@ -370,13 +375,28 @@ class SpeechDataModule(LightningDataModule):
             raise InputError("This SpeechDataModule has nothing to test or predict. Give it test=DATA.")
         return self.test_corpus
 
-    def _val_indices(self) -> list[BatchIndices]:
-        batches = self._by_length(self.val_corpus, self.val_rows)
-        return [BatchIndices(rows, texts=self._val_style.texts(rows)) for rows in batches]
+    def release_teacher(self) -> None:
+        """Frees any model that restyles as rows are loaded. After it, only validation rows can be."""
+        self._val_indices(default_batch_size(self._model))
+        self.distillation.store.release_teacher()
 
-    def _by_length(self, corpus: Corpus, numbers: np.ndarray) -> list[list[int]]:
+    @property
+    def _scoring_batch_size(self) -> int:
+        """The same on every rank. A card then decodes as many of the rows at once as it has room for."""
+        # A number of batches must mean the same rows on any device.
+        limit = self.trainer and self.trainer.limit_val_batches
+        is_whole = isinstance(limit, float) and limit == 1
+        return MAX_BATCH_SIZE if self._device.type == "cuda" and is_whole else default_batch_size(self._model)
+
+    def _val_indices(self, size: int) -> list[BatchIndices]:
+        batches = self._by_length(self.val_corpus, self.val_rows, size)
+        for rows in (rows for rows in batches if rows[0] not in self._val_texts):
+            self._val_texts.update(zip(rows, self._val_style.texts(rows), strict=True))
+        return [BatchIndices(rows, texts=[self._val_texts[row] for row in rows]) for rows in batches]
+
+    def _by_length(self, corpus: Corpus, numbers: np.ndarray, size: int) -> list[list[int]]:
         """These rows in batches: one source after another, and the longest rows first."""
-        size, durations, batches = default_batch_size(self._model), corpus.index.column("duration"), []
+        durations, batches = corpus.index.column("duration"), []
         for own in np.split(numbers, np.cumsum(corpus.counts(numbers))[:-1]):
             rows = own[np.argsort(-durations[own], kind="stable")].tolist()
             # A recording of several windows fills a batch by itself.

@@ -25,9 +25,11 @@ LENGTH_SETTINGS = ("trainer.max_epochs", "trainer.max_steps")
 
 
 def _names_code(key: str, value: object) -> bool:
-    """A run's folder is data, so only a command may name a class that is not torch's own."""
+    """A run's folder is data, so only a command may name a class that is not torch's own, or one we offer."""
     if key in (f"optim.{TARGET}", f"scheduler.{TARGET}"):
-        return not re.fullmatch(r"torch\.optim\.(lr_scheduler\.)?\w+", str(value))
+        return not re.fullmatch(
+            r"torch\.optim\.(lr_scheduler\.)?\w+|bitsandbytes\.optim\.AdamW8bit", str(value)
+        )
     return key.startswith("module.") or TARGET in f"{key} {value}"
 
 

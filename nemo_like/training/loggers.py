@@ -4,7 +4,6 @@ import csv
 import io
 import math
 import os
-import sys
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -15,10 +14,9 @@ from importlib.util import find_spec
 from typing import Any, Self
 
 import numpy as np
-import psutil
 import torch
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
+from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from lightning.pytorch.loggers.logger import rank_zero_experiment
 from lightning.pytorch.utilities import rank_zero_only
 
@@ -33,6 +31,7 @@ from nemo_like.training import ranks, validation
 from nemo_like.training.config import LoggerSettings, Settings
 from nemo_like.training.datamodule import SpeechDataModule
 from nemo_like.training.module import SpeechModule
+from nemo_like.training.peaks import StagePeaks
 from nemo_like.training.run_folder import RunFolder
 
 _LOADING_STAGES = ("read", "decode", "resample", "augment", "tokenise", "collate")
@@ -52,8 +51,10 @@ class ThroughputMonitor(Callback):
     # SpeechModule looks for this, so that no logger gets a figure twice.
     logs_module_figures = True
 
-    def __init__(self, module: SpeechModule, data: SpeechDataModule, *, shows_progress: bool) -> None:
-        self._module, self._data, self._shows_progress = module, data, shows_progress
+    def __init__(
+        self, module: SpeechModule, data: SpeechDataModule, peaks: StagePeaks, *, shows_progress: bool
+    ) -> None:
+        self._module, self._data, self._peaks, self._shows_progress = module, data, peaks, shows_progress
         self._sources = [f"share/{source.name}" for source in data.train_corpus.index.sources]
         self._names = ["audio", "padded", "waited", "seconds", *_LOADING_STAGES, *self._sources]
         # Sums by those names: this rank's in this step, then all ranks' since the last row and in all.
@@ -120,7 +121,7 @@ class ThroughputMonitor(Callback):
             "tokens_per_second": sums["tokens"] / seconds,
             "padding_share": 1 - sums["audio"] / sums["padded"] if sums["padded"] else 0.0,
             "data_wait_seconds": sums["waited"] / trainer.world_size,
-            "peak_memory_gb": ranks.reduce(trainer, [_peak_memory_gb(self._module.device)], "max")[0],
+            "peak_memory_gb": ranks.reduce(trainer, [self._peaks.highest()], "max")[0],
             **{name: sums[name] / max(num_rows, 1) for name in self._sources},
         }
         trained = {} if step.loss is None else {"train_loss": step.loss, "grad_norm": step.grad_norm}
@@ -171,17 +172,6 @@ class ThroughputMonitor(Callback):
         """Seconds, summed over the ranks: in each stage of loading, waiting for data, and in all."""
         names = {stage: stage for stage in _LOADING_STAGES} | {"waited": "waited", "training": "seconds"}
         return {name: round(self._since_start[key], 6) for name, key in names.items()}
-
-
-def _peak_memory_gb(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 1e9
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset / 1e9
-    import resource
-
-    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 1e9
 
 
 def _is_validation(row: Mapping[str, Any]) -> bool:
@@ -386,7 +376,7 @@ def require_logger(name: str) -> None:
 class RunLoggers:
     """The loggers that a run brings to its Trainer, and what it must tell them beyond Lightning's calls.
 
-    Use it as a context, which ends the W&B run. Only the first rank calls the methods.
+    Use it as a context, which ends the W&B run. Every rank calls `attach`, and only the first the others.
     """
 
     def __init__(
@@ -398,21 +388,25 @@ class RunLoggers:
         *,
         is_resumed: bool,
     ) -> None:
-        self._csv, self._wandb = ResumableCSVLogger(folder), None
-        self.all: list[Logger] = [self._csv]
+        self.csv, self._wandb = ResumableCSVLogger(folder), None
         if options.name == "wandb":
             self._wandb = ResumableWandbLogger(options, folder, module, data, is_resumed=is_resumed)
-            self.all.insert(0, self._wandb)
+
+    def attach(self, trainer: Trainer) -> None:
+        """Starts W&B, and adds it before `csv`. The Trainer would start it before the memory probe."""
+        if self._wandb is not None:
+            _ = self._wandb.experiment
+            trainer.loggers.insert(trainer.loggers.index(self.csv), self._wandb)
 
     def start(self, settings: Settings, *, step: int, last_validated: int) -> None:
         """Readies them to go on from the checkpoint of `step`. Both steps are -1 for a new run."""
-        self._csv.rewind(step, last_validated)
+        self.csv.rewind(step, last_validated)
         if self._wandb is not None:
             self._wandb.log_settings(settings)
 
     def sync(self) -> None:
         """Call it before a checkpoint, which must not outlive the rows that lead up to it."""
-        self._csv.sync()
+        self.csv.sync()
 
     def summarize(self, report: Mapping[str, Any]) -> None:
         if self._wandb is not None:

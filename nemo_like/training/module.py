@@ -36,7 +36,7 @@ from nemo_like.training.objective import (
     dropout_set_to,
     why_rows_are_too_long,
 )
-from nemo_like.training.optim import MakeOptimizer, MakeScheduler, Optimization, default_lr
+from nemo_like.training.optim import MakeOptimizer, MakeScheduler, Optimization, default_lr, unscale_for_fused
 from nemo_like.training.placement import model_on
 from nemo_like.training.validation import (
     Validation,
@@ -149,9 +149,11 @@ class SpeechModule(LightningModule):
         """Which of those targets (rows, time) are trained on: not the prompt, and not the padding."""
         return self.objective.is_target(batch)[:, 1:]
 
-    def made_up_loss(self, num_rows: int, num_samples: int, num_tokens: int) -> Tensor:
-        """The loss of a silent batch of this shape. It leaves no trace in the network."""
-        return self.objective.dummy_loss(self.network, num_rows, num_samples, num_tokens)
+    def made_up_loss(
+        self, num_rows: int, num_samples: int, num_tokens: int, num_soft_targets: int = 0
+    ) -> Tensor:
+        """The loss of a silent batch of this `BatchShape`. It leaves no trace in the network."""
+        return self.objective.dummy_loss(self.network, num_rows, num_samples, num_tokens, num_soft_targets)
 
     @property
     def _data(self) -> SpeechDataModule | None:
@@ -186,10 +188,14 @@ class SpeechModule(LightningModule):
             self.network = parallelize.sharded(self.network, self.device_mesh["data_parallel"])
         elif self.lora:
             self.lora.cast_frozen(self.trainer.precision, self.trainer.strategy.root_device)
+        self.set_activation_checkpointing(self.activation_checkpointing)
+
+    def set_activation_checkpointing(self, is_on: bool) -> None:
+        self.activation_checkpointing = is_on
         if self._options.compile:
-            parallelize.compile_layers(self.network, checkpointing=self.activation_checkpointing)
+            parallelize.compile_layers(self.network, checkpointing=is_on)
         else:
-            parallelize.set_activation_checkpointing(self.network, self.activation_checkpointing)
+            parallelize.set_activation_checkpointing(self.network, is_on)
 
     def configure_optimizers(self) -> Any:
         return self.optimization.configure(self.parameters(), self.lr, self.trainer, self._data)
@@ -252,6 +258,7 @@ class SpeechModule(LightningModule):
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if not self.automatic_optimization:
             return
+        unscale_for_fused(self.trainer, optimizer)
         clips_values = self.trainer.gradient_clip_algorithm == "value"
         max_norm = None if clips_values else self.trainer.gradient_clip_val
         self.last_step = step = self._normalizer.finish_step(self.trainer, optimizer, max_norm)
@@ -325,11 +332,14 @@ class SpeechModule(LightningModule):
     def _start_decoding(self, windows: Sequence[str]) -> None:
         self._validator.start(windows)
         self._sync_suppressed_tokens()
+        self._decoded = self.decoding_model()
+
+    def decoding_model(self) -> Model:
+        """What has been learnt so far, on the device. Every rank must call it."""
         self._update_model()
         if self.lora:
-            self._decoded = self.lora.adapted(self.model, self.lora.latest, self.device)
-        else:
-            self._decoded = model_on(self.device, self.model)
+            return self.lora.adapted(self.model, self.lora.latest, self.device)
+        return model_on(self.device, self.model)
 
     def _finish_decoding(self, corpus: Corpus | None) -> Validation:
         self._decoded = self.model

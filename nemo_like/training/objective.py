@@ -20,8 +20,9 @@ from nemo_like.audio import SAMPLE_RATE
 from nemo_like.data.cuts import where_is
 from nemo_like.data.dataset import PromptedAudioToTextMiniBatch
 from nemo_like.data.screening import why_too_long
-from nemo_like.devices import DTYPES, has_fast_bf16
+from nemo_like.devices import has_fast_bf16
 from nemo_like.errors import InputError, require_choice
+from nemo_like.inference.batch_size import fitting_batch_size
 from nemo_like.inference.encode import decoding
 from nemo_like.logging import warn
 from nemo_like.model import Model
@@ -29,12 +30,13 @@ from nemo_like.nn.attention import length_mask
 from nemo_like.nn.loss import SoftTargets
 from nemo_like.nn.sparse_window import SAMPLED, windows_of
 from nemo_like.nn.spec_augment import SpecAugment
+from nemo_like.parallel import chunked
 from nemo_like.training import ranks
 from nemo_like.training.config import ModelSettings
 from nemo_like.training.distill.dataset import SoftTargetBatch
 from nemo_like.training.lora import hold_frozen_statistics
 from nemo_like.training.parallelize import is_sharded, steady_statistics, whole
-from nemo_like.training.placement import within_memory
+from nemo_like.training.placement import held_precision, within_memory
 
 # Of the clips in a sampled window, the share that is padded as faster-whisper pads them.
 _BLANK_PADDED_SHARE = 0.3
@@ -55,6 +57,9 @@ class Objective:
     def __init__(self, model: Model, settings: ModelSettings) -> None:
         self._model, self._settings = model, settings
         self.window = _training_window(model, settings)
+        # Other runtimes decode with the full window, so it stays in use whichever the run trains on.
+        alternates = self.window == "fit" and model.network.encoder.has_sparse_window
+        self._replay_windows = ("fit", SAMPLED) if alternates else (self.window,)
         masks = settings.spec_augment
         self._augment = SpecAugment(
             int(masks.freq_masks), masks.freq_width, int(masks.time_masks), masks.time_width
@@ -123,18 +128,27 @@ class Objective:
                 loss = model.network(audio, audio_lens, tokens, is_target, window)
             return [(float(loss), int(is_target[:, 1:].sum()))]
 
-        losses, counts = zip(*within_memory(sums_of, rows), strict=True)
+        is_card = model.device.type == "cuda"
+        parts = chunked(rows, fitting_batch_size(model, window=window) if is_card else len(rows))
+        losses, counts = zip(*(sums for part in parts for sums in within_memory(sums_of, part)), strict=True)
         return sum(losses), sum(counts)
 
-    def dummy_loss(self, network: nn.Module, num_rows: int, num_samples: int, num_tokens: int) -> Tensor:
-        """The loss of a silent batch of this shape. It leaves no trace in the network."""
+    def dummy_loss(
+        self, network: nn.Module, num_rows: int, num_samples: int, num_tokens: int, num_soft_targets: int = 0
+    ) -> Tensor:
+        """The loss of a silent batch of this `BatchShape`. It leaves no trace in the network."""
         device = next(network.parameters()).device
         audio = torch.zeros(num_rows, num_samples, device=device)
         lengths = torch.full((num_rows,), num_samples, device=device)
         tokens = torch.zeros(num_rows, num_tokens, dtype=torch.long, device=device)
         hold_frozen_statistics(network)
         with steady_statistics(network):
-            return network(audio, lengths, tokens, tokens == 0, self.window, self._augment)
+            if not num_soft_targets:
+                return network(audio, lengths, tokens, tokens == 0, self.window, self._augment)
+            is_target = ~length_mask(torch.full_like(lengths, num_tokens - num_soft_targets), num_tokens)
+            ids = tokens.new_zeros(num_rows * num_soft_targets, 1)
+            batch = SoftTargetBatch(audio, lengths, tokens, is_target, lengths < 0, ids, ids.float())
+            return _distillation_loss(network, batch, self._replay_windows[-1], None)[0]
 
     def _inputs(self, batch: PromptedAudioToTextMiniBatch, rows: list[int]) -> tuple[Tensor, ...]:
         """The audio, its lengths, the tokens and the target mask of some rows, with no spare padding."""
@@ -151,13 +165,8 @@ class Objective:
         num_targets = (self.is_target(batch) if distilled is None else distilled.is_target)[:, 1:].sum()
         if (replayed := getattr(batch, "replayed", None)) is None:
             return mean * num_targets, num_targets
-        # Other runtimes decode with the full window, so it stays in use whichever the run trains on.
-        is_sampled = (
-            self.window == "fit" and self._model.network.encoder.has_sparse_window and (batch.seed or 0) % 2
-        )
-        loss, num_replayed = _distillation_loss(
-            network, replayed, SAMPLED if is_sampled else self.window, None
-        )
+        window = self._replay_windows[(batch.seed or 0) % len(self._replay_windows)]
+        loss, num_replayed = _distillation_loss(network, replayed, window, None)
         return mean * num_targets + getattr(batch, "replay_weight", 1.0) * loss, num_targets + num_replayed
 
     def _zero_loss(self, module: LightningModule) -> Tensor:
@@ -202,9 +211,7 @@ def choosing_precision(model: Model) -> str:
         if model.num_parameters < _LARGE_MODEL:
             return "fp32"
         return "bf16" if has_fast_bf16(model.device) else "auto"
-    # Frozen weights in the other half type would have to be copied.
-    held = {parameter.dtype for parameter in model.network.parameters()}
-    return next((name for name in ("bf16", "fp16") if DTYPES[name] in held), "auto")
+    return held_precision(model)
 
 
 @contextmanager

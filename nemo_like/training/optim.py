@@ -6,7 +6,8 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 import torch
 from lhotse.dataset.sampling.base import CutSampler
@@ -33,6 +34,31 @@ _WARMUP_OF_UNKNOWN_LENGTH = 10
 _MAX_BATCHES_COUNTED = 20_000
 # What torch's schedulers call the length of the run.
 _LENGTH_ARGUMENTS = ("total_steps", "T_max")
+
+
+class OptimizerMemory(NamedTuple):
+    """The bytes that an optimiser takes for each parameter: all the time, and besides while it steps."""
+
+    state: float
+    step: float
+
+
+def require_optimizer(target: str, device: torch.device, *, is_sharded: bool) -> None:
+    """Refuses an optimiser of bitsandbytes where it cannot run."""
+    if not target.startswith("bitsandbytes."):
+        return
+    if find_spec("bitsandbytes") is None:
+        raise InputError("The 8-bit optimiser needs its package. Run: pip install 'nemo_like[bitsandbytes]'")
+    if is_sharded or device.type == "mps":
+        where = "under trainer=fsdp" if is_sharded else "on Apple's GPU"
+        raise InputError(f"The 8-bit optimiser does not work {where}. Set optim=adamw or optim=adafactor.")
+
+
+def unscale_for_fused(trainer: Trainer, optimizer: Optimizer) -> None:
+    """Lightning leaves fp16's loss scale for a fused optimiser to take out, too late for clipping."""
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    if scaler is not None and optimizer.defaults.get("fused"):
+        scaler.unscale_(optimizer)
 
 
 def default_lr(model: Model, *, has_lora: bool = False, scale: float = 1.0) -> float:
@@ -91,10 +117,21 @@ class Optimization:
         return not isinstance(self._scheduler, str) and bool(_length_arguments(self._scheduler))
 
     def setup(self, trainer: Trainer) -> None:
-        # A fused optimiser unscales fp16 gradients itself, too late for the module's clipping.
-        scales_loss = getattr(trainer.precision_plugin, "scaler", None) is not None
         # None, since False would turn `foreach` off too.
-        self._fused = (trainer.strategy.root_device.type in ("cpu", "cuda") and not scales_loss) or None
+        self._fused = trainer.strategy.root_device.type in ("cpu", "cuda") or None
+
+    def memory(self, device: torch.device) -> OptimizerMemory:
+        """It is measured by a step on one matrix."""
+        parameter = nn.Parameter(torch.ones(256, 256, device=device))
+        parameter.grad = torch.ones_like(parameter)
+        optimizer = self._make_optimizer([parameter], 1e-3)
+        optimizer.step(lambda: 0.0)
+        state = sum(value.nbytes for value in optimizer.state[parameter].values() if torch.is_tensor(value))
+        # torch's `foreach` kernels make a result for every parameter at once.
+        is_foreach = optimizer.defaults.get("foreach", False) is not False and not optimizer.defaults.get(
+            "fused"
+        )
+        return OptimizerMemory(state / parameter.numel(), 4.0 * is_foreach)
 
     def configure(
         self, parameters: Iterable[nn.Parameter], lr: float, trainer: Trainer, data: SpeechDataModule | None

@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
+from nemo_like.devices import is_out_of_memory
 from nemo_like.errors import InputError, first_line
 from nemo_like.nn.decoder import DecoderLayer
 from nemo_like.nn.network import EncoderDecoder
@@ -102,6 +103,8 @@ def _compiled_forward(
         ):
             return compiled(layer, *arguments, **keywords)
     except exc.TorchDynamoException as error:
+        if is_out_of_memory(error):
+            raise
         cause = first_line(getattr(error, "inner_exception", error))
         raise InputError(
             f"{type(layer).__name__} could not be compiled ({cause}). Set model.compile=false."

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from nemo_like.devices import free_memory, has_fast_bf16, is_out_of_memory
+from nemo_like.devices import DTYPES, free_memory, has_fast_bf16, is_out_of_memory
 from nemo_like.model import Model
 from nemo_like.nn.cpu import is_ours
 from nemo_like.nn.network import EncoderDecoder
@@ -21,6 +21,12 @@ def decoding_type(device: torch.device) -> torch.dtype:
     if device.type != "cuda":
         return torch.float32
     return torch.bfloat16 if has_fast_bf16(device) else torch.float16
+
+
+def held_precision(model: Model) -> str:
+    """The half precision that the model has weights in, since any other would need a copy, or else `auto`."""
+    held = {parameter.dtype for parameter in model.network.parameters()}
+    return next((name for name in ("bf16", "fp16") if DTYPES[name] in held), "auto")
 
 
 def matrix_names(network: nn.Module) -> set[str]:

@@ -16,6 +16,7 @@ from typing import Any
 from lightning import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 
+from nemo_like.data.augment import Augmentation
 from nemo_like.data.index import RowIndex
 from nemo_like.data.sampler import GlobalBatchSize, TrainingLimits
 from nemo_like.errors import InputError
@@ -40,9 +41,12 @@ from nemo_like.training.compose import (
 )
 from nemo_like.training.config import Settings
 from nemo_like.training.datamodule import RunContext, SpeechDataModule
+from nemo_like.training.distill.replay import is_users_own
 from nemo_like.training.identity import differences, identify, inherited_settings, is_same_run
 from nemo_like.training.loggers import RunLoggers, ThroughputMonitor, require_logger
-from nemo_like.training.memory import MemoryCheck, MemoryRelease, largest_batch_size
+from nemo_like.training.memory import MemoryFit, MemoryRelease, require_room
+from nemo_like.training.optim import require_optimizer
+from nemo_like.training.peaks import StagePeaks
 from nemo_like.training.resume import ResumeOnAnyRanks
 from nemo_like.training.retention import FinalEvaluator, without_warnings
 from nemo_like.training.run_folder import RunFolder
@@ -117,18 +121,25 @@ class _Run:
         self.folder, self.found = folder, found
         earlier = found if inherits else None
         self.settings, self.builder = _settle_settings(command, earlier)
+        self.device = self.builder.preview.strategy.root_device
+        is_sharded = self.builder.options.get("strategy") == "fsdp"
         require_logger(self.settings.logger.name)
+        require_optimizer(self.settings.optim._target_, self.device, is_sharded=is_sharded)
         self.own_callbacks = make_callbacks(self.settings.callbacks)
         self.own_loggers = make_loggers(self.settings.logger.options, folder.path)
         if self.settings.model.pretrained and (self.settings.model.encoder or self.settings.model.decoder):
             warn("model.pretrained has its own sizes, so model.encoder and model.decoder are not used.")
 
         self.is_unsifted = earlier is not None and earlier["is_unsifted"]
-        self.train_index = self._open_training_text()
+        self.indexes = self._open_sources()
         model = self.starting_model()
         self.module = build_module(model, self.settings)
         if self.module.lora is not None:
             self.module.lora.merges = False  # A run merges only into files.
+        if earlier is None and not is_sharded and self.settings.data.probe_memory is not False:
+            num_ranks, precision = self.builder.preview.world_size, str(self.builder.options["precision"])
+            require_room(self.module, self.device, num_ranks, precision)
+        self.peaks = StagePeaks(self.device, "labelling")
         self.data = self._read_data(model, labels=None if earlier is None else folder.labels)
 
         self.identity = identify(self.settings, model, self.data) | {"is_unsifted": self.is_unsifted}
@@ -138,36 +149,53 @@ class _Run:
         elif found is not None and (changes := differences(found, self.identity)):
             raise self._another_run(changes)
 
+        self.memory = MemoryFit(
+            self.module,
+            self.data,
+            is_resumed=self.resumed is not None,
+            may_checkpoint=not command.sets("model.activation_checkpointing"),
+        )
         self.checkpoint_io = AtomicCheckpointIO(folder)
         self.best = BestModelCheckpoint(folder, self.settings)
         shows_progress = self.builder.options.get("enable_progress_bar", True)
-        self.monitor = ThroughputMonitor(self.module, self.data, shows_progress=shows_progress)
+        self.monitor = ThroughputMonitor(self.module, self.data, self.peaks, shows_progress=shows_progress)
         self.loggers = RunLoggers(
             self.settings.logger, folder, self.module, self.data, is_resumed=self.resumed is not None
         )
 
-    def _open_training_text(self) -> RowIndex | None:
-        """It comes before the model, whose tokenizer may be learnt from it. A student's rows have no text."""
-        if self.settings.teacher.labels_train:
-            return None
-        data = self.settings.data
-        return RowIndex.open("data.train", data.train, data.codec, is_unsifted=self.is_unsifted)
+    def _open_sources(self) -> dict[str, RowIndex]:
+        """They come before the model, which is slow to load, and whose tokenizer may be learnt from them."""
+        data, indexes = self.settings.data, {}
+        has_text = not self.settings.teacher.labels_train
+        Augmentation(data).require_noise_folder()
+        needs_text = {"train": has_text, "val": has_text, "test": True, "general": False, "replay": False}
+        for name, is_needed in needs_text.items():
+            sources = getattr(data, name)
+            if sources is None or (name == "replay" and not is_users_own(sources)):
+                continue
+            indexes[name] = index = RowIndex.open(
+                f"data.{name}", sources, data.codec, needs_text=is_needed, is_unsifted=self.is_unsifted
+            )
+            # Where no text is needed, a wrong path is taken for one recording that cannot be read.
+            if not is_needed and not index.column("duration").any() and (row := index[0]).problem:
+                raise InputError(f"data.{name} has no usable row. The first is {row.where}: {row.problem}")
+        return indexes
 
     def starting_model(self) -> Model:
         """A fresh copy, which is the same each time."""
-        return starting_model(self.settings, self.train_index)
+        rows = None if self.settings.teacher.labels_train else self.indexes["train"]
+        return starting_model(self.settings, rows)
 
     def _read_data(self, model: Model, labels: Path | None) -> SpeechDataModule:
         settings, is_new = self.settings, self.settings.model.pretrained is None
-        keywords = vars(settings.data) | {"language": default_language(settings)}
-        if self.train_index is not None:
-            keywords["train"] = self.train_index
+        keywords = vars(settings.data) | self.indexes | {"language": default_language(settings)}
         if is_new and settings.data.speed_change is None:
             keywords["speed_change"] = _NEW_MODEL_SPEED_CHANGE
         context = RunContext(
             teacher=settings.teacher,
-            device=self.builder.preview.strategy.root_device,
+            device=self.device,
             labels=labels,
+            switched_off=None if self.module.lora is None else self.module.lora.switched_off,
             adds_languages=bool(settings.model.add_languages),
             is_unsifted=self.is_unsifted,
             limits=self._limits(
@@ -196,9 +224,7 @@ class _Run:
         """A run counts its steps in the size that it began with, whatever its ranks are now."""
         if self.resumed is not None:
             return GlobalBatchSize(**self.resumed["pace"])
-        if self.settings.data.batch_duration == "auto":
-            return largest_batch_size(self.module, self.data, default)
-        return default
+        return self.memory.choose_size(default)
 
     def _another_run(self, changes: list[str]) -> InputError:
         return InputError(
@@ -258,13 +284,17 @@ class _Run:
                     raise InputError(f"Another run wrote to {folder.path} while this one started. Try again.")
                 if self.own_callbacks or self.own_loggers:
                     folder.mark_as_run()
+            self.peaks.begin("probe")
             stopped_by = self._fit()
+            self.data.release_teacher()
+            self.peaks.begin("closing")
             evaluator = FinalEvaluator(self.settings, self.module, self.data, self._candidates())
             # Only the first rank decodes again, to choose the model and to test it.
             evaluates = is_first and not self.builder.options.get("fast_dev_run")
             report = reporting.finish_run(evaluator, self.best, folder, evaluates=evaluates)
             report["stopped_by"] = stopped_by
             report["loading"] = self.monitor.profile() if self.settings.data.profile else None
+            report["peak_memory_gb"] = self.peaks.by_stage()
             report["seconds"] = round(time.monotonic() - started, 1)
             if is_first:
                 folder.lock.require_held()
@@ -273,11 +303,10 @@ class _Run:
         return report
 
     def _candidates(self) -> Candidates:
-        device = self.builder.preview.strategy.root_device
         if self.module.lora is not None:
-            return AdaptedCandidates(self.best, device, self.module.lora)
+            return AdaptedCandidates(self.best, self.device, self.module.lora)
         load_start = without_warnings()(self.starting_model)  # They were given when the run began.
-        return WholeCandidates(self.best, device, self.module.model, load_start)
+        return WholeCandidates(self.best, self.device, self.module.model, load_start)
 
     def _fit(self) -> str | None:
         """Trains to the end, and returns what stopped it early, if anything did."""
@@ -296,7 +325,8 @@ class _Run:
         trainer = self.builder.build(
             callbacks=[
                 ResumeOnAnyRanks(),
-                MemoryCheck(self.module, data, is_resumed=self.resumed is not None),
+                self.peaks,
+                self.memory,
                 LambdaCallback(on_fit_start=lambda trainer, _: self._begin(trainer, step)),
                 self.monitor,
                 self.best,
@@ -307,7 +337,7 @@ class _Run:
                 Checkpointing(settings.checkpoint, validation, self._save_checkpoint),
             ],
             # The user's come first, so that `trainer.logger` is theirs.
-            logger=[*self.own_loggers, *self.loggers.all],
+            logger=[*self.own_loggers, self.loggers.csv],
             plugins=[self.checkpoint_io],
             default_root_dir=self.folder.path,
             # The sanity check is the starting model's validation.
@@ -341,6 +371,7 @@ class _Run:
             )
         # On every rank, since a sampler that is made now may have all of them probe their memory.
         size, max_epochs = self.data.sampler.size, self.data.sampler.num_epochs or -1
+        self.loggers.attach(trainer)
         if trainer.is_global_zero:
             self._start_folder(size, max_epochs, step)
         self._announce(trainer)
@@ -350,15 +381,20 @@ class _Run:
     def _start_folder(self, size: GlobalBatchSize, max_epochs: int, step: int | None) -> None:
         """Writes the record, the settings with their defaults worked out, the labels and the split."""
         folder, settings, data, options = self.folder, self.settings, self.data, self.builder.options
+        accumulation = self.module.trainer.accumulate_grad_batches
         resolved = dataclasses.replace(
             settings,
             data=dataclasses.replace(
                 settings.data, batch_duration=size.batch_duration, language=data.language
             ),
+            model=dataclasses.replace(
+                settings.model, activation_checkpointing=self.module.activation_checkpointing
+            ),
             optim=dataclasses.replace(settings.optim, lr=self.module.lr),
-            trainer=options | {"max_epochs": max_epochs},
+            trainer=options | {"max_epochs": max_epochs, "accumulate_grad_batches": accumulation},
         )
         kept = {"pace": size._asdict(), "max_time": options.get("max_time"), "has_trained": step is not None}
+        kept["batch_split"] = (self.resumed or {}).get("batch_split", self.memory.split)
         if step is None:
             folder.clear()
         folder.start(self.identity | kept, resolved)
@@ -415,10 +451,14 @@ def _settle_settings(command: Command, earlier: _Record | None) -> tuple[Setting
     """The command's settings, over those that it inherits from an `earlier` one."""
     settings = command.settings(None if earlier is None else inherited_settings(earlier, command))
     builder = TrainerBuilder(settings.trainer)
-    if earlier is None or command.sets("trainer.accumulate_grad_batches"):
+    if earlier is None:
+        return settings, builder
+    # To fit its memory, the run may have split each batch, and multiplied the accumulation asked for.
+    size, split = GlobalBatchSize(**earlier["pace"]), earlier.get("batch_split", 1)
+    multiplied = builder.preview.accumulate_grad_batches * split
+    if command.sets("trainer.accumulate_grad_batches") and multiplied != size.accumulation:
         return settings, builder
     # Accumulation stands in for ranks, so it holds only for as many as the run began with.
-    if (size := GlobalBatchSize(**earlier["pace"])).num_ranks == builder.preview.world_size:
-        settings.trainer["accumulate_grad_batches"] = size.accumulation
-        builder = TrainerBuilder(settings.trainer)
-    return settings, builder
+    is_as_begun = size.num_ranks == builder.preview.world_size
+    settings.trainer["accumulate_grad_batches"] = size.accumulation if is_as_begun else multiplied
+    return settings, TrainerBuilder(settings.trainer)

@@ -48,7 +48,7 @@ def test_training_scores_by_a_language_only_if_it_was_given(model, tmp_path, mon
             RowIndex.open("data.val", path, None),
             model,
             given,
-            detect_languages=lambda _, audio: ["hi"] * len(audio),
+            detect_languages=lambda audio: ["hi"] * len(audio),
         )[0].cut
     )
     assert slots["source_lang"] == (given or "hi") and evaluate.reference_language(slots) == expected

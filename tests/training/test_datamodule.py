@@ -197,7 +197,8 @@ def test_an_indexed_corpus_trains_as_one_in_memory(train, tmp_path, request):
     ]
     in_memory = train(options, out="memory")
     request.getfixturevalue("always_index")
-    assert train(options, "data.num_workers=1") | {"seconds": 0} == in_memory | {"seconds": 0}
+    measured = {"seconds": 0, "peak_memory_gb": 0}
+    assert train(options, "data.num_workers=1") | measured == in_memory | measured
     assert same_weights(
         *(nemo_like.load(tmp_path / out / "checkpoints/last.ckpt") for out in ("memory", "run"))
     )

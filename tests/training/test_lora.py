@@ -9,6 +9,7 @@ from lightning import Trainer
 
 import nemo_like
 from nemo_like import InputError, SpeechModule
+from nemo_like.inference.prepare import prepare
 from tests.helpers import (
     assert_close,
     make_rows,
@@ -94,6 +95,26 @@ def test_a_resumed_run_keeps_its_rate_when_the_default_changes(train, tmp_path, 
     monkeypatch.setattr("nemo_like.training.optim._LORA_LR", 0.1)
     train(*settings)
     assert_same_run(tmp_path)
+
+
+def test_unmerged_adapters_decode_as_merged_ones_and_switched_off_as_the_starting_model(
+    model, tiny, manifest
+):
+    lora, cpu = fit(model, manifest, lora={"rank": 4}).lora, torch.device("cpu")
+    adapted = lora.adapted(model, lora.latest, cpu)
+    assert_close(logits_of(adapted.network), logits_of(model.network))
+    assert torch.equal(logits_of(lora.switched_off(cpu).network), logits_of(nemo_like.load(tiny).network))
+    assert lora.switched_off(cpu).window == "full" != model.window
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(*(logits_of(prepare(one, "bf16").network) for one in (adapted, model)))
+
+
+def test_the_average_of_adapters_is_the_mean_of_their_models(train, tmp_path):
+    train(*LORA, "checkpoint.average=true", "trainer.max_steps=2", "trainer.val_check_interval=1")
+    names = ("average", "checkpoints/best/step-1", "checkpoints/best/step-2")
+    average, first, second = (nemo_like.load(tmp_path / "run" / name).network.state_dict() for name in names)
+    for name, tensor in average.items():
+        assert_close(tensor, (first[name] + second[name]) / 2, 1e-6)
 
 
 def test_peft_loads_our_adapter_also_after_a_blend(train, tiny, tmp_path):

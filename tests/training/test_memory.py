@@ -1,15 +1,20 @@
 """Activation checkpointing, the memory probe and the trimming of the heap."""
 
+import errno
 import itertools
 import json
 import math
+from unittest import mock
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from nemo_like import InputError
+from nemo_like.devices import is_out_of_memory
 from nemo_like.nn.network import EncoderDecoder
-from nemo_like.training import memory
+from nemo_like.training import memory, placement
 from tests.helpers import (
     PLAIN_TRAINING,
     SMALL_CANARY,
@@ -38,16 +43,111 @@ def test_activation_checkpointing_keeps_less_and_changes_nothing(train, at_step,
 @pytest.fixture
 def small_card(monkeypatch):
     """Stands in for a GPU that holds 2.5 s of audio, or twice that with activation checkpointing."""
-    forward = EncoderDecoder.forward
+    forward, limits = EncoderDecoder.forward, {"plain": 40_000, "checkpointed": 80_000}
 
     def limited(self, audio, *arguments, **options):
-        limit = 80_000 if "forward" in vars(self.encoder.layers[0]) else 40_000
+        limit = limits["checkpointed" if "forward" in vars(self.encoder.layers[0]) else "plain"]
         if torch.is_grad_enabled() and audio.numel() > limit:
-            raise torch.OutOfMemoryError("CUDA out of memory")
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
         return forward(self, audio, *arguments, **options)
 
     monkeypatch.setattr(EncoderDecoder, "forward", limited)
     monkeypatch.setattr(memory, "has_own_memory", lambda device: True)
+    monkeypatch.setattr(memory, "free_memory", lambda: None)  # Collecting garbage is slow.
+    return limits
+
+
+def test_a_default_that_does_not_fit_is_split_and_the_run_resumes_so(
+    train, small_card, at_step, tmp_path, capsys
+):
+    common = ["trainer.max_steps=3", "checkpoint.every_n_steps=1"]
+    taken = "data.batch_duration=3.75 trainer.accumulate_grad_batches=16"
+    train(common, taken.split(), out="unbroken")
+    asked = [*common, "data.batch_duration=null", "trainer.accumulate_grad_batches=2"]
+    at_step(2, crash)
+    with pytest.raises(ZeroDivisionError):
+        train(asked)
+    assert f"of 30 s does not fit in the memory of cpu, so the run takes {taken}." in capsys.readouterr().err
+    assert "accumulate_grad_batches: 16" in (tmp_path / "run/config.yaml").read_text()
+    small_card["plain"] = 20_000
+    train(asked)
+    assert "so the run takes model.activation_checkpointing=true." in capsys.readouterr().err
+    assert_same_run(tmp_path)
+
+
+def test_checkpointing_comes_when_no_split_fits_and_adapters_when_nothing_does(train, small_card, capsys):
+    default = ["data.batch_duration=null", "trainer.max_steps=1"]
+    small_card["plain"] = 1_000
+    train(default)
+    taken = "data.batch_duration=7.5 trainer.accumulate_grad_batches=4 model.activation_checkpointing=true"
+    assert f"so the run takes {taken}." in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"Leave out model\.activation_checkpointing=false"):
+        train(default, "model.activation_checkpointing=false", out="b")
+    small_card["checkpointed"] = 1_000
+    with pytest.raises(InputError, match=r"Not even one clip fits.*Only adapters would fit: add recipe=lora"):
+        train(default, out="b")
+
+
+def fill_up(*_):
+    raise torch.OutOfMemoryError
+
+
+def test_a_validation_that_would_not_fit_stops_the_run_before_its_first_step(
+    train, small_card, at_step, monkeypatch
+):
+    at_step(1, crash)
+    monkeypatch.setattr(memory, "cross_cache", fill_up)
+    with pytest.raises(InputError, match="Validation does not fit"):
+        train()
+
+
+@given(st.integers(1, 40), st.integers(1, 40))
+def test_a_batch_is_halved_until_it_fits_and_keeps_its_order(size, room):
+    def work(batch):
+        return fill_up() if len(batch) > room else [-item for item in batch]
+
+    with mock.patch.object(placement, "free_memory"):
+        assert placement.within_memory(work, range(size)) == [-item for item in range(size)]
+        with pytest.raises(torch.OutOfMemoryError):
+            placement.within_memory(fill_up, range(size))
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("CUDA error: out of memory"),
+        RuntimeError("CUDA driver error: CUDA_ERROR_OUT_OF_MEMORY"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+        RuntimeError("GET was unable to find an engine to execute this computation"),
+        RuntimeError("cuFFT error: CUFFT_ALLOC_FAILED"),
+        OSError(errno.ENOMEM, "Cannot allocate memory"),
+    ],
+)
+def test_the_libraries_words_for_a_lack_of_memory_are_known(error):
+    assert is_out_of_memory(error)
+    assert not is_out_of_memory(type(error)("CUDA error: an illegal memory access was encountered"))
+
+
+def test_a_checkpoint_that_memory_cannot_hold_is_not_taken_for_damaged(train, monkeypatch):
+    train("trainer.max_steps=1")
+    error = RuntimeError("DefaultCPUAllocator: can't allocate memory")
+    monkeypatch.setattr(torch, "load", mock.Mock(side_effect=error))
+    with pytest.raises(InputError, match="ran out of memory"):
+        train("trainer.max_steps=2")
+
+
+def test_a_wrong_path_shows_before_the_model_is_loaded(train, monkeypatch):
+    monkeypatch.setattr("nemo_like.training.run.starting_model", crash)
+    for name in ("val", "test", "general", "replay", "noise"):
+        with pytest.raises(InputError, match="missing"):
+            train(f"data.{name}=missing")
+
+
+def test_wandb_is_not_started_for_a_run_that_does_not_fit(train, small_card, monkeypatch):
+    monkeypatch.setattr("nemo_like.training.loggers.ResumableWandbLogger._start_run", crash)
+    with pytest.raises(InputError, match="does not fit"):
+        train("data.batch_duration=8", "logger=wandb")
 
 
 def test_a_batch_too_large_is_found_at_the_start_with_overrides_that_fit(

@@ -9,8 +9,10 @@ import pytest
 import torch
 from lhotse import CutSet
 from lhotse.dataset import DynamicBucketingSampler, DynamicCutSampler, PerturbVolume, SimpleCutSampler
+from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
+import nemo_like
 from nemo_like import InputError, PromptedAudioToTextLhotseDataset, SpeechModule
 from nemo_like.data.sources import read_rows
 from nemo_like.training.optim import default_lr, lr_factor
@@ -18,7 +20,7 @@ from tests.helpers import (
     assert_close,
     read_metrics,
 )
-from tests.training.fitting import Watching, batches, make_trainer
+from tests.training.fitting import NO_AUGMENTATION, Watching, batches, make_trainer
 from tests.training.runs import assert_same_run, crash
 
 
@@ -77,6 +79,7 @@ SCHEDULERS = "scheduler._target_=torch.optim.lr_scheduler."
     ("settings", "in_group", "in_scheduler"),
     [
         (["optim=sgd", "scheduler=cosine", "model.dropout=0.1"], {"momentum": 0.9}, "lr_lambdas"),
+        (["optim=adamw8bit"], {"betas": [0.9, 0.98], "eps": 1e-6}, "lr_lambdas"),
         (
             ["optim.eps=0.001", SCHEDULERS + "OneCycleLR", "scheduler.max_lr=1e-3"],
             {"eps": 0.001},
@@ -103,6 +106,39 @@ def test_other_optimisers_and_schedules_resume_exactly(
     stored = torch.load(tmp_path / "run/checkpoints/last.ckpt")
     group = stored["optimizer_states"][0]["param_groups"][0]
     assert {name: group[name] for name in in_group} == in_group and in_scheduler in stored["lr_schedulers"][0]
+
+
+def test_an_optimisers_memory_is_measured(model):
+    def memory_of(optimizer):
+        optimization = SpeechModule(model, optimizer=optimizer).optimization
+        return optimization.memory(torch.device("cpu"))
+
+    assert memory_of(partial(torch.optim.AdamW, fused=True)) == pytest.approx((8, 0), abs=0.1)
+    assert memory_of(partial(torch.optim.SGD, momentum=0.9)) == (4, 4)
+    assert memory_of(pytest.importorskip("bitsandbytes").optim.AdamW8bit) == pytest.approx((2, 0), abs=0.1)
+
+
+def test_the_8_bit_optimiser_is_refused_where_it_cannot_run(train, monkeypatch):
+    with pytest.raises(InputError, match="does not work under trainer=fsdp"):
+        train("optim=adamw8bit", "trainer.strategy=fsdp")
+    monkeypatch.setattr("nemo_like.training.optim.find_spec", lambda _: None)
+    with pytest.raises(InputError, match=r"pip install 'nemo_like\[bitsandbytes\]'"):
+        train("optim=adamw8bit")
+
+
+def test_adamw_is_fused_under_fp16_and_clips_the_gradient_without_its_loss_scale(tiny, manifest):
+    norms = []
+    for scale in (1.0, 256.0):
+        model = nemo_like.load(tiny)
+        plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale))
+        trainer = make_trainer(max_steps=1, plugins=[plugin], gradient_clip_val=0.01)
+        module = SpeechModule(model, window="fit", spec_augment=NO_AUGMENTATION)
+        trainer.fit(module, batches(model, manifest, [0]))
+        [optimizer] = trainer.optimizers
+        moments = torch.nn.utils.get_total_norm([state["exp_avg"] for state in optimizer.state.values()])
+        assert optimizer.defaults["fused"] and float(moments) == pytest.approx(0.1 * 0.01, rel=0.01)
+        norms.append(module.last_step.grad_norm)
+    assert norms[1] == pytest.approx(norms[0], rel=0.02)
 
 
 def test_what_a_run_began_with_is_neither_forgotten_nor_changed_in_silence(train, tmp_path):

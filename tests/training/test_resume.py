@@ -8,11 +8,14 @@ import pytest
 import torch
 
 from nemo_like import InputError
+from nemo_like.training.distill import labels
 from nemo_like.training.resume import allow_stopping, disable_signal_handlers, start_of_epoch
 from tests.helpers import (
+    make_rows,
     read_metrics,
+    write_rows,
 )
-from tests.training.runs import assert_same_run
+from tests.training.runs import assert_same_run, crash
 
 
 def test_a_signal_saves_at_the_end_of_the_step(train, at_step, tmp_path):
@@ -116,3 +119,15 @@ def test_lightning_ignores_a_request_to_stop_until_it_is_allowed():
 
     asking = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_end=ask)
     assert fit(Recorder(), min_steps=2**62, min_epochs=0, callbacks=[asking]).global_step == 3
+
+
+def test_the_language_is_detected_once_and_a_resumed_run_keeps_it(train, tmp_path, monkeypatch):
+    rows = [row | {"lang": None} for row in make_rows(tmp_path / "bare", 8)]
+    data = f"data.train={write_rows(tmp_path / 'bare/train.jsonl', rows)}"
+    monkeypatch.setenv("NEMO_LIKE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(labels, "detect_languages", lambda _, audio: ["de"] * len(audio))
+    train(data, "trainer.max_steps=1")
+    monkeypatch.setattr(labels, "detect_languages", crash)
+    assert train(data, "trainer.max_steps=1", out="other")["language"] == "de"
+    monkeypatch.setenv("NEMO_LIKE_CACHE", str(tmp_path / "another host's"))
+    assert train(data, "trainer.max_steps=2")["language"] == "de"

@@ -20,15 +20,18 @@ from nemo_like.data.dataset import collate
 from nemo_like.data.loading import load_audio
 from nemo_like.files import require_version, staged_folder, to_json, write_lines
 from nemo_like.formats.weights import read_tensors, reading, write_tensors
+from nemo_like.inference.language import detect_languages
+from nemo_like.inference.prepare import prepare
 from nemo_like.model import Model
 from nemo_like.nn.attention import length_mask
 from nemo_like.nn.loss import SoftTargets
 from nemo_like.training.distill.speech import Span, UnlabelledSpeech
-from nemo_like.training.placement import model_on
+from nemo_like.training.placement import held_precision, model_on, network_on
 
 FORMAT_VERSION = 1
 _EXAMPLES_FILE, _TARGETS_FILE, STYLES_FILE = "lessons.json", "targets.safetensors", "styles.json"
-LABEL_FILES = (_EXAMPLES_FILE, _TARGETS_FILE, STYLES_FILE)
+_LANGUAGES_FILE = "languages.json"
+LABEL_FILES = (_EXAMPLES_FILE, _TARGETS_FILE, STYLES_FILE, _LANGUAGES_FILE)
 # Raise it when the teacher would label the same speech in another way. A run keeps the labels that it has.
 _REVISION = 2
 
@@ -147,11 +150,55 @@ class LabelStore:
     """Finds the labels that `model` has made, or has it make them on `device` and caches them.
 
     `run_labels` is a resumed run's own copy. It comes first, since labels differ a little by processor.
+    `switched_off` gives the starting model while adapters are trained, on the weights that they share.
     """
 
-    def __init__(self, model: Model, device: torch.device, run_labels: Path | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        device: torch.device,
+        run_labels: Path | None = None,
+        switched_off: Callable[[torch.device], Model] | None = None,
+    ) -> None:
         self.model, self.device, self._run_labels = model, device, run_labels
+        self._switched_off = switched_off
         self._cached: dict[str, Path] = {}
+        self._teacher: Model | None = None
+
+    def retain_teacher(self) -> None:
+        """Call it before training, if `teacher` is needed during it. Without adapters, that takes a copy."""
+        if self._switched_off is None and self._teacher is None:
+            weights = self.model.network.state_dict()
+            if self.model.device == self.device:
+                weights = {name: tensor.clone() for name, tensor in weights.items()}
+            network = network_on(self.device, self.model.network, weights)
+            self._teacher = prepare(dataclasses.replace(self.model, network=network), "auto")
+
+    def teacher(self) -> Model:
+        """The starting model on the device, whatever training has done since."""
+        if self._teacher is None:
+            assert self._switched_off is not None
+            model = self._switched_off(self.device)
+            self._teacher = prepare(model, held_precision(model))
+        return self._teacher
+
+    def release_teacher(self) -> None:
+        self._teacher = None
+
+    def detect_languages(self, audio: Sequence[np.ndarray]) -> list[str]:
+        """The language of each clip. It is kept as labels are, so that ranks and resumed runs agree on it."""
+
+        def write(folder: Path, model: Model) -> None:
+            content = {"format_version": FORMAT_VERSION, "languages": detect_languages(model, audio)}
+            write_lines(folder / _LANGUAGES_FILE, [to_json(content)])
+
+        def details() -> list[str]:
+            return [hashlib.sha256(samples.tobytes()).hexdigest() for samples in audio]
+
+        # Another machine's decoder may give other samples, but not other lengths.
+        path = self.folder(["languages", [*map(len, audio)]], details, write) / _LANGUAGES_FILE
+        with reading(path):
+            return read_label_file(path, FORMAT_VERSION)["languages"]
 
     def folder(
         self, key_parts: Sequence[object], details: Callable[[], object], write: Callable[[Path, Model], None]

@@ -6,7 +6,7 @@ It is the user's own recordings, or the speech that ships with the package, whic
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -37,6 +37,15 @@ _WEIGHT = 2.0
 _TRUE_LANGUAGE_ALPHA = 0.4
 
 
+class BatchShape(NamedTuple):
+    """The size of a batch, for the memory probe. A teacher labelled each row's last `num_soft_targets`."""
+
+    num_rows: int
+    num_samples: int
+    num_tokens: int
+    num_soft_targets: int = 0
+
+
 @dataclass(frozen=True)
 class Replay:
     """Labelled general speech, and how much of it goes beside each training batch."""
@@ -56,13 +65,14 @@ class Replay:
         tokens = np.array([len(example.tokens) for example in self.labels]) / TOKENS_PER_SECOND
         return BucketedBatches(np.maximum(seconds, tokens), batch_duration * self.ratio, self.seed)
 
-    def shapes(self, encoder: Encoder, window: str, batch_duration: float) -> Iterator[tuple[int, int, int]]:
-        """The rows, samples and tokens of each bucket's largest batch."""
+    def shapes(self, encoder: Encoder, window: str, batch_duration: float) -> Iterator[BatchShape]:
+        """Each bucket's largest batch."""
         for bucket in self.stream(encoder, window, batch_duration).buckets:
             examples = [self.labels[row] for row in bucket.rows]
             num_samples = int(max(example.seconds for example in examples) * SAMPLE_RATE)
             num_tokens = max(len(example.tokens) for example in examples)
-            yield min(bucket.batch_size, len(examples)), num_samples, num_tokens
+            num_targets = max(example.num_targets for example in examples)
+            yield BatchShape(min(bucket.batch_size, len(examples)), num_samples, num_tokens, num_targets)
 
 
 def is_users_own(setting: Any) -> bool:

@@ -4,8 +4,6 @@ A model that trains on text with neither learns to write that way. So the starti
 clip, under a constraint that lets it choose only the case of each given word, and the mark after it.
 """
 
-import copy
-import dataclasses
 import itertools
 import random
 from collections import defaultdict
@@ -33,9 +31,9 @@ from nemo_like.data.overlap import digest_audio
 from nemo_like.decoding.search import search
 from nemo_like.files import to_json, write_lines
 from nemo_like.formats.weights import reading
-from nemo_like.inference.batch_size import default_batch_size
+from nemo_like.inference.batch_size import default_batch_size, fitting_batch_size
 from nemo_like.inference.encode import decoding
-from nemo_like.inference.prepare import prepare
+from nemo_like.inference.prepare import PreparedModel, prepare
 from nemo_like.logging import Progress
 from nemo_like.model import Model
 from nemo_like.nn.sparse_window import cheapest_like
@@ -44,6 +42,7 @@ from nemo_like.text.prompt import TIMED_SLOT, Slots
 from nemo_like.text.style import bare_words, casings, has_case, is_bare, is_bare_corpus
 from nemo_like.text.tokenizer import Tokenizer
 from nemo_like.training.distill.labels import STYLES_FILE, LabelStore, read_label_file
+from nemo_like.training.placement import within_memory
 
 FORMAT_VERSION = 1
 _NUM_SAMPLED = 500
@@ -170,10 +169,19 @@ def restyled(model: Model, cuts: Sequence[Cut]) -> list[Texts]:
         for place, samples in enumerate(load_each(cuts))
         if isinstance(samples, np.ndarray)
     }
+
+    def texts_of(places: Sequence[int]) -> list[Texts]:
+        return list(_restyled_batch(model, [cuts[place] for place in places], [loaded[p] for p in places]))
+
     with decoding(model, "auto"):
-        texts = _restyled_batch(model, [cuts[place] for place in loaded], [*loaded.values()])
-        found = dict(zip(loaded, texts, strict=True)) if loaded else {}
+        found = dict(zip(loaded, within_memory(texts_of, list(loaded)), strict=True)) if loaded else {}
     return [found.get(place) for place in range(len(cuts))]
+
+
+def _batch_size(model: PreparedModel, seconds: float) -> int:
+    if model.device.type != "cuda":
+        return 2 * default_batch_size(model.source)
+    return fitting_batch_size(model, seconds=seconds)
 
 
 class Restyler:
@@ -187,15 +195,13 @@ class Restyler:
         # Pairs of a source's number and a language, whose rows are restyled.
         self._groups = set() if style == "as_written" else set(self._bare_groups())
         self._texts: dict[int, Texts] = {}
-        self._teacher: Model | None = None
+        self._store, self._is_ahead = store, True
         if not self:
             return
         seconds = corpus.index.column("duration")[corpus.usable].sum()
         if seconds > _MAX_SECONDS_AHEAD or any(part.is_streamed for part in corpus.index.sources):
-            # Training changes the model in place, so this takes a copy.
-            frozen = dataclasses.replace(self._model, network=copy.deepcopy(self._model.network))
-            frozen.network.to(store.device)
-            self._teacher = prepare(frozen, "auto")
+            self._is_ahead = False
+            store.retain_teacher()
         else:
             self._texts = self._label_ahead(store)
 
@@ -238,7 +244,7 @@ class Restyler:
             durations = corpus.index.column("duration")
             by_length = sorted(chosen, key=lambda number: -durations[number])
             with Progress(f"Restyling {corpus.setting}", len(chosen)) as progress:
-                for batch in chunked(by_length, 2 * default_batch_size(self._model)):
+                for batch in chunked(by_length, _batch_size(model, durations[chosen].max(initial=0))):
                     texts |= dict(zip(batch, restyled(model, [cuts[n] for n in batch]), strict=True))
                     progress.advance(len(batch))
             content = {"format_version": FORMAT_VERSION, "texts": [texts[number] for number in chosen]}
@@ -253,12 +259,14 @@ class Restyler:
 
     def texts(self, rows: Sequence[int] | Sequence[tuple[int, Row]]) -> list[Texts]:
         """The texts of one batch's rows: their numbers, or streamed rows with their source's number."""
-        if self._teacher is None:
+        if self._is_ahead:
             return [self._texts.get(row) if isinstance(row, int) else None for row in rows]
         corpus = self._corpus
         pairs = [(corpus.index.source_of(row), corpus[row]) if isinstance(row, int) else row for row in rows]
         cuts = {place: row.cut for place, (source, row) in enumerate(pairs) if self._applies(source, row.cut)}
-        found = dict(zip(cuts, restyled(self._teacher, [*cuts.values()]), strict=True)) if cuts else {}
+        found = (
+            dict(zip(cuts, restyled(self._store.teacher(), [*cuts.values()]), strict=True)) if cuts else {}
+        )
         return [found.get(place) for place in range(len(rows))]
 
     def example(self) -> str | None:

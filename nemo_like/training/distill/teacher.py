@@ -15,7 +15,7 @@ from nemo_like.decoding.filters import suppress, timestamp_rules
 from nemo_like.decoding.search import Hypothesis, search
 from nemo_like.devices import has_fast_bf16
 from nemo_like.errors import InputError
-from nemo_like.inference.batch_size import default_batch_size
+from nemo_like.inference.batch_size import default_batch_size, fitting_batch_size
 from nemo_like.inference.encode import decoding
 from nemo_like.inference.hypothesis import num_copied_words, outruns_audio
 from nemo_like.inference.language import likeliest_languages
@@ -44,6 +44,7 @@ from nemo_like.training.distill.labels import (
     write_labels,
 )
 from nemo_like.training.distill.speech import Span, UnlabelledSpeech
+from nemo_like.training.placement import within_memory
 
 # What each plan is called in the keys of stored labels.
 _PLAN_KEYS: dict[Plan, str] = {
@@ -147,7 +148,8 @@ class _Teacher:
     def _try_sampled_window(self, requests: Sequence[LabelRequest]) -> None:
         """It is several times as fast as the full window, but has been compared with it on few models."""
         self._may_sample, error, num_targets = False, 0.0, 0
-        for request, label in zip(requests, self._label_batch(requests, [()] * len(requests)), strict=True):
+        labels = within_memory(lambda some: self._label_batch(some, [()] * len(some)), requests)
+        for request, label in zip(requests, labels, strict=True):
             if label is not None:
                 logits = self._logits([label.example], self._encode([request], SAMPLED)).cpu()
                 error += float(summed_divergence(logits, label.targets))
@@ -168,14 +170,16 @@ class _Teacher:
             tokens = [token for other in earlier for token in texts.get(other, ())]
             return tokens[-(self._model.max_tokens // 2 - 1) :]
 
+        def labels_of(batch: Sequence[int]) -> list[LabelledExample | None]:
+            contexts = [context(index) if requests[index].has_context else [] for index in batch]
+            return self._label_batch([requests[index] for index in batch], contexts)
+
         for has_context in (False, True):
             seconds = {
                 i: one.example.seconds for i, one in enumerate(requests) if one.has_context == has_context
             }
             for batch in self._batches(seconds):
-                contexts = [context(index) if has_context else [] for index in batch]
-                labels = self._label_batch([requests[index] for index in batch], contexts)
-                for index, label in zip(batch, labels, strict=True):
+                for index, label in zip(batch, within_memory(labels_of, batch), strict=True):
                     if (
                         label
                         and label.example.spans
@@ -187,18 +191,24 @@ class _Teacher:
 
     def _batches(self, seconds: dict[int, float]) -> Iterator[list[int]]:
         """Indices, grouped by length. A search's step costs little more for many short clips than for few."""
-        usual, batch = default_batch_size(self._model), list[int]()
+        batch = list[int]()
         for index in sorted(seconds, key=lambda index: -seconds[index]):
-            longest = seconds[batch[0]] if batch else seconds[index]
-            factor = (
-                1 if self._window == "full" else min(self._model.max_seconds / (longest + 3), _MAX_BATCHES)
-            )
-            if len(batch) >= usual * max(factor, 1) or longest > _MAX_SPREAD * seconds[index] + 1:
+            if not batch:
+                longest, most = seconds[index], self._batch_size(seconds[index])
+            elif len(batch) >= most or longest > _MAX_SPREAD * seconds[index] + 1:
                 yield batch
-                batch = []
+                batch, longest, most = [], seconds[index], self._batch_size(seconds[index])
             batch.append(index)
         if batch:
             yield batch
+
+    def _batch_size(self, seconds: float) -> float:
+        model, is_full = self._model, self._window == "full"
+        if model.device.type == "cuda":
+            # A sampled window has under 3 s of silence. Half the room is for the search's copy of the keys.
+            return fitting_batch_size(model, seconds=seconds + 3, window="full" if is_full else "fit") // 2
+        factor = 1 if is_full else min(model.max_seconds / (seconds + 3), _MAX_BATCHES)
+        return default_batch_size(model) * max(factor, 1)
 
     def _label_batch(
         self, requests: Sequence[LabelRequest], contexts: Sequence[Sequence[int]]
