@@ -131,7 +131,9 @@ def _from_files(path: Path) -> Provenance:
         if cached := re.fullmatch(r"models--(.+?)--(.+)", part):
             return _from_hub(f"{cached[1]}/{cached[2]}")
     # A card beside a lone file may be about anything.
-    metadata = _card_metadata((path.parent if path.name == "model.nemo" else path) / "README.md")
+    metadata = _card_metadata(
+        (path.parent if path.name in ("model.nemo", "model.pt") else path) / "README.md"
+    )
     base = metadata.get("base_model")
     base = base if isinstance(base, str) and hf.is_hub_id(base) else None
     return Provenance(base=base, licence=_licence_in(metadata), is_trained=base is not None)

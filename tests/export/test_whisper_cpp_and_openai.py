@@ -56,6 +56,7 @@ def test_a_short_window_is_kept_and_one_clip_does_not_reach_the_next(stock, tmp_
     first = runtime.run(runtime.greedy_call(slots), sound(1))
     assert runtime.run(runtime.full_window_call(slots), sound(1)) != first
     assert runtime.run(runtime.greedy_call(slots), sound(1)) == first
+    assert runtime.run(runtime.default_call(slots), sound(1)) not in ("", first)
 
 
 def test_q8_0_runs_and_its_cost_is_scored(stock, tmp_path):
