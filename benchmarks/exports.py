@@ -97,7 +97,7 @@ def main() -> int:
         if not (out := folder / "export").exists():
             nemo_like.export(model, out, to=to, quantize=quantize, check=False, quiet=True)
         runtime.load(str(out / (runtime.file_name or "")), "cpu")
-        call = (arguments.full_window and runtime.full_window_call(slots)) or runtime.greedy_call(slots)
+        call = (arguments.full_window and runtime.full_window_call(slots)) or runtime.clip_call(slots)
         megabytes = sum(file.stat().st_size for file in out.iterdir()) / 1e6
         for path, rows in data.items():
             results = kept_results(folder, runtime.setup("", "cpu") + call, rows, partial(runtime.run, call))

@@ -18,6 +18,8 @@ from nemo_like.text.prompt import Slots
 
 # The CRC-32 of the text tokens that the package ships, a line each: the English-only ones, and the others.
 _SHIPPED_TOKENS = (0x4FE18F93, 0x0B06AC2B)
+# The package's own policy for a text that loops, which its `transcribe` has and its `decode` lacks.
+_LOOP_RATIO, _TEMPERATURES = 2.4, (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 
 
 class OpenAiWhisper(Runtime):
@@ -62,27 +64,35 @@ class OpenAiWhisper(Runtime):
         language = whisper_openai.stock_code(self.language_codes(), slots["source_lang"])
         return {"language": language, "task": task_of(slots)}
 
-    def _decode(self, slots: Slots, padded: str) -> str:
+    def _call(self, slots: Slots, window: str, temperatures: tuple[float, ...] = (0.0,)) -> str:
+        length = f", {self.model.network.encoder.samples_per_frame} * size" if window == "fit" else ""
         # It would suppress the stock tokens and not this model's, and it adds to the list that it is given.
-        return (
-            f"mel = whisper.log_mel_spectrogram({padded}, model.dims.n_mels)\n"
-            f"text = model.decode(\n    mel.to(model.device), {keywords(self._request(slots))},\n"
-            "    suppress_tokens=list(suppressed), without_timestamps=True, fp16=False,\n).text"
+        call = (
+            f"mel = whisper.log_mel_spectrogram(whisper.pad_or_trim(audio{length}), model.dims.n_mels)\n"
+            f"for temperature in {temperatures!r}:  # until the text does not loop\n"
+            "    result = model.decode(\n"
+            f"        mel.to(model.device), {keywords(self._request(slots))}, temperature=temperature,\n"
+            "        suppress_tokens=list(suppressed), without_timestamps=True, fp16=False,\n    )\n"
+            f"    if result.compression_ratio <= {_LOOP_RATIO}:\n        break\n"
+            "text = result.text"
         )
-
-    def greedy_call(self, slots: Slots) -> str:
-        if self.window == "full":
-            return self._decode(slots, "whisper.pad_or_trim(audio)")
-        padded = f"whisper.pad_or_trim(audio, {self.model.network.encoder.samples_per_frame} * size)"
+        if window == "full":
+            return call
         # Its encoder takes exactly as many positions as its table has.
         return (
             f"size, positions = {fitted_positions(self.model)}, model.encoder.positional_embedding\n"
-            f"model.encoder.positional_embedding = positions[:size]\n{self._decode(slots, padded)}\n"
+            f"model.encoder.positional_embedding = positions[:size]\n{call}\n"
             "model.encoder.positional_embedding = positions"
         )
 
+    def greedy_call(self, slots: Slots) -> str:
+        return self._call(slots, self.window)
+
+    def clip_call(self, slots: Slots) -> str:
+        return self._call(slots, self.window, _TEMPERATURES)
+
     def full_window_call(self, slots: Slots) -> str | None:
-        return self._decode(slots, "whisper.pad_or_trim(audio)") if self.window == "fit" else None
+        return self._call(slots, "full") if self.window == "fit" else None
 
     def default_call(self, slots: Slots) -> str:
         return f"text = model.transcribe(audio, {keywords(self._request(slots))})['text']"

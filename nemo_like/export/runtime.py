@@ -85,6 +85,10 @@ class Runtime:
         """Code that follows `setup`, and turns one window of `audio` into `text` by greedy search."""
         raise NotImplementedError
 
+    def clip_call(self, slots: Slots) -> str:
+        """The call to print: `greedy_call`, with any second try that the runtime has for a loop."""
+        return self.greedy_call(slots)
+
     def full_window_call(self, slots: Slots) -> str | None:
         """If `greedy_call` shortens the window: the same with the full one, for the check to time."""
         return None
@@ -95,7 +99,7 @@ class Runtime:
 
     def example(self, location: str, device: str, slots: Slots) -> str:
         audio = f"# audio: mono float32 samples at {SAMPLE_RATE // 1000} kHz"
-        return "\n".join([self.setup(location, device), audio, self.greedy_call(slots)])
+        return "\n".join([self.setup(location, device), audio, self.clip_call(slots)])
 
     def title(self) -> str:
         """Its name, with the version that is installed."""

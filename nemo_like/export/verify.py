@@ -221,7 +221,7 @@ def _compare_clips(runtime: Runtime, pairs: list[_TextPair], origin: str) -> dic
     with Progress(f"Running {runtime.name}", len(pairs), enabled=len(pairs) > 1) as progress:
         for index, pair in enumerate(pairs):
             audio = _samples(model, pair)
-            call = runtime.greedy_call(pair.slots)
+            call = runtime.clip_call(pair.slots)
             pairs[index] = replace(pair, theirs=(theirs := _run(runtime, call, audio)))
             progress.advance()
             if is_same_text(pair.ours, theirs):
@@ -229,6 +229,8 @@ def _compare_clips(runtime: Runtime, pairs: list[_TextPair], origin: str) -> dic
             # Our usual text may come from a fitted window or a second try, which the runtime lacks.
             greedy = _greedy(runtime, audio, pair.slots)
             ours = model.tokenizer.decode(greedy.tokens)
+            if greedy.truncated and call != runtime.greedy_call(pair.slots):  # Its own second try is random.
+                theirs = _run(runtime, runtime.greedy_call(pair.slots), audio)
             if is_same_text(ours, theirs, truncated=greedy.truncated):
                 continue
             padded = None if runtime.padding is None else _run(runtime, f"{runtime.padding}\n{call}", audio)
@@ -268,7 +270,7 @@ def _cost_of_quantizing(runtime: Runtime, device: str, pairs: Sequence[_TextPair
             whole.load(str(path), device)
             with Progress(f"Running it in {whole.precision}", len(pairs), enabled=len(pairs) > 1) as progress:
                 for pair in pairs:
-                    texts.append(whole.run(whole.greedy_call(pair.slots), _samples(whole.model, pair)))
+                    texts.append(whole.run(whole.clip_call(pair.slots), _samples(whole.model, pair)))
                     progress.advance()
     except Exception as error:  # A full disk, or another library's. The export itself is sound.
         return {"error": first_line(error)}

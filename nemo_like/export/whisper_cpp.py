@@ -97,20 +97,25 @@ class WhisperCpp(Runtime):
         language = stock_code(self.language_codes(), slots["source_lang"])
         return {"language": language, "translate": task_of(slots) == "translate"}
 
-    def _call(self, slots: Slots, context: str) -> str:
+    def _call(self, slots: Slots, window: str, *, retries: bool = False) -> str:
         request = self._request(slots) | {"suppress_nst": self._suppresses_non_speech}
-        search = {"no_timestamps": True, "temperature_inc": 0.0, "no_speech_thold": 1.0}
+        # With these thresholds it samples again only where a text loops, and drops none as silence.
+        search = {"temperature_inc": 0.2 * retries, "logprob_thold": -100.0, "no_speech_thold": 1.0}
+        context = fitted_positions(self.model) if window == "fit" else 0
         return (
-            f"segments = model.transcribe(\n    audio, {keywords(request)},\n"
+            f"segments = model.transcribe(\n    audio, {keywords(request)}, no_timestamps=True,\n"
             f"    {keywords(search)},\n    audio_ctx={context},\n)\n"
             "text = ' '.join(segment.text for segment in segments)"
         )
 
     def greedy_call(self, slots: Slots) -> str:
-        return self._call(slots, fitted_positions(self.model) if self.window == "fit" else "0")
+        return self._call(slots, self.window)
+
+    def clip_call(self, slots: Slots) -> str:
+        return self._call(slots, self.window, retries=True)
 
     def full_window_call(self, slots: Slots) -> str | None:
-        return self._call(slots, "0") if self.window == "fit" else None
+        return self._call(slots, "full") if self.window == "fit" else None
 
     def default_call(self, slots: Slots) -> str:
         # A Model keeps the settings of its earlier calls.
