@@ -1,6 +1,7 @@
-"""Ordered maps over threads or processes, and prefetching.
+"""Every way of working in parallel: ordered maps over threads, processes or torch's cores, and prefetching.
 
-Unlike `Executor.map`, each holds only a few items at once, so the input may be larger than memory.
+Unlike `Executor.map`, those that give an iterator hold only a few items at once, so the input may be larger
+than memory. torch is imported late, since reading data does not need it.
 """
 
 import itertools
@@ -10,9 +11,10 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextvars import copy_context
+from functools import cache
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -135,3 +137,82 @@ def end_with_parent() -> None:
 
         set_parent_death_signal = 1
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+
+
+# An item for each of torch's cores, which is faster than having them all share each operation
+
+
+def num_cores() -> int:
+    """torch's threads. Only OpenMP lets each thread have a count of its own."""
+    import torch
+
+    return torch.get_num_threads() if torch.backends.openmp.is_available() else 1
+
+
+def _keep_to_one_core(everyone: threading.Barrier) -> None:
+    import torch
+
+    # A thread takes the process's count when it first asks, which would undo one that was set before.
+    torch.get_num_threads()
+    torch.set_num_threads(1)
+    everyone.wait()
+
+
+@cache
+def _core_pool(size: int, process: int) -> ThreadPoolExecutor:
+    """For each process, since a fork has none of the threads.
+
+    They are all set up before it returns, so that no later fork or thread meets one half-way.
+    """
+    import torch
+
+    pool, everyone = ThreadPoolExecutor(size, "core"), threading.Barrier(size)
+    starting: list[Future[None]] = []
+    try:
+        for _ in range(size):
+            starting.append(pool.submit(_keep_to_one_core, everyone))
+        wait(starting)
+    finally:
+        # If one could not be started, the others would wait for it for ever.
+        everyone.abort()
+        wait(starting)
+        # One core has also become the count for threads yet to start.
+        torch.set_num_threads(size)
+    return pool
+
+
+def on_cores(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+    """The results in order, or the first error. torch's gradient modes carry over, and autocast does not.
+
+    Ctrl-C waits for the items that are running, so each should be brief.
+    """
+    import torch
+
+    if min(size := num_cores(), len(items)) < 2:
+        return [function(item) for item in items]
+    has_gradients, is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+    def call(item: _Item) -> _Result:
+        with torch.inference_mode(is_inference), torch.set_grad_enabled(has_gradients):
+            return function(item)
+
+    futures: list[Future[_Result]] = []
+    try:
+        for item in items:
+            try:
+                futures.append(_core_pool(size, os.getpid()).submit(call, item))
+            except RuntimeError as error:
+                # Once the main thread has returned, pools take no more work from those that go on.
+                if "shutdown" not in str(error):
+                    raise
+                break
+        return [future.result() for future in futures] + [function(item) for item in items[len(futures) :]]
+    finally:
+        # A caller that ran out of memory tries again at once, so nothing may still be running.
+        wait([future for future in futures if not future.cancel()])
+
+
+def in_rounds(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+    """For work that torch can share out: what is too little to keep every core busy is done that way."""
+    count = len(items) - len(items) % num_cores()
+    return on_cores(function, items[:count]) + [function(item) for item in items[count:]]

@@ -7,7 +7,7 @@ from filelock import FileLock
 from hypothesis import settings
 
 import nemo_like
-from nemo_like import cores
+from nemo_like import parallel
 from nemo_like.cli import main
 from nemo_like.cli.allocator import keep_freed_memory
 from nemo_like.training.distill import replay
@@ -148,6 +148,6 @@ def three_cores():
         pytest.skip("needs a torch with OpenMP")
     before = torch.get_num_threads()
     torch.set_num_threads(3)
-    cores._pool.cache_clear()
+    parallel._core_pool.cache_clear()
     yield
     torch.set_num_threads(before)

@@ -24,12 +24,12 @@ from lhotse.cut.data import DataCut
 from nemo_like.audio.io import AudioInfo, probe_audio, read_audio
 from nemo_like.audio.joins import FileSlice
 from nemo_like.audio.samples import to_model_audio
-from nemo_like.cores import on_cores
 from nemo_like.data.codec_rows import is_token_audio, read_token_audio
 from nemo_like.data.cuts import audio_sources, file_of, split_source
 from nemo_like.errors import InputError, first_line
 from nemo_like.files import cache_folder, stamp
 from nemo_like.logging import is_profiling, notice
+from nemo_like.parallel import on_cores
 
 NO_RECORDING = "the cut has no recording. Stored features cannot be used, so attach its audio."
 # Long recordings are read in blocks, so that only their 16 kHz mono form is ever whole in memory.

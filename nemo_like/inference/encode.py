@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.cores import in_rounds
 from nemo_like.data.dataset import collate
 from nemo_like.devices import computing_in
 from nemo_like.inference.prepare import PreparedModel, choose_precision, source_of
@@ -22,6 +21,7 @@ from nemo_like.nn.cache import CrossCache
 from nemo_like.nn.cpu.attention import HalfCrossCache
 from nemo_like.nn.encoder import Mapper
 from nemo_like.nn.sparse_window import SAMPLED
+from nemo_like.parallel import in_rounds
 
 # One position in so many of a window's silence is computed. Halving it costs far less than int8's rounding.
 STRIDES = {"full": 2, SAMPLED: 4}
