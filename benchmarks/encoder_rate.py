@@ -22,7 +22,7 @@ from nemo_like.inference.encode import decoding, encode
 from nemo_like.inference.prepare import prepare
 from nemo_like.nn.cache import CrossCache
 from nemo_like.nn.cpu import quantize
-from nemo_like.nn.cpu.attention import HalfCrossCache
+from nemo_like.nn.cpu.attention import Int8CrossCache
 from nemo_like.nn.decoder import Decoder
 
 
@@ -91,7 +91,7 @@ def report_job(model, data: str, precision: str) -> None:
     count(decode, "cross_cache", "projecting the audio's keys and values")
     count(decode, "search", "decoder, the rest")
     count(CrossCache, "attend", "decoder, cross-attention")
-    count(HalfCrossCache, "attend", "decoder, cross-attention")
+    count(Int8CrossCache, "attend", "decoder, cross-attention")
     for kind in (Decoder, *Decoder.__subclasses__()):
         count(kind, "logits", "decoder, vocabulary")
     total = least_seconds(partial(nemo_like.transcribe, model, data, precision=precision, quiet=True), 1)

@@ -23,7 +23,8 @@ def windows(monkeypatch):
         monkeypatch.delattr(os, name)
     for name in ("SIGUSR1", "SIGUSR2", "SIGHUP", "SIGKILL", "sigwaitinfo", "pthread_sigmask"):
         monkeypatch.delattr(signal, name)
-    monkeypatch.setattr("nemo_like.parallel.sys", type("sys", (), {"platform": "win32"}))
+    for module in ("parallel", "formats.weights"):
+        monkeypatch.setattr(f"nemo_like.{module}.sys", type("sys", (), {"platform": "win32"}))
     with files_as_on_windows() as refusals:
         yield
     assert not refusals

@@ -85,7 +85,7 @@ def teacher_force(
     """The decoder's output (tokens + 1, width) for one clip's text, whose attention goes to `recorder`."""
 
     def record(layer: int, queries: Tensor) -> None:
-        recorder.add(layer, queries[0, :, len(prompt) - 1 :], cross.keys[layer][0])
+        recorder.add(layer, queries[0, :, len(prompt) - 1 :], cross.clip_keys(layer, 0))
 
     ids = torch.tensor([[*prompt, *tokens]], device=cross.keys[0].device)
     return decoder(ids, cross, on_queries=record)[0, len(prompt) - 1 :]

@@ -10,6 +10,9 @@ from nemo_like.nn.decoder import Decoder
 
 Prompts = Sequence[Sequence[int]]
 
+# Most texts end within so many tokens. Room for the longest would take as much memory as the audio's keys.
+_FIRST_CAPACITY = 64
+
 
 def left_padded(prompts: Prompts, width: int, device: torch.device) -> tuple[Tensor, list[int]]:
     """Each prompt `width` times, (rows, longest), and how much padding each row has."""
@@ -29,7 +32,7 @@ class Stepper:
     ) -> None:
         self._decoder, self._cross, self.width = decoder, cross, width
         self._pending, padding = left_padded(prompts, width, cross.keys[0].device)
-        self._cache = SelfCache(cross, padding, self._pending.shape[1] + max_new_tokens)
+        self._cache = SelfCache(cross, padding, self._pending.shape[1] + min(max_new_tokens, _FIRST_CAPACITY))
         self._parents: Tensor | None = None
 
     def logits(self, rows: list[int] | None, with_queries: bool) -> tuple[Tensor, Tensor | None]:
@@ -69,4 +72,4 @@ class Stepper:
 
     def audio_keys(self, place: int) -> list[Tensor]:
         """One clip's cross-attention keys (heads, frames, head width), for each layer."""
-        return [keys[place] for keys in self._cross.keys]
+        return [self._cross.clip_keys(layer, place) for layer in range(len(self._cross.keys))]

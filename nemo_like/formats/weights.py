@@ -1,8 +1,11 @@
 """What every importer needs: safe reading of weights and configs, and building a network from them."""
 
+import ctypes
 import json
+import mmap
+import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,8 @@ from nemo_like.nn.network import EncoderDecoder
 from nemo_like.text.tokenizer import Tokenizer
 
 _REQUIRED: Any = object()
+# In the last of the eight bytes that Linux's pagemap has for a page: it is in memory, and is a file's own.
+_PRESENT_FILE_PAGE = 0b1010_0000
 
 
 @contextmanager
@@ -38,9 +43,29 @@ def read_tensors(path: Path) -> dict[str, Any]:
     """Reads a safetensors or torch file, without running anything in it."""
     with reading(path):
         if path.suffix == ".safetensors":
-            # Mapped tensors would keep their file in use, and Windows would let nothing replace it.
-            return load_file(path, backend="pread")
+            # Mapped tensors can be released. They keep their file in use, which Windows then cannot replace.
+            return load_file(path) if sys.platform == "linux" else load_file(path, backend="pread")
         return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def release_file_pages(tensor: Tensor) -> None:
+    """Takes a tensor that was just read out of the process's memory, if it is still as its file has it.
+
+    A safetensors file is mapped, and each page that is read stays in the process. One that is released comes
+    back from the file when it is next read, so no value changes.
+    """
+    first, end = -(-tensor.data_ptr() // mmap.PAGESIZE), (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE
+    if sys.platform != "linux" or sys.byteorder != "little" or not tensor.is_contiguous() or first >= end:
+        return
+    with suppress(OSError), Path("/proc/self/pagemap").open("rb", buffering=0) as pagemap:
+        pagemap.seek(8 * first)
+        flags = pagemap.read(8 * (end - first))[7::8]
+        # A page that was written to is the process's own, and the only copy.
+        if len(flags) == end - first and all(
+            f & _PRESENT_FILE_PAGE == _PRESENT_FILE_PAGE for f in set(flags)
+        ):
+            span = ctypes.c_void_p(first * mmap.PAGESIZE), ctypes.c_size_t(len(flags) * mmap.PAGESIZE)
+            ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:

@@ -25,8 +25,10 @@ def default_batch_size(model: Model) -> int:
     # A large model's cross-attention keys take half a gigabyte for each full window.
     if source_of(model).num_parameters >= 500_000_000:
         return 8
-    # With int8 they take half the memory, and more of a step's cost is the same for any batch.
-    return 32 if isinstance(model, PreparedModel) and model.precision == "int8" else 16
+    # In int8 much of a step's cost is the same for any batch, but twice as many full windows would add an
+    # eighth to the memory of the whole process.
+    is_int8 = isinstance(model, PreparedModel) and model.precision == "int8"
+    return 32 if is_int8 and model.window == "fit" else 16
 
 
 def fitting_batch_size(

@@ -4,7 +4,7 @@ A `window_mode` says how a short window is padded: `full`, `fit` or `sampled`. N
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,13 +18,16 @@ from nemo_like.devices import computing_in
 from nemo_like.inference.prepare import PreparedModel, choose_precision, source_of
 from nemo_like.model import Model
 from nemo_like.nn.cache import CrossCache
-from nemo_like.nn.cpu.attention import HalfCrossCache
+from nemo_like.nn.cpu.attention import Int8CrossCache, has_int8_tables
+from nemo_like.nn.cpu.linear import faster_fp32_products
 from nemo_like.nn.encoder import Mapper
 from nemo_like.nn.sparse_window import SAMPLED
-from nemo_like.parallel import in_rounds
+from nemo_like.parallel import chunked, in_rounds, num_cores
 
 # One position in so many of a window's silence is computed. Halving it costs far less than int8's rounding.
 STRIDES = {"full": 2, SAMPLED: 4}
+# So many windows are held on their way through the layers. With one, cores would often wait for each other.
+_WINDOWS_FOR_A_CORE = 4
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,9 @@ def decoding(model: Model, precision: str) -> Iterator[None]:
         precision = model.precision
     elif precision == "auto":
         precision = "fp32" if model.device.type == "cpu" else choose_precision(model, precision)
-    with evaluating(model), torch.no_grad(), computing_in(precision, model.device):
+    is_plain = _is_prepared_in(model, "fp32") and model.device.type == "cpu" and not _is_compiled(model)
+    products = faster_fp32_products(model.network.decoder.config.width) if is_plain else nullcontext()
+    with evaluating(model), torch.no_grad(), computing_in(precision, model.device), products:
         yield
 
 
@@ -68,8 +73,9 @@ def encode(model: Model, audio: Sequence[np.ndarray], window_mode: str | None) -
     """`audio` has each window's samples (samples,), at 16 kHz."""
     mode = window_mode or model.window
     # A CPU takes one full window at a time, which keeps it busy and stays in its cache.
-    is_one_by_one = mode == "full" and model.device.type == "cpu" and _is_prepared_in(model, "int8", "bf16")
-    if mode == SAMPLED or (is_one_by_one and model.network.encoder.has_sparse_window):
+    is_one_by_one = mode == "full" and model.device.type == "cpu" and isinstance(model, PreparedModel)
+    may_thin = is_one_by_one and _is_prepared_in(model, "int8", "bf16")
+    if mode == SAMPLED or (may_thin and model.network.encoder.has_sparse_window):
         return encode_thinned(model, audio, STRIDES[mode])
     # int8 would magnify what a batch changes.
     if is_one_by_one or _is_prepared_in(model, "int8"):
@@ -94,7 +100,10 @@ def encode_thinned(model: Model, audio: Sequence[np.ndarray], stride: int) -> li
     clips = (_to_device(collate([samples], 0.0, torch.float32)[0][0], model.device) for samples in audio)
     # In int8, each core takes a window of its own.
     map_clips: Mapper = in_rounds if _is_prepared_in(model, "int8") else map
-    windows = model.network.encoder.forward_thinned(clips, stride, map_clips)
+    groups = chunked(clips, _WINDOWS_FOR_A_CORE * num_cores())
+    windows = (
+        one for group in groups for one in model.network.encoder.forward_thinned(group, stride, map_clips)
+    )
     frame_seconds = model.network.encoder.samples_per_frame / SAMPLE_RATE
     return [EncoderOutput(frames, frame_seconds, weights) for frames, weights in windows]
 
@@ -105,14 +114,18 @@ def cross_cache(model: Model, encoded: Sequence[EncoderOutput]) -> CrossCache:
     bias = None
     if weights := [one.log_weights for one in encoded if one.log_weights is not None]:
         bias = pad_sequence(weights, batch_first=True, padding_value=-torch.inf).to(frames[0].dtype)
-    if _is_prepared_in(model, "int8"):
-        return HalfCrossCache(decoder, frames, bias, in_rounds)
+    if _is_prepared_in(model, "int8") and has_int8_tables():
+        return Int8CrossCache(decoder, frames, bias, in_rounds)
     lengths = torch.tensor([*map(len, frames)], device=model.device)
     return decoder.cross_cache(pad_sequence(frames, batch_first=True), lengths, bias)
 
 
 def _is_prepared_in(model: Model, *precisions: str) -> bool:
     return isinstance(model, PreparedModel) and model.precision in precisions
+
+
+def _is_compiled(model: Model) -> bool:
+    return isinstance(model, PreparedModel) and model.compiled_step is not None
 
 
 def _to_device(tensor: Tensor, device: torch.device) -> Tensor:

@@ -29,7 +29,7 @@ def language_probs(model: Model, cross: CrossCache) -> list[LanguageProbs]:
     """For each row of encoded audio, the probability of each of the model's languages."""
     probe, decoder = model.prompt.language_probe, model.network.decoder
     assert probe is not None, "a format that cannot detect a language resolves one or refuses the row"
-    prefix = torch.tensor(probe.prefix, device=model.device).expand(len(cross.keys[0]), -1)
+    prefix = torch.tensor(probe.prefix, device=model.device).expand(cross.num_clips, -1)
     logits = decoder.logits(decoder(prefix, cross)[:, -1])
     rows = logits[:, list(probe.tokens.values())].float().softmax(dim=-1).tolist()
     return [dict(zip(probe.tokens, row, strict=True)) for row in rows]

@@ -14,6 +14,7 @@ from nemo_like.devices import DTYPES, PRECISIONS, has_amx, has_fast_bf16, pick_d
 from nemo_like.errors import InputError, first_line, require_choice
 from nemo_like.files import PathLike
 from nemo_like.formats.load import load_model
+from nemo_like.formats.weights import release_file_pages
 from nemo_like.logging import warn
 from nemo_like.model import Model
 from nemo_like.nn.cpu import is_ours
@@ -22,6 +23,8 @@ from nemo_like.nn.network import EncoderDecoder
 
 # In a narrower network, converting the inputs of a product costs what the product saves.
 _MIN_WIDTH_TO_CONVERT = 256
+# The embedding is read in parts, as it can be half of the weights.
+_ROWS_AT_ONCE = 8192
 
 
 def ready_model(model: Model | PathLike, device: str | torch.device | None) -> Model:
@@ -81,6 +84,16 @@ _QUANTIZING = threading.Lock()
 _QUANTIZED: WeakKeyDictionary[EncoderDecoder, tuple[list[int], Tensor, EncoderDecoder]] = WeakKeyDictionary()
 
 
+def _sum_and_release(network: EncoderDecoder) -> Tensor:
+    """The sum of each row of the weights. They are left in their file, since int8 reads few of them."""
+    sums = []
+    for parameter in network.parameters():
+        for rows in torch.atleast_1d(parameter).split(_ROWS_AT_ONCE):
+            sums.append(rows.sum(dim=-1).flatten().float())
+            release_file_pages(rows)
+    return torch.cat(sums)
+
+
 @torch.no_grad()
 def _quantized(network: EncoderDecoder) -> EncoderDecoder:
     """Quantising costs as much as a clip does, so the copy is kept until the weights change.
@@ -88,11 +101,12 @@ def _quantized(network: EncoderDecoder) -> EncoderDecoder:
     That is told from their content, since a write through `.data` or NumPy leaves no other trace.
     """
     parts = [id(module) for module in network.modules()]
-    sums = torch.cat([parameter.sum(dim=-1).flatten().float() for parameter in network.parameters()])
+    sums = _sum_and_release(network)
     kept = _QUANTIZED.pop(network, None)
     if kept is None or kept[0] != parts or not torch.equal(kept[1], sums):
         del kept
-        kept = (parts, sums, inference_copy(network, torch.int8))
+        copy = inference_copy(network, torch.int8)
+        kept = (parts, _sum_and_release(network), copy)
     _QUANTIZED[network] = kept
     return kept[2]
 

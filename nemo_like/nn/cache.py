@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_like.nn.attention import attend
@@ -39,6 +40,14 @@ class CrossCache:
         """The type in which the decoder should cache its own keys and values."""
         return self.keys[0].dtype
 
+    @property
+    def num_clips(self) -> int:
+        return len(self.keys[0])
+
+    def clip_keys(self, layer: int, place: int) -> Tensor:
+        """One clip's (heads, frames, head width)."""
+        return self.keys[layer][place]
+
     def attend(self, layer: int, queries: Tensor) -> Tensor:
         """(clips, heads, time, head width) -> the same shape."""
         return attend(queries, self.keys[layer], self.values[layer], self.mask)
@@ -52,7 +61,7 @@ class CrossCache:
 
 
 class SelfCache:
-    """Preallocated keys and values for the text, (rows, heads, capacity, head width) for each layer.
+    """Keys and values for the text, (rows, heads, capacity, head width) for each layer. It grows when full.
 
     Prompts are padded on the left, so every row writes to the same slot. `padding` counts those slots.
     """
@@ -81,6 +90,9 @@ class SelfCache:
     def write(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Stores the new tokens' keys and values, and returns views of all so far."""
         end = self.length + keys.shape[2]
+        if end > self.keys[layer].shape[2]:
+            for tensors in (self.keys, self.values):
+                tensors[layer] = F.pad(tensors[layer][:, :, : self.length], (0, 0, 0, 2 * end - self.length))
         self.keys[layer][:, :, self.length : end] = keys
         self.values[layer][:, :, self.length : end] = values
         return self.keys[layer][:, :, :end], self.values[layer][:, :, :end]

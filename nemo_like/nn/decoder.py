@@ -82,7 +82,7 @@ class DecoderLayer(nn.Module):
         normed = self.cross_attention_norm(x)
         if cache is not None:
             # A clip's beams are neighbouring rows. Laid along time, they query one copy of its keys.
-            normed = normed.reshape(len(cross.keys[0]), -1, x.shape[-1])
+            normed = normed.reshape(cross.num_clips, -1, x.shape[-1])
         queries = self.cross_attention.project_q(normed)
         if on_queries is not None:
             on_queries(self.index, queries)

@@ -2,8 +2,10 @@
 
 import copy
 import json
+import re
 import threading
 from functools import partial
+from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
@@ -20,7 +22,17 @@ from nemo_like.inference.encode import cross_cache, decoding, encode
 from nemo_like.inference.prepare import prepare
 from nemo_like.nn.attention import length_mask
 from nemo_like.nn.cpu import quantize
-from tests.helpers import DEMO, RATE, make_whisper, needs_int8, read_jsonl, sound, write_rows, write_wav
+from tests.helpers import (
+    DEMO,
+    RATE,
+    make_whisper,
+    needs_int8,
+    read_jsonl,
+    same_weights,
+    sound,
+    write_rows,
+    write_wav,
+)
 
 
 def texts(model, lengths, **options):
@@ -67,6 +79,40 @@ def test_the_quantised_copy_is_kept_only_until_a_weight_changes(model):
     assert prepare(model, "int8").network is first
     model.network.decoder.layers[1].feed_forward.up.weight.detach().numpy()[3, 5] += 0.01
     assert prepare(model, "int8").network is not first
+
+
+def resident_bytes(path):
+    """How much of a mapped file is in this process's memory."""
+    sizes = re.findall(
+        rf"{re.escape(str(path))}\n(?:.*\n)*?Rss: +(\d+) kB", Path("/proc/self/smaps").read_text()
+    )
+    return 1024 * sum(map(int, sizes))
+
+
+@needs_int8
+@pytest.mark.skipif(not Path("/proc/self/pagemap").exists(), reason="needs Linux")
+def test_int8_leaves_the_weights_in_their_file_and_loses_no_change_to_them(tmp_path):
+    make_whisper(tmp_path, d_model=256, encoder_ffn_dim=8192, encoder_layers=1, decoder_layers=1)
+    model, path = nemo_like.load(tmp_path, device="cpu"), tmp_path / "model.safetensors"
+    model.network.encoder.layers[0].self_attention.query.weight.data[100, 5] += 1.0
+    before, read = copy.deepcopy(model), resident_bytes(path)
+    prepare(model, "int8")
+    assert resident_bytes(path) < read / 2
+    assert same_weights(model, before)
+
+
+@needs_int8
+def test_int8_decodes_in_a_torch_without_its_tables(model, monkeypatch):
+    expected = scored(model, "int8", [sound(1)], [5, 6], "fit")
+    monkeypatch.setattr("nemo_like.inference.encode.has_int8_tables", lambda: False)
+    assert 0 < (scored(model, "int8", [sound(1)], [5, 6], "fit") - expected).abs().max() < 0.05
+
+
+def test_hooks_on_linear_layers_run_in_fp32(whisper_tiny):
+    layer, called = whisper_tiny.network.decoder.layers[0].feed_forward.up, []
+    with layer.register_forward_hook(lambda module, *_: called.append(module)):
+        scored(whisper_tiny, "fp32", [sound(1)], [5, 6], "fit")
+    assert called == [layer]
 
 
 @needs_int8

@@ -1,20 +1,25 @@
-"""Two forms of attention that beat torch's fused kernel beside int8 layers on an x86 processor.
+"""Two forms of attention that beat torch's fused kernel on an x86 processor.
 
-`attend_by_heads` is for the encoder, and `HalfCrossCache` for the decoder's attention to the audio.
+`attend_by_heads` is for the encoder, and `Int8CrossCache` for the decoder's attention to the audio.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_like.nn.attention import length_mask, round_up
+from nemo_like.nn.attention import attend, length_mask, round_up
 from nemo_like.nn.cache import CrossCache
 from nemo_like.nn.decoder import Decoder, DecoderLayer
 from nemo_like.nn.encoder import Mapper
 
+# Takes `x` and `weight`, and gives `x @ weight.T`.
+_Linear = Callable[[Tensor, Tensor], Tensor]
+
+# With fewer positions, making a kernel for each new length costs more than `attend_by_heads` saves.
+MIN_POSITIONS_BY_HEADS = 500
 _BITS_PER_NAT = math.log2(math.e)
 # So many queries' scores stay in a core's cache.
 _QUERY_BLOCK = 500
@@ -24,10 +29,14 @@ _SAFE_TOTAL = 2.0**100
 _FRAME_STEP = 32
 # Each query reads the tables anew. For more than this many, a matrix product is faster.
 _MAX_QUERIES = 8
+# A row of a table ends in its step and its least value, as two fp32 numbers.
+_SCALE_BYTES = 8
 
 
-def attend_by_heads(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
-    """`attend` as plain products, which gain more from bf16. A mask is (batch, 1, 1, keys). No gradients.
+def attend_by_heads(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None, linear: _Linear = F.linear
+) -> Tensor:
+    """`attend` as plain products, which have faster kernels. A mask is (batch, 1, 1, keys). No gradients.
 
     Of softmax's three passes over the scores, only the power is left. A column of ones beside the values
     gives the weights' total, and the shift that guards against overflow is made only if that total asks.
@@ -40,7 +49,7 @@ def attend_by_heads(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor 
     for row in range(batch):
         own_mask = None if mask is None else mask[row, 0].to(queries.dtype)
         for head in range(heads):
-            inputs = queries[row, head], keys[row, head], values[row, head], own_mask
+            inputs = queries[row, head], keys[row, head], values[row, head], own_mask, linear
             sums = _weighted_sums(*inputs, shift=False)
             least, most = map(float, sums[:, -1].aminmax())
             if not 1 / _SAFE_TOTAL < least <= most < _SAFE_TOTAL:
@@ -49,24 +58,38 @@ def attend_by_heads(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor 
     return mixed
 
 
-def _weighted_sums(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, shift: bool) -> Tensor:
+def _weighted_sums(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, linear: _Linear, shift: bool
+) -> Tensor:
     """One head's values, weighted by two to the power of the scores. `shift` makes the largest weight one."""
     sums = []
     for block in queries.split(_QUERY_BLOCK):
-        scores = block @ keys.T
+        scores = linear(block, keys)
         if mask is not None:
             scores += mask
         if shift:
             scores -= scores.amax(dim=1, keepdim=True)
-        sums.append(scores.exp2_() @ values)
+        sums.append(linear(scores.exp2_(), values.T))
     return torch.cat(sums)
 
 
-class HalfCrossCache(CrossCache):
-    """The audio's keys and values in fp16.
+def has_int8_tables() -> bool:
+    """Whether torch has the kernels of `Int8CrossCache`. They lie among operations that it is retiring."""
+    names = ("prepack", "unpack", "rowwise_offsets")
+    return all(hasattr(torch.ops.quantized, f"embedding_bag_byte_{name}") for name in names)
 
-    A step's cross-attention does little but read them, so half the bytes take half the time. torch's kernel
-    is slow in fp16, but both of its products are weighted sums of rows, which `embedding_bag` makes quickly.
+
+class Int8CrossCache(CrossCache):
+    """The audio's keys and values in one byte each, as most of a batch's memory is theirs.
+
+    A step's cross-attention does little but read them, so fewer bytes also take less time. Both of its
+    products are weighted sums of a table's rows, which torch's embedding kernels make. Each row has a scale
+    of its own: a row of keys is one feature in all frames, and a row of values is one head in one frame.
+
+    Beside a cache in fp32, it saves whisper-tiny about a tenth of the time of a command on 61 clips, and a
+    sixth of the memory. Its rounding moves the predictions by under a hundredth of the layers' own.
+
+    `keys` and `values` are the bare bytes, for all the clips that it was made with.
     """
 
     def __init__(
@@ -79,49 +102,81 @@ class HalfCrossCache(CrossCache):
         lengths = torch.tensor([len(frames) for frames in encoded])
         size, heads = round_up(int(lengths.max()), _FRAME_STEP), decoder.config.num_heads
         clips, width = len(encoded), decoder.config.width // heads
-        keys = [torch.empty(clips, heads, width, size, dtype=torch.half).mT for _ in decoder.layers]
-        values = [torch.empty(clips, heads, size, width, dtype=torch.half) for _ in decoder.layers]
+        self._key_tables, self._value_tables = (
+            [
+                torch.zeros(clips, heads, rows, columns + _SCALE_BYTES, dtype=torch.uint8)
+                for _ in decoder.layers
+            ]
+            for rows, columns in ((width, size), (size, width))
+        )
 
-        def fill(row: int) -> None:
-            frames = encoded[row]
-            for layer, *tables in zip(decoder.layers, keys, values, strict=True):
+        def fill(clip: int) -> None:
+            for index, layer in enumerate(decoder.layers):
                 assert isinstance(layer, DecoderLayer)
-                for table, own in zip(tables, layer.cross_attention.project_kv(frames[None]), strict=True):
-                    table[row, :, : len(frames)], table[row, :, len(frames) :] = own[0].half(), 0.0
+                keys, values = layer.cross_attention.project_kv(encoded[clip][None])
+                _pack(keys[0].mT, self._key_tables[index][clip])
+                _pack(values[0], self._value_tables[index][clip])
 
         list(map_clips(fill, range(clips)))
         mask = torch.where(length_mask(lengths, size), 0.0, -torch.inf)
         if bias is not None:
             mask[:, : bias.shape[1]] = bias
-        super().__init__(keys, values, mask[:, None, None])
-        # For each size of table: the shape of the last weights, and the rows that they were for.
-        self._bags: dict[int, tuple[torch.Size, Tensor]] = {}
+        keys = [table[..., :size].mT for table in self._key_tables]
+        super().__init__(keys, [table[..., :width] for table in self._value_tables], mask[:, None, None])
+        # Where in the tables each clip that is left lies.
+        self._clips = torch.arange(clips, dtype=torch.int32)
+        # By the shape of the weights: the rows that they are for, and where each sum starts among those.
+        self._bags: dict[torch.Size, tuple[Tensor, Tensor]] = {}
 
     @property
     def dtype(self) -> torch.dtype:
         return torch.float32
 
+    @property
+    def num_clips(self) -> int:
+        return len(self._clips)
+
+    def clip_keys(self, layer: int, place: int) -> Tensor:
+        return _unpack(self._key_tables[layer][int(self._clips[place])]).mT
+
+    def select(self, order: Tensor) -> None:
+        assert self.mask is not None
+        self._clips, self.mask, self._bags = self._clips[order], self.mask[order], {}
+
     def _product(self, weights: Tensor, table: Tensor) -> Tensor:
-        """(clips, heads, time, rows) @ (clips, heads, rows, columns), summed in fp32."""
-        clips, heads, _, rows = shape = weights.shape
-        if rows not in self._bags or self._bags[rows][0] != shape:
-            index = torch.arange(clips * heads * rows, dtype=torch.int32).view(clips, heads, 1, rows)
-            self._bags[rows] = shape, index.expand(shape).reshape(-1, rows)
-        sums = F.embedding_bag(
-            self._bags[rows][1],
-            table.flatten(0, 2),
-            mode="sum",
-            per_sample_weights=weights.half().reshape(-1, rows),
+        """(clips, heads, time, rows) @ the clips' (heads, rows, columns) in `table`, in fp32."""
+        _, heads, _, rows = shape = weights.shape
+        if shape not in self._bags:
+            within_clip = torch.arange(heads * rows, dtype=torch.int32).view(heads, 1, rows)
+            index = (self._clips[:, None, None, None] * (heads * rows) + within_clip).expand(shape).flatten()
+            self._bags[shape] = index, torch.arange(0, len(index), rows, dtype=torch.int32)
+        sums = torch.ops.quantized.embedding_bag_byte_rowwise_offsets(
+            table.flatten(0, 2), *self._bags[shape], per_sample_weights=weights.contiguous().view(-1)
         )
         return sums.view(*shape[:3], -1)
 
     def attend(self, layer: int, queries: Tensor) -> Tensor:
-        keys, values = self.keys[layer], self.values[layer]
         assert self.mask is not None
-        if queries.shape[2] > _MAX_QUERIES:
-            # A clip at a time, or the fp32 copies would outweigh the cache.
-            clips = zip(*(tensor.split(1) for tensor in (queries, keys, values, self.mask)), strict=True)
-            attend = F.scaled_dot_product_attention
-            return torch.cat([attend(q, k.contiguous().float(), v.float(), mask) for q, k, v, mask in clips])
-        scores = self._product(queries * queries.shape[-1] ** -0.5, keys.mT).float().add_(self.mask)
-        return self._product(scores.softmax(dim=-1), values).float()
+        keys, values = self._key_tables[layer], self._value_tables[layer]
+        if queries.shape[2] <= _MAX_QUERIES:
+            scores = self._product(queries * queries.shape[-1] ** -0.5, keys).add_(self.mask)
+            return self._product(scores.softmax(dim=-1), values)
+        # A clip at a time, or the fp32 copies would outweigh the cache.
+        mixed = [
+            attend(
+                own[None], _unpack(keys[clip]).mT.contiguous()[None], _unpack(values[clip])[None], mask[None]
+            )
+            for clip, own, mask in zip(self._clips.tolist(), queries, self.mask, strict=True)
+        ]
+        return torch.cat(mixed)
+
+
+def _pack(numbers: Tensor, table: Tensor) -> None:
+    """Rounds (heads, rows, columns) into a corner of `table`, whose rows each end in their scale."""
+    _, rows, columns = numbers.shape
+    packed = torch.ops.quantized.embedding_bag_byte_prepack(numbers.contiguous())
+    table[:, :rows, :columns], table[:, :rows, -_SCALE_BYTES:] = packed.split([columns, _SCALE_BYTES], dim=-1)
+
+
+def _unpack(table: Tensor) -> Tensor:
+    return torch.ops.quantized.embedding_bag_byte_unpack(table)

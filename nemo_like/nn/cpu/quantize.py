@@ -6,7 +6,7 @@ bf16 or fp16 serves a GPU too.
 
 import copy
 import platform
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -18,13 +18,10 @@ from torch import Tensor, nn
 from nemo_like.devices import has_bf16
 from nemo_like.nn.attention import Attention, merge_heads, round_up, split_heads
 from nemo_like.nn.cpu import is_ours
-from nemo_like.nn.cpu.attention import attend_by_heads
+from nemo_like.nn.cpu.attention import MIN_POSITIONS_BY_HEADS, attend_by_heads
 from nemo_like.nn.decoder import Decoder
 from nemo_like.nn.lora import LoraLinear
 from nemo_like.nn.network import EncoderDecoder
-
-# With fewer, making a kernel for each new length costs more than bf16 saves.
-_MIN_POSITIONS_IN_BF16 = 500
 
 
 @torch.no_grad()
@@ -37,12 +34,10 @@ def inference_copy(network: EncoderDecoder, dtype: torch.dtype) -> EncoderDecode
 def _convert(module: Any, dtype: torch.dtype, path: str) -> Any:
     """`path` is the module's place in the network, such as `.decoder.layers.0`."""
     if _is_converted(module, dtype):
-        layer = _linear([module], dtype, path)
+        layer = _linear(module, dtype, path)
         if dtype == torch.int8:
             layer.weight = module.weight.detach()  # For a parent that reads it.
         return layer
-    if type(module) is Attention and all(_is_converted(child, dtype) for child in module.children()):
-        return _FusedAttention(module, dtype, path)
     if not is_ours(module) and type(module) not in (nn.ModuleList, nn.Dropout):
         return module
     twin = copy.copy(module)
@@ -51,6 +46,8 @@ def _convert(module: Any, dtype: torch.dtype, path: str) -> Any:
     twin._modules = {
         name: _convert(child, dtype, f"{path}.{name}") for name, child in module._modules.items()
     }
+    if type(twin) is Attention and path.startswith(".encoder."):
+        return _EncoderAttention(twin, dtype)
     return _ConvertedDecoder(twin, dtype) if type(twin) is Decoder else twin
 
 
@@ -59,18 +56,16 @@ def _is_converted(layer: nn.Module, dtype: torch.dtype) -> bool:
     return type(layer) is nn.Linear or (type(layer) is LoraLinear and layer.weight.dtype != dtype)
 
 
-def _linear(layers: Sequence[nn.Linear], dtype: torch.dtype, path: str) -> nn.Module:
-    """One layer that gives the outputs of all."""
-    layers = [layer.merged() if isinstance(layer, LoraLinear) else layer for layer in layers]
-    weights = [layer.weight for layer in layers]
-    bias = torch.cat([x.weight.new_zeros(x.out_features) if x.bias is None else x.bias for x in layers])
+def _linear(layer: nn.Linear, dtype: torch.dtype, path: str) -> nn.Module:
+    layer = layer.merged() if isinstance(layer, LoraLinear) else layer
     if dtype != torch.int8:
-        return _CastLinear(torch.cat(weights) if len(weights) > 1 else weights[0], bias, dtype)
+        return _CastLinear(layer.weight, layer.bias, dtype)
     # The tokens' rows are few, yet rounding them to one byte is a third of the network's error. Without VNNI,
     # a second byte costs twice as much.
-    reads_audio = path.endswith(tuple(f".cross_attention.{name}" for name in ("fused", "key", "value")))
+    reads_audio = path.endswith((".cross_attention.key", ".cross_attention.value"))
     takes_two_bytes = path.startswith(".decoder.") and not reads_audio and has_vnni()
-    return Int8Linear(weights, bias, is_rectified=path.endswith(".down"), takes_two_bytes=takes_two_bytes)
+    is_rectified = path.endswith(".down")
+    return Int8Linear([layer.weight], layer.bias, is_rectified=is_rectified, takes_two_bytes=takes_two_bytes)
 
 
 class _CastLinear(nn.Module):
@@ -85,30 +80,22 @@ class _CastLinear(nn.Module):
         return F.linear(x.to(self.weight.dtype), self.weight, self.bias)
 
 
-class _FusedAttention(Attention):
-    """Makes one product of the projections that read the same input."""
+class _EncoderAttention(Attention):
+    """Takes over an attention's copy. Beside int8 layers it attends in bf16, if the processor has that."""
 
-    def __init__(self, plain: Attention, dtype: torch.dtype, path: str) -> None:
-        nn.Module.__init__(self)
-        self.num_heads, self.out = plain.num_heads, _convert(plain.out, dtype, f"{path}.out")
-        self.attends_in_bf16 = dtype == torch.int8 and path.startswith(".encoder.") and has_bf16()
-        if path.endswith(".cross_attention"):
-            self.query = _convert(plain.query, dtype, f"{path}.query")
-            self.fused = _linear([plain.key, plain.value], dtype, f"{path}.fused")
-        else:
-            self.fused = _linear([plain.query, plain.key, plain.value], dtype, f"{path}.fused")
-
-    def project_kv(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = self.fused(x).chunk(2, dim=-1)
-        return split_heads(keys, self.num_heads), split_heads(values, self.num_heads)
+    def __init__(self, twin: Attention, dtype: torch.dtype) -> None:
+        vars(self).update(vars(twin))
+        self.attends_in_bf16 = dtype == torch.int8 and has_bf16()
 
     def project_qkv(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        heads = self.fused(x).unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
-        if self.attends_in_bf16 and heads.shape[3] >= _MIN_POSITIONS_IN_BF16:
-            heads = heads.to(torch.bfloat16, memory_format=torch.contiguous_format)
-        # A processor's attention gains more from contiguous heads than the copy costs.
-        queries, keys, values = (heads.contiguous() if x.is_cpu else heads).unbind()
-        return queries, keys, values
+        def project(layer: nn.Module) -> Tensor:
+            heads = split_heads(layer(x), self.num_heads)
+            if self.attends_in_bf16 and x.shape[1] >= MIN_POSITIONS_BY_HEADS:
+                return heads.to(torch.bfloat16, memory_format=torch.contiguous_format)
+            # A processor's attention gains more from contiguous heads than the copy costs.
+            return heads.contiguous() if x.is_cpu else heads
+
+        return project(self.query), project(self.key), project(self.value)
 
     def forward(
         self,
@@ -143,8 +130,9 @@ _LARGEST, _NARROW_PAIRS = 127, 128
 _TINY = 1e-20
 # A byte times this is that byte twice.
 _BOTH_BYTES = 257
-# oneDNN generates code for each number of rows, so a long input's is rounded up to a multiple of this.
-_ROW_STEP = 32
+# oneDNN makes and keeps a kernel for each number of rows. So that is rounded up: to a multiple of this, or
+# below it to a power of two.
+_ROW_STEP = 64
 # Weights are rounded this many rows at a time, so that no fp32 copy of them is made.
 _CHUNK = 512
 
@@ -256,7 +244,7 @@ class Int8Linear(nn.Module):
     def _product(self, whole: Tensor) -> Tensor:
         """Of the lowest byte of each integer in `whole`: (..., inputs) -> (rows, outputs)."""
         num_rows = whole.shape[:-1].numel()
-        size = round_up(num_rows, _ROW_STEP) if num_rows > _ROW_STEP else num_rows
+        size = min(round_up(num_rows, _ROW_STEP), 2 ** (num_rows - 1).bit_length())
         rounded = torch.empty(size, whole.shape[-1], dtype=torch.uint8)
         rounded[:num_rows].view(whole.shape).copy_(whole)
         return self.multiply(rounded)[:num_rows]

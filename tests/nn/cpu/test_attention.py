@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from nemo_like.nn.cpu.attention import HalfCrossCache, attend_by_heads
+from nemo_like.nn.cpu.attention import Int8CrossCache, attend_by_heads
 from tests.helpers import assert_close
 from tests.nn.networks import LENGTHS, MASKS, attention_inputs, make_network
 
@@ -36,16 +36,20 @@ def test_queries_past_one_block_equal_the_fused_kernel():
 
 
 @settings(max_examples=15)
-@given(st.lists(st.integers(1, 100), min_size=2, max_size=4), st.integers(1, 10))
+@given(st.lists(st.integers(1, 100), min_size=2, max_size=4), st.integers(1, 12), st.data())
 @torch.no_grad()
-def test_keys_in_half_precision_agree_also_after_clips_leave(lengths, num_queries):
+def test_keys_in_one_byte_agree_also_after_clips_leave(lengths, num_queries, data):
     network = make_network("whisper")
     frames, queries = [torch.randn(n, 16) for n in lengths], torch.randn(len(lengths), 2, num_queries, 8)
-    half = HalfCrossCache(network.decoder, frames)
+    small = Int8CrossCache(network.decoder, frames)
     plain = network.decoder.cross_cache(
         nn.utils.rnn.pad_sequence(frames, batch_first=True), torch.tensor(lengths)
     )
-    assert_close(half.attend(0, queries), plain.attend(0, queries), 3e-3)
-    for cache in (half, plain):
-        cache.select(torch.tensor([len(lengths) - 1]))
-    assert_close(half.attend(0, queries[:1]), plain.attend(0, queries[:1]), 3e-3)
+    while lengths:
+        assert small.num_clips == plain.num_clips == len(lengths)
+        assert_close(small.attend(0, queries), plain.attend(0, queries), 0.01)
+        assert_close(*(cache.clip_keys(0, 0)[:, : lengths[0]] for cache in (small, plain)), 0.01)
+        order = data.draw(st.permutations(range(len(lengths))))[1:]
+        lengths, queries = [lengths[place] for place in order], queries[order]
+        for cache in (small, plain):
+            cache.select(torch.tensor(order, dtype=torch.long))

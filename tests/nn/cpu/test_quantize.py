@@ -52,8 +52,8 @@ def test_only_the_tokens_rows_take_two_bytes_and_only_with_vnni(network, monkeyp
     twin = inference_copy(network, torch.int8)
     assert_close(log_probs(twin), log_probs(network), 0.03)
     found = {name for name, part in twin.named_modules() if getattr(part, "takes_two_bytes", False)}
-    names = ["self_attention.fused", "self_attention.out", "cross_attention.query", "cross_attention.out"]
-    names += ["feed_forward.up", "feed_forward.down"]
+    names = [f"self_attention.{name}" for name in ("query", "key", "value", "out")]
+    names += ["cross_attention.query", "cross_attention.out", "feed_forward.up", "feed_forward.down"]
     expected = {f"decoder.layers.{i}.{name}" for i in range(len(network.decoder.layers)) for name in names}
     assert found == (expected if has_vnni else set())
 
