@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NEMO_VENV ?= .venv-nemo
+WHISPER_CPP ?= runs/bench/whisper.cpp
 OUT ?= runs/demo
 
 .PHONY: install demo test lint bench check-ranks check-slurm check-install check-nemo check-canary check-turbo demo-corpus replay-corpus settings-doc
@@ -28,10 +29,15 @@ lint: install
 	$(BIN)/lint-imports
 
 # DATA is clips of your own, and FLAGS are those of `python -m benchmarks.run --help`.
-# An empty NEMO_VENV leaves NeMo out.
-bench: install $(if $(NEMO_VENV),$(NEMO_VENV)/.installed)
+# An empty NEMO_VENV leaves NeMo out, and an empty WHISPER_CPP times PyPI's build, which has only AVX2.
+bench: install $(WHISPER_CPP) $(if $(NEMO_VENV),$(NEMO_VENV)/.installed)
 	$(BIN)/python -m benchmarks.run $(DATA) $(if $(NEMO_VENV),--nemo-python $(NEMO_VENV)/bin/python) \
 		$(if $(SHORT_WINDOW),--short-window $(SHORT_WINDOW)) $(FLAGS)
+
+# Built for this processor, with the fast matrix products that whisper.cpp leaves out by default.
+runs/bench/whisper.cpp: | install
+	GGML_LLAMAFILE=ON $(BIN)/python -m pip install --quiet \
+		--no-deps --no-cache-dir --no-binary pywhispercpp --target $@ pywhispercpp==1.5.1
 
 check-ranks: install
 	$(BIN)/python -m pytest -m slow

@@ -23,6 +23,8 @@ class Setup:
     nemo_python: str | None = None
     # The first of `models`, after recipe=short_window.
     short_window: str | None = None
+    # Whether the peers also run in the settings that are slower on the machine of the docs.
+    all_settings: bool = False
 
     @property
     def data_label(self) -> str:
@@ -66,7 +68,7 @@ class Contender:
 
 @dataclass(frozen=True)
 class Row:
-    """A line of the table: the contender `ours`, beside the fastest of `peers`."""
+    """A line of the table: the contender `ours`, beside the fastest of `peers` that is as accurate."""
 
     work: str
     ours: str

@@ -58,7 +58,7 @@ def measure(comparison: Comparison, *, repeats: int, num_threads: int, logs: Pat
                 if number >= (comparison.contenders[name].max_turns or repeats):
                     continue
                 turns[name].append(turn := worker.ask("turn"))
-                print(f"  {name}: {turn['seconds']:.2f} s", file=sys.stderr)
+                print(f"  {name}: {turn['seconds']:.2f} s, {turn['megabytes']:.0f} MB", file=sys.stderr)
     contenders = {
         name: {
             "seconds": [round(turn["seconds"], 4) for turn in taken],
@@ -127,6 +127,7 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     add("--list", action="store_true", help="print the comparisons' names, and run none")
     add("--models", nargs="+", type=_model, default=["openai/whisper-tiny", "openai/whisper-base"])
     add("--short-window", type=_model, metavar="MODEL", help="whisper-tiny after recipe=short_window")
+    add("--all-settings", action="store_true", help="try every setting of the transcribing peers")
     add("--repeats", type=int, default=3, help="the turns of each contender")
     add("--scale", type=float, default=1.0, help="multiplies the clips, steps or tokens of a turn")
     add("--threads", type=int, default=psutil.cpu_count(logical=False) or 1)
@@ -157,6 +158,7 @@ def _setup(arguments: argparse.Namespace) -> Setup:
         work=arguments.work,
         scale=arguments.scale,
         short_window=arguments.short_window,
+        all_settings=arguments.all_settings,
         nemo_python=arguments.nemo_python and str(arguments.nemo_python),
     )
 

@@ -9,6 +9,8 @@ from typing import Any
 from nemo_like.files import read_json, read_text, require_version, write_lines
 
 FORMAT_VERSION = 1
+# A peer within so many points of our WER counts as being as accurate.
+_AS_ACCURATE = 1.0
 START, END = "<!-- make bench writes from here -->", "<!-- to here -->"
 _HEADER = (
     "Work",
@@ -53,10 +55,14 @@ def _extrapolated(peer: dict[str, Any], amount: int | None) -> dict[str, Any]:
     return peer | {"seconds": seconds, "note": f"extrapolated from {peer['amount']} of {amount} clips"}
 
 
+def _is_worse(peer: dict[str, Any], ours: dict[str, Any]) -> bool:
+    return None not in (peer["wer"], ours["wer"]) and peer["wer"] > ours["wer"] + _AS_ACCURATE
+
+
 def _cells(row: dict[str, Any], contenders: dict[str, Any]) -> list[str]:
     ours = contenders[row["ours"]]
     peers = {name: _extrapolated(contenders[name], ours["amount"]) for name in row["peers"]}
-    peer, theirs = min(peers.items(), key=lambda item: median(item[1]["seconds"]))
+    peer, theirs = min(peers.items(), key=lambda item: (_is_worse(item[1], ours), median(item[1]["seconds"])))
     pair = ours, theirs
     rates = [ours["wer"], theirs["wer"], *([contenders[row["fp32"]]["wer"]] if row["fp32"] else [])]
     ratio = median(theirs["seconds"]) / median(ours["seconds"])

@@ -1,20 +1,31 @@
-"""Transcribing with Whisper beside CTranslate2, faster-whisper and transformers, all greedy.
+"""Transcribing with Whisper beside CTranslate2, whisper.cpp, sherpa-onnx and transformers, all greedy.
 
 A turn goes from the files to their text, so it includes reading them and making features.
 """
 
+import itertools
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from benchmarks import peers
 from benchmarks.comparison import Comparison, Contender, Row, Setup, Turn, short_name
+from benchmarks.peers import SAMPLE_RATE, read_audio, read_rows
 
-_NUM_CLIPS, _BATCH_SIZE, _SAMPLE_RATE = 61, 16, 16_000
+_NUM_CLIPS, _NUM_FP32_CLIPS = 61, 16
+# The settings that are fastest on the machine of the docs, and their turns. `--all-settings` tries the rest.
+_BEST_SETTINGS = {
+    "CTranslate2 int8": None,
+    "sherpa-onnx int8": 1,
+    "sherpa-onnx int8, clip + 10 s": 1,
+    "whisper.cpp fp16": 1,
+    "whisper.cpp fp16, clip + 10 s": 1,
+}
 
 _TRANSFORMERS_SCRIPT = """
 import sys, soundfile, transformers
@@ -26,30 +37,13 @@ print(processor.batch_decode(network.generate(features, language=language), skip
 """
 
 
-def _rows(manifest: str | Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in Path(manifest).read_text().splitlines()]
+def set_up(
+    model: str, exports: dict[str, list[Any]], data: str, manifest: str, num_clips: int
+) -> Callable[[], None]:
+    """Converts the weights, and saves evenly spaced clips as 16 kHz FLAC that all can read, longest first.
 
-
-def _read(row: dict[str, Any]) -> Any:
-    import soundfile
-
-    return soundfile.read(row["audio_filepath"], dtype="float32")[0]
-
-
-def _batched(
-    manifest: str, texts_of: Callable[[list[dict[str, Any]]], list[str]], size: int, each: Callable = map
-) -> Callable[[], Turn]:
-    """Warms up, and returns a turn that gives `texts_of` the rows in batches."""
-    rows = _rows(manifest)
-    texts_of(rows[-1:])
-    batches = [rows[start : start + size] for start in range(0, len(rows), size)]
-    return lambda: Turn(texts=[text for texts in each(texts_of, batches) for text in texts])
-
-
-def set_up(model: str, converted: str, data: str, manifest: str, num_clips: int) -> Callable[[], None]:
-    """Converts the weights, and saves evenly spaced clips as 16 kHz FLAC that all can read, longest first."""
-    import shutil
-
+    `exports` has the arguments of `peers.convert` for each folder.
+    """
     import soundfile
 
     import nemo_like
@@ -58,8 +52,8 @@ def set_up(model: str, converted: str, data: str, manifest: str, num_clips: int)
     from nemo_like.inference.options import DecodeOptions
 
     loaded = nemo_like.load(model, device="cpu")
-    shutil.rmtree(converted, ignore_errors=True)
-    nemo_like.export(loaded, converted, to="ctranslate2", check=False)
+    for converted, arguments in exports.items():
+        peers.convert(loaded, Path(converted), *arguments)
     (folder := Path(manifest).with_suffix("")).mkdir(parents=True, exist_ok=True)
     lines = []
     with input_rows([data], with_text=True) as rows:
@@ -71,7 +65,7 @@ def set_up(model: str, converted: str, data: str, manifest: str, num_clips: int)
             raise ValueError(f"{data} has no clip that can be read and fits into one window.")
         for index, row in enumerate(sorted(usable, key=lambda row: -row.cut.duration)):
             clip = clip_of(row, DecodeOptions(), {})
-            soundfile.write(path := folder / f"{index}.flac", clip.load(), _SAMPLE_RATE)
+            soundfile.write(path := folder / f"{index}.flac", clip.load(), SAMPLE_RATE)
             language = clip.slots.get("source_lang") or "en"
             fields = {"audio_filepath": str(path), "duration": clip.duration, "lang": language}
             lines.append(json.dumps(fields | {"text": text_of(row.cut)}) + "\n")
@@ -86,7 +80,9 @@ def ours(model: str, manifest: str, window: str | None = None, precision: str = 
 
     keep_freed_memory()
     loaded = nemo_like.load(model, device="cpu")
-    loaded.transcribe(_read(_rows(manifest)[-1])[: 10 * _SAMPLE_RATE], _SAMPLE_RATE)
+    loaded.transcribe(
+        read_audio(read_rows(manifest)[-1])[: 10 * SAMPLE_RATE], SAMPLE_RATE, precision=precision
+    )
 
     def take_turn() -> Turn:
         results = nemo_like.transcribe(loaded, manifest, quiet=True, window=window, precision=precision)
@@ -97,77 +93,8 @@ def ours(model: str, manifest: str, window: str | None = None, precision: str = 
     return take_turn
 
 
-def _faster_whisper(converted: str, is_spread: bool = False) -> tuple[Any, int]:
-    """Its threads either share each batch, or are spread over batches of their own."""
-    sys.modules["torch"] = sys.modules["transformers"] = None  # It would import them, and need neither.
-    import faster_whisper
-
-    del sys.modules["torch"], sys.modules["transformers"]
-    num_threads = int(os.environ["OMP_NUM_THREADS"])
-    threads, workers = (1, num_threads) if is_spread else (num_threads, 1)
-    options = {"compute_type": "int8", "cpu_threads": threads, "num_workers": workers}
-    return faster_whisper.WhisperModel(converted, "cpu", **options), workers
-
-
-def ctranslate2_clips(converted: str, manifest: str, is_spread: bool) -> Callable[[], Turn]:
-    from concurrent.futures import ThreadPoolExecutor
-
-    import numpy as np
-
-    whisper, num_workers = _faster_whisper(converted, is_spread)
-    from ctranslate2 import StorageView
-    from faster_whisper.audio import pad_or_trim
-    from faster_whisper.tokenizer import Tokenizer
-
-    def texts_of(rows: list[dict[str, Any]]) -> list[str]:
-        # A fifth faster than encoding them together, which falls out of the processor's cache.
-        features = (pad_or_trim(whisper.feature_extractor(_read(row))[:, :-1]) for row in rows)
-        encoded = np.concatenate([np.array(whisper.encode(window)) for window in features])
-        make = partial(Tokenizer, whisper.hf_tokenizer, whisper.model.is_multilingual, "transcribe")
-        tokenizers = [make(row["lang"]) for row in rows]
-        prompts = [[*tokenizer.sot_sequence, tokenizer.no_timestamps] for tokenizer in tokenizers]
-        results = whisper.model.generate(StorageView.from_array(encoded), prompts, beam_size=1)
-        return [tokenizers[0].decode(result.sequences_ids[0]) for result in results]
-
-    size = max(_BATCH_SIZE // num_workers, 1)
-    return _batched(manifest, texts_of, size, ThreadPoolExecutor(num_workers).map)
-
-
-def faster_whisper_long(converted: str, manifest: str, size: int) -> Callable[[], Turn]:
-    whisper, _ = _faster_whisper(converted)
-    from faster_whisper import BatchedInferencePipeline
-
-    [row], pipeline = _rows(manifest), BatchedInferencePipeline(whisper)
-
-    def text_of(audio: Any) -> str:
-        segments, _ = pipeline.transcribe(audio, language=row["lang"], beam_size=1, batch_size=size)
-        return "".join(segment.text for segment in segments)
-
-    text_of(_read(row)[: 10 * _SAMPLE_RATE])
-    return lambda: Turn(texts=[text_of(_read(row))])
-
-
-def transformers_clips(model: str, manifest: str, dtype: str) -> Callable[[], Turn]:
-    import torch
-    import transformers
-
-    from nemo_like.cli.allocator import keep_freed_memory
-
-    keep_freed_memory()
-    processor = transformers.WhisperProcessor.from_pretrained(model)
-    network = transformers.WhisperForConditionalGeneration.from_pretrained(model, dtype=getattr(torch, dtype))
-
-    def texts_of(rows: list[dict[str, Any]]) -> list[str]:
-        inputs = processor([*map(_read, rows)], sampling_rate=_SAMPLE_RATE, return_tensors="pt")
-        languages = [row["lang"] for row in rows] if network.generation_config.is_multilingual else None
-        tokens = network.generate(inputs.input_features.to(network.dtype), language=languages, num_beams=1)
-        return processor.batch_decode(tokens, skip_special_tokens=True)
-
-    return _batched(manifest, texts_of, _BATCH_SIZE)
-
-
 def command(model: str, manifest: str, is_ours: bool) -> Callable[[], Turn]:
-    [row] = _rows(manifest)
+    [row] = read_rows(manifest)
     path, language = row["audio_filepath"], row["lang"]
     if is_ours:
         words = ["-m", "nemo_like", "transcribe", model, path, "--language", language]
@@ -182,71 +109,119 @@ def command(model: str, manifest: str, is_ours: bool) -> Callable[[], Turn]:
     return take_turn
 
 
-@cache
-def _has_bf16() -> bool:
-    import torch
+class _Suite:
+    """One model's comparisons."""
 
-    from nemo_like.devices import has_fast_bf16
+    def __init__(self, model: str, setup: Setup) -> None:
+        self._model, self._name, self._setup = model, short_name(model), setup
+        self._data = setup.data or setup.speech / "librispeech/dev.jsonl"
+        self._work = f"Transcribing {setup.data_label or 'librispeech/dev.jsonl'}, {self._name}"
+        self._exports: dict[str, tuple[Any, ...]] = {}
 
-    return has_fast_bf16(torch.device("cpu"))
+    def comparisons(self) -> list[Comparison]:
+        long = [] if self._setup.speech is None else [self._long()]
+        return [self._clips(), self._fp32(), *long, self._command()]
 
+    def _ours(self, **arguments: Any) -> Contender:
+        return Contender(ours, {"model": self._model, **arguments})
 
-def _comparisons_of(model: str, setup: Setup) -> list[Comparison]:
-    name = short_name(model)
-    converted, data = setup.work / f"ctranslate2-{name}", setup.data or setup.speech / "librispeech/dev.jsonl"
-    label = setup.data_label or "librispeech/dev.jsonl"
+    def _peer(self, prepare: Callable[..., Any], export: tuple[Any, ...], **arguments: Any) -> Contender:
+        folder = str(self._setup.work / "-".join(str(part) for part in (self._name, *export) if part))
+        self._exports[folder] = export
+        return Contender(prepare, {"converted": folder, **arguments})
 
-    def comparison(kind: str, source: Path, num_clips: int, contenders: dict, rows: list[Row]) -> Comparison:
-        manifest = setup.work / f"transcription-{kind}.jsonl"
-        before = {"model": model, "converted": converted, "data": source, "num_clips": num_clips}
+    def _comparison(
+        self, kind: str, data: Path, num_clips: int, contenders: dict[str, Contender], rows: list[Row]
+    ) -> Comparison:
+        manifest = self._setup.work / f"transcription-{kind}.jsonl"
+        folders = [one.arguments["converted"] for one in contenders.values() if "converted" in one.arguments]
+        exports = {folder: self._exports[folder] for folder in folders}
+        before = {"model": self._model, "exports": exports, "data": data, "num_clips": num_clips}
         return Comparison(
-            f"transcription/{kind}/{name}",
+            f"transcription/{'own-' if self._setup.data else ''}{kind}/{self._name}",
             {
-                key: Contender(
-                    prepare, arguments | {"manifest": manifest}, max_turns=1 if key == "fp32" else None
-                )
-                for key, (prepare, arguments) in contenders.items()
+                key: replace(one, arguments={**one.arguments, "manifest": manifest})
+                for key, one in contenders.items()
             },
             rows,
-            references=lambda: [row["text"] for row in _rows(manifest)],
-            language=None if setup.data else "en",
+            references=lambda: [row["text"] for row in read_rows(manifest)],
+            language=None if self._setup.data else "en",
             before=Contender(set_up, before | {"manifest": manifest}),
         )
 
-    peers = {
-        "CTranslate2 int8": (ctranslate2_clips, {"converted": converted, "is_spread": False}),
-        "CTranslate2 int8, a worker a thread": (
-            ctranslate2_clips,
-            {"converted": converted, "is_spread": True},
-        ),
-        "transformers fp32": (transformers_clips, {"model": model, "dtype": "float32"}),
-    }
-    if _has_bf16():  # Without the hardware, it is several times slower than fp32.
-        peers["transformers bf16"] = (transformers_clips, {"model": model, "dtype": "bfloat16"})
-    stock = {"nemo_like": (ours, {"model": model})}
-    contenders, work = stock | peers, f"Transcribing {label}, {name}"
-    rows = [Row(work, "nemo_like", list(peers), 1.5, fp32="transformers fp32")]
-    contenders["sampled"] = (ours, {"model": model, "window": "sampled"})
-    rows.append(Row(f"{work}, `--window sampled`", "sampled", list(peers), 1.5, fp32="transformers fp32"))
-    if setup.short_window and name == "whisper-tiny":
-        contenders["short_window"] = (ours, {"model": setup.short_window})
-        rows.append(Row(f"{work} after `short_window`", "short_window", list(peers), 3))
-    found = [comparison("own" if setup.data else "dev", data, setup.scaled(_NUM_CLIPS), contenders, rows)]
-    if setup.speech is not None:
-        peers = {
-            f"faster-whisper int8, batches of {n}": (faster_whisper_long, {"converted": converted, "size": n})
-            for n in (4, _BATCH_SIZE)
+    def _settings(self) -> Iterator[tuple[str, Contender]]:
+        """Every way of running the three runtimes that might be the fastest."""
+        build = self._setup.work / "whisper.cpp"
+        for is_spread in (True, False):
+            shared = "" if is_spread else ", threads shared"
+            yield (
+                f"CTranslate2 int8{shared}",
+                self._peer(peers.ctranslate2_clips, ("ctranslate2",), is_spread=is_spread),
+            )
+            for padding in (None, 10, 3):
+                window = "" if padding is None else f", clip + {padding} s"
+                for quantize, flash in itertools.product((None, "q8_0", "q5_0"), (True, False)):
+                    name = (
+                        f"whisper.cpp {quantize or 'fp16'}{window}{'' if flash else ', no flash attention'}"
+                    )
+                    call = {"is_spread": is_spread, "build": build, "flash": flash, "padding": padding}
+                    yield (
+                        name + shared,
+                        self._peer(peers.whisper_cpp_clips, ("whisper.cpp", quantize), **call),
+                    )
+                for quantize in (None, "int8", "dynamic-int8"):
+                    name = f"sherpa-onnx {quantize or 'fp32'}{window}"
+                    export = ("onnx", quantize, padding)
+                    yield name + shared, self._peer(peers.sherpa_clips, export, is_spread=is_spread)
+
+    def _clips(self) -> Comparison:
+        theirs = {
+            name: replace(peer, max_turns=_BEST_SETTINGS.get(name, 1))
+            for name, peer in self._settings()
+            if name in _BEST_SETTINGS or self._setup.all_settings
         }
-        rows = [Row(f"Transcribing the long chapter, {name}", "nemo_like", list(peers), 1.2, fp32="fp32")]
-        stock["fp32"] = (ours, {"model": model, "precision": "fp32"})
-        found.append(comparison("long", setup.speech / "long/chapter.jsonl", 0, stock | peers, rows))
-    peer = "a transformers script"
-    contenders = {key: (command, {"model": model, "is_ours": key != peer}) for key in ("nemo_like", peer)}
-    rows = [Row(f"From the command to the text of one clip, {name}", "nemo_like", [peer], 1)]
-    return [*found, comparison("own-command" if setup.data else "command", data, 1, contenders, rows)]
+        contenders = {"nemo_like": self._ours(), **theirs, "sampled": self._ours(window="sampled")}
+        rows = [
+            Row(self._work, "nemo_like", [name for name in theirs if name.startswith(runtime)], 1.5)
+            for runtime in ("CTranslate2", "sherpa-onnx", "whisper.cpp")
+        ]
+        rows.append(Row(f"{self._work}, `--window sampled`", "sampled", list(theirs), 1.5))
+        if self._setup.short_window and self._name == "whisper-tiny":
+            contenders["short_window"] = self._ours(model=self._setup.short_window)
+            rows.append(Row(f"{self._work} after `short_window`", "short_window", list(theirs), 3))
+        return self._comparison("clips", self._data, self._setup.scaled(_NUM_CLIPS), contenders, rows)
+
+    def _fp32(self) -> Comparison:
+        count, peer = self._setup.scaled(_NUM_FP32_CLIPS), "transformers fp32"
+        theirs = Contender(peers.transformers_clips, {"model": self._model})
+        rows = [Row(f"{self._work}, {count} clips", "nemo_like", [peer], 1)]
+        contenders = {"nemo_like": self._ours(precision="fp32"), peer: theirs}
+        return self._comparison("fp32", self._data, count, contenders, rows)
+
+    def _long(self) -> Comparison:
+        theirs = {
+            f"faster-whisper int8, batches of {size}": self._peer(
+                peers.faster_whisper_long, ("ctranslate2",), size=size
+            )
+            for size in (4, 16)
+        }
+        rows = [
+            Row(f"Transcribing the long chapter, {self._name}", "nemo_like", list(theirs), 1.2, fp32="fp32")
+        ]
+        stock = {"nemo_like": self._ours(), "fp32": replace(self._ours(precision="fp32"), max_turns=1)}
+        return self._comparison("long", self._setup.speech / "long/chapter.jsonl", 0, stock | theirs, rows)
+
+    def _command(self) -> Comparison:
+        peer = "a transformers script"
+        contenders = {
+            key: Contender(command, {"model": self._model, "is_ours": key != peer})
+            for key in ("nemo_like", peer)
+        }
+        rows = [Row(f"From the command to the text of one clip, {self._name}", "nemo_like", [peer], 1)]
+        return self._comparison("command", self._data, 1, contenders, rows)
 
 
 def comparisons(setup: Setup) -> list[Comparison]:
     if not setup.short_window:
         print("The short_window row is left out. Give its model as SHORT_WINDOW=RUN.", file=sys.stderr)
-    return [comparison for model in setup.models for comparison in _comparisons_of(model, setup)]
+    return [comparison for model in setup.models for comparison in _Suite(model, setup).comparisons()]

@@ -21,6 +21,8 @@ _PACKAGES = {
     "transformers": "transformers",
     "ctranslate2": "ctranslate2",
     "faster_whisper": "faster-whisper",
+    "pywhispercpp": "pywhispercpp",
+    "sherpa_onnx": "sherpa-onnx",
     "nemo": "nemo_toolkit",
     "lhotse": "lhotse",
 }

@@ -42,10 +42,14 @@ def rows_of(folder):
     return [line[2:-2].split(" | ") for line in lines if line.startswith("|")][2:]
 
 
-def test_contenders_take_turns_and_the_fastest_peer_is_the_one_shown(tmp_path):
-    peers = {"b": {"seconds": [9, 9, 9]}, "c": {"seconds": [4, 3, 20], "text": "a b c", "megabytes": 100}}
+def test_contenders_take_turns_and_the_fastest_accurate_peer_is_the_one_shown(tmp_path):
+    peers = {
+        "b": {"seconds": [9, 9, 9], "text": "a b c"},
+        "c": {"seconds": [4, 3, 20], "megabytes": 100},
+        "d": {"seconds": [1, 1, 1], "text": "a b c"},
+    }
     assert bench(tmp_path, [comparison("work", tmp_path, a={"seconds": [1, 2, 4]}, **peers)]) == 0
-    assert (tmp_path / "diary").read_text() == "abcabcabc"
+    assert (tmp_path / "diary").read_text() == "abcd" * 3
     [[*cells, memory]] = rows_of(tmp_path)
     assert cells == [
         "work",
@@ -54,7 +58,7 @@ def test_contenders_take_turns_and_the_fastest_peer_is_the_one_shown(tmp_path):
         "2.5x, **missed**",
         "2.00 (1.00–4.00)",
         "4.00 (3.00–20.0)",
-        "0.00 / 25.00 / 0.00",
+        "0.00 / 0.00 / 25.00",
     ]
     ours, theirs = map(int, memory.split(" / "))
     assert 90 < theirs - ours < 110
