@@ -5,7 +5,7 @@ NEMO_VENV ?= .venv-nemo
 WHISPER_CPP ?= runs/bench/whisper.cpp
 OUT ?= runs/demo
 
-.PHONY: install demo test lint bench check-ranks check-slurm check-install check-nemo check-canary check-turbo demo-corpus replay-corpus settings-doc
+.PHONY: install demo test lint bench check-gpu check-ranks check-slurm check-install check-nemo check-canary check-turbo demo-corpus replay-corpus settings-doc
 
 install: $(VENV)/.installed
 
@@ -38,6 +38,10 @@ bench: install $(WHISPER_CPP) $(if $(NEMO_VENV),$(NEMO_VENV)/.installed)
 runs/bench/whisper.cpp: | install
 	GGML_LLAMAFILE=ON $(BIN)/python -m pip install --quiet \
 		--no-deps --no-cache-dir --no-binary pywhispercpp --target $@ pywhispercpp==1.5.1
+
+# It installs nothing, so that it works with no network. STEPS chooses some, and JSON names the results' file.
+check-gpu:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.check_gpu $(STEPS) $(if $(JSON),--json '$(JSON)')
 
 check-ranks: install
 	$(BIN)/python -m pytest -m slow

@@ -11,7 +11,7 @@ import pytest
 from nbclient import NotebookClient
 
 import nemo_like
-from tests.helpers import DEMO, ROOT, held_out_manifest, read_jsonl, same_weights
+from tests.helpers import DEMO, ROOT, held_out_manifest, make_rows, read_jsonl, same_weights
 
 EXAMPLES = ROOT / "examples"
 
@@ -65,6 +65,20 @@ def test_the_notebook_twice_in_one_kernel(tiny, manifest, tmp_path):
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.outputs)
     assert printed.count("Test WER:") == 3 and printed.count("already finished") == 1
+
+
+def test_the_colab_notebook_from_a_folder_of_recordings_to_an_export(tiny, tmp_path):
+    for row in make_rows(tmp_path / "my recordings", 8):
+        (tmp_path / "my recordings" / row["audio_filepath"]).with_suffix(".txt").write_text(row["text"])
+    notebook = nbformat.read(EXAMPLES / "colab.ipynb", as_version=4)
+    [parameters] = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
+    parameters.source += f"\nMODEL, RECORDINGS, OUT = {str(tiny)!r}, 'my recordings', 'tuned'"
+    # A random model never ends a text, so it could label no replay.
+    parameters.source += "\nSETTINGS = ['recipe=[lora,plain]', 'trainer.max_steps=2', 'data.language=en']"
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
+    assert "8 of 8 clips can be used" in printed and "faster_whisper" in printed
+    assert (tmp_path / "tuned/run/report.json").exists() and (tmp_path / "tuned/export/model.bin").exists()
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ from nemo_like.model import Model
 MAX_BATCH_SIZE = 64
 # The rest is for the allocator's fragments, the CUDA graph and retries with a beam.
 _SHARE_OF_FREE_MEMORY = 0.8
-# The most numbers that an encoder holds at once, for a second of audio. It is above what large-v3 and
-# Canary-1B need, and the latter's first convolutions need the more.
+# The most numbers that an encoder holds at once, for a second of audio. By their shapes, Canary-1B's first
+# convolution holds 1.7 million, and a layer of large-v3 1.1 million.
 _ENCODER_NUMBERS_A_SECOND = 2_000_000
 # For an encoder that does not say how many frames it gives: Whisper's 20 ms, the shortest in use.
 _SAMPLES_PER_FRAME = 320

@@ -245,7 +245,7 @@ class TrainerSettings(Section):
 
     prefix = "trainer."
 
-    accelerator: str = setting("auto", "The kind of device.", **_FREE)
+    accelerator: str = setting("auto", "The kind of device. `auto` is CUDA, or else the CPU.", **_FREE)
     devices: Any = setting(
         1, "The devices on each node. Under torchrun or SLURM they come from the launcher.", **_FREE
     )
