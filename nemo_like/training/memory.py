@@ -128,7 +128,7 @@ class MemoryFit(Callback):
 
     @property
     def _probes(self) -> bool:
-        is_wanted = self._data.settings.probe_memory
+        is_wanted = None if self._duration == "auto" else self._data.settings.probe_memory
         return has_own_memory(self._device) if is_wanted is None else is_wanted
 
     def choose_size(self, default: GlobalBatchSize) -> GlobalBatchSize:
@@ -147,7 +147,7 @@ class MemoryFit(Callback):
         if self._duration is not None or not self._probes or module.device_mesh is not None:
             return default
         probe = _MemoryProbe(module, self._data, default, _RESERVED_SHARE)
-        self.split, changes = self._search(partial(probe.divisor_that_fits, default.batch_duration))
+        self.split, changes = self._search(partial(self._find_split, probe, default.batch_duration))
         size = _divided(default, self.split)
         module.trainer.accumulate_grad_batches = size.accumulation
         if changes := [_as_settings(size)] * (self.split > 1) + changes:
@@ -156,6 +156,19 @@ class MemoryFit(Callback):
                 f"{self._device}, so the run takes {' '.join(changes)}."
             )
         return size
+
+    def _find_split(self, probe: "_MemoryProbe", batch_duration: float) -> int | None:
+        """None also if checkpointing is still to be tried, and would keep the replay in proportion."""
+        split, replay = probe.divisor_that_fits(batch_duration), self._data.replay
+        if split is None or split == 1 or replay is None or not self._can_checkpoint:
+            return split
+        # However small a batch is, it has a whole example beside it.
+        example_seconds = np.mean([example.seconds for example in replay.labels])
+        return split if batch_duration / split * replay.ratio >= example_seconds else None
+
+    @property
+    def _can_checkpoint(self) -> bool:
+        return self._may_checkpoint and not self._module.activation_checkpointing
 
     def _search(self, find: Callable[[], Found | None]) -> tuple[Found, list[str]]:
         """What `find` gives, and the setting for checkpointing if it took that."""
@@ -173,7 +186,7 @@ class MemoryFit(Callback):
         return found, changes
 
     def _turn_on_checkpointing(self) -> bool:
-        if is_possible := self._may_checkpoint and not self._module.activation_checkpointing:
+        if is_possible := self._can_checkpoint:
             self._module.set_activation_checkpointing(True)
         return is_possible
 
@@ -196,7 +209,7 @@ class MemoryFit(Callback):
 
     def _fits_as_resumed(self, size: GlobalBatchSize) -> bool:
         """A run that goes on keeps its batches, so only checkpointing can suit it to this card."""
-        if not self._may_checkpoint or self._module.activation_checkpointing:
+        if not self._can_checkpoint:
             return False
         probe = _MemoryProbe(self._module, self._data, size, _RESERVED_SHARE)
         if not (fits := probe.fits(partial(probe.train, size.batch_duration))):
@@ -253,6 +266,8 @@ class _MemoryProbe:
         self._device = self._trainer.strategy.root_device
         self._reserved_bytes = reserved_share * (_room(self._device) or 0)
         self._optimizer = module.optimization.memory(self._device)
+        if (store := data.distillation.store).is_teacher_retained:
+            store.teacher()  # With adapters it is made on first use, and in fp32 that takes a copy.
         self._durations = data.train_durations
         self._num_tokens = data.train_corpus.num_tokens[data.train_rows]
         padded = padded_seconds(self._durations, module.model.network.encoder, module.window)

@@ -36,7 +36,7 @@ from nemo_like.training.objective import (
     dropout_set_to,
     why_rows_are_too_long,
 )
-from nemo_like.training.optim import MakeOptimizer, MakeScheduler, Optimization, default_lr, unscale_for_fused
+from nemo_like.training.optim import MakeOptimizer, MakeScheduler, Optimization, default_lr
 from nemo_like.training.placement import model_on
 from nemo_like.training.validation import (
     Validation,
@@ -258,7 +258,6 @@ class SpeechModule(LightningModule):
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if not self.automatic_optimization:
             return
-        unscale_for_fused(self.trainer, optimizer)
         clips_values = self.trainer.gradient_clip_algorithm == "value"
         max_norm = None if clips_values else self.trainer.gradient_clip_val
         self.last_step = step = self._normalizer.finish_step(self.trainer, optimizer, max_norm)

@@ -54,13 +54,6 @@ def require_optimizer(target: str, device: torch.device, *, is_sharded: bool) ->
         raise InputError(f"The 8-bit optimiser does not work {where}. Set optim=adamw or optim=adafactor.")
 
 
-def unscale_for_fused(trainer: Trainer, optimizer: Optimizer) -> None:
-    """Lightning leaves fp16's loss scale for a fused optimiser to take out, too late for clipping."""
-    scaler = getattr(trainer.precision_plugin, "scaler", None)
-    if scaler is not None and optimizer.defaults.get("fused"):
-        scaler.unscale_(optimizer)
-
-
 def default_lr(model: Model, *, has_lora: bool = False, scale: float = 1.0) -> float:
     """The peak rate. Without adapters, it falls with the model's size."""
     if has_lora:
@@ -128,9 +121,8 @@ class Optimization:
         optimizer.step(lambda: 0.0)
         state = sum(value.nbytes for value in optimizer.state[parameter].values() if torch.is_tensor(value))
         # torch's `foreach` kernels make a result for every parameter at once.
-        is_foreach = optimizer.defaults.get("foreach", False) is not False and not optimizer.defaults.get(
-            "fused"
-        )
+        if (is_foreach := optimizer.defaults.get("foreach", False)) is None:
+            is_foreach = not (optimizer.defaults.get("fused") or isinstance(optimizer, torch.optim.Adafactor))
         return OptimizerMemory(state / parameter.numel(), 4.0 * is_foreach)
 
     def configure(
@@ -138,6 +130,8 @@ class Optimization:
     ) -> dict[str, Any]:
         """What `configure_optimizers` returns."""
         optimizer = self._make_optimizer(parameters, lr)
+        # A fused one would take fp16's loss scale out itself, too late for callbacks and for clipping.
+        optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
         total = progress[1] if (progress := self._progress()) else _planned_steps(trainer, data)
         self._total_steps = math.inf if total is None else total
         self._planned_warmup = self._warmup(total)

@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 
@@ -122,6 +123,8 @@ class _Run:
         earlier = found if inherits else None
         self.settings, self.builder = _settle_settings(command, earlier)
         self.device = self.builder.preview.strategy.root_device
+        if self.device.type == "cuda":  # Lightning does so later. Until then every rank would use card 0.
+            torch.cuda.set_device(self.device)
         is_sharded = self.builder.options.get("strategy") == "fsdp"
         require_logger(self.settings.logger.name)
         require_optimizer(self.settings.optim._target_, self.device, is_sharded=is_sharded)

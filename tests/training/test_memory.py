@@ -88,6 +88,23 @@ def test_checkpointing_comes_when_no_split_fits_and_adapters_when_nothing_does(t
         train(default, out="b")
 
 
+@pytest.mark.parametrize(
+    ("replay", "taken"), [("auto", "=2 model.activation_checkpointing=true."), ("none", "=16.")]
+)
+def test_checkpointing_comes_before_a_split_that_the_replay_would_outweigh(
+    default_run, small_card, at_step, monkeypatch, capsys, replay, taken
+):
+    def divisor_that_fits(probe, _):
+        return 2 if probe._module.activation_checkpointing else 16
+
+    monkeypatch.setattr(memory._MemoryProbe, "divisor_that_fits", divisor_that_fits)
+    small_card.update(plain=10**9, checkpointed=10**9)
+    at_step(1, crash)
+    with pytest.raises(ZeroDivisionError):
+        default_run("data.batch_duration=null", f"data.replay={replay}")
+    assert f"trainer.accumulate_grad_batches{taken}" in capsys.readouterr().err
+
+
 def fill_up(*_):
     raise torch.OutOfMemoryError
 

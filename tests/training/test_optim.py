@@ -114,6 +114,7 @@ def test_an_optimisers_memory_is_measured(model):
         return optimization.memory(torch.device("cpu"))
 
     assert memory_of(partial(torch.optim.AdamW, fused=True)) == pytest.approx((8, 0), abs=0.1)
+    assert memory_of(torch.optim.Adafactor) == pytest.approx((0, 0), abs=0.1)
     assert memory_of(partial(torch.optim.SGD, momentum=0.9)) == (4, 4)
     assert memory_of(pytest.importorskip("bitsandbytes").optim.AdamW8bit) == pytest.approx((2, 0), abs=0.1)
 
@@ -127,11 +128,11 @@ def test_the_8_bit_optimiser_is_refused_where_it_cannot_run(train, monkeypatch):
 
 
 def test_adamw_is_fused_under_fp16_and_clips_the_gradient_without_its_loss_scale(tiny, manifest):
-    norms = []
-    for scale in (1.0, 256.0):
+    norms, watchers = [], [Watching(), Watching()]
+    for scale, watcher in zip((1.0, 256.0), watchers, strict=True):
         model = nemo_like.load(tiny)
         plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale))
-        trainer = make_trainer(max_steps=1, plugins=[plugin], gradient_clip_val=0.01)
+        trainer = make_trainer(max_steps=1, plugins=[plugin], gradient_clip_val=0.01, callbacks=[watcher])
         module = SpeechModule(model, window="fit", spec_augment=NO_AUGMENTATION)
         trainer.fit(module, batches(model, manifest, [0]))
         [optimizer] = trainer.optimizers
@@ -139,6 +140,7 @@ def test_adamw_is_fused_under_fp16_and_clips_the_gradient_without_its_loss_scale
         assert optimizer.defaults["fused"] and float(moments) == pytest.approx(0.1 * 0.01, rel=0.01)
         norms.append(module.last_step.grad_norm)
     assert norms[1] == pytest.approx(norms[0], rel=0.02)
+    assert float(watchers[1].gradient.norm() / watchers[0].gradient.norm()) == pytest.approx(1, rel=0.02)
 
 
 def test_what_a_run_began_with_is_neither_forgotten_nor_changed_in_silence(train, tmp_path):

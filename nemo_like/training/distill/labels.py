@@ -164,9 +164,11 @@ class LabelStore:
         self._switched_off = switched_off
         self._cached: dict[str, Path] = {}
         self._teacher: Model | None = None
+        self.is_teacher_retained = False
 
     def retain_teacher(self) -> None:
         """Call it before training, if `teacher` is needed during it. Without adapters, that takes a copy."""
+        self.is_teacher_retained = True
         if self._switched_off is None and self._teacher is None:
             weights = self.model.network.state_dict()
             if self.model.device == self.device:
