@@ -4,7 +4,7 @@
 falls back to a beam and then to parts of the window, so nothing here is random.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -56,8 +56,18 @@ class WindowDecoder:
     No window's result depends on another's. Call it inside `decoding`, which sets the precision.
     """
 
-    def __init__(self, model: Model, options: DecodeOptions, statistics: Statistics | None = None) -> None:
-        """Raises InputError if the model cannot do what `options` ask."""
+    def __init__(
+        self,
+        model: Model,
+        options: DecodeOptions,
+        statistics: Statistics | None = None,
+        on_token: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Raises InputError if the model cannot do what `options` ask.
+
+        `on_token` is called between the steps of a search. It may decode something else, or raise to end it.
+        """
+        self.on_token = on_token
         self.model, self.options, self.statistics = model, options, statistics or Statistics()
         if options.window is not None:
             require_choice("This model's window", options.window, windows_of(model.network.encoder))
@@ -66,7 +76,7 @@ class WindowDecoder:
 
     def with_options(self, **changes: Any) -> "WindowDecoder":
         """A decoder of the same model and statistics. Hotwords that stay the same are not spelt again."""
-        other = WindowDecoder(self.model, replace(self.options, **changes), self.statistics)
+        other = WindowDecoder(self.model, replace(self.options, **changes), self.statistics, self.on_token)
         if other.options.hotwords == self.options.hotwords:
             other._hotwords_by_language = self._hotwords_by_language
         return other
@@ -145,6 +155,7 @@ class WindowDecoder:
 
         def should_stop(row: int, tokens: Sequence[int]) -> bool:
             self.statistics.num_generated_tokens += 1
+            self.on_token()
             return outruns_audio(model, tokens, hyps[row].window.seconds)
 
         return {

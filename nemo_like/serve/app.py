@@ -15,7 +15,6 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from nemo_like.inference.decode import WindowDecoder
 from nemo_like.inference.reader import OpenClip
 from nemo_like.inference.results import Transcript
 from nemo_like.serve.guard import HEALTH_PATH, GuardMiddleware
@@ -45,14 +44,7 @@ _Step = str | Transcript | Response | ApiError | None
 
 
 def make_app(
-    decoder: WindowDecoder,
-    scheduler: Scheduler,
-    slots: Slots,
-    *,
-    name: str,
-    limits: Limits,
-    key: str | None,
-    quiet: bool,
+    scheduler: Scheduler, slots: Slots, *, name: str, limits: Limits, key: str | None, quiet: bool
 ) -> ASGIApp:
     """`name` is the model's, for clients. The scheduler is stopped after the last answer."""
 
@@ -78,11 +70,11 @@ def make_app(
 
     @app.post("/v1/audio/transcriptions")
     async def transcriptions() -> Response:
-        return _Answer(decoder, scheduler, slots, limits, is_translation=False)
+        return _Answer(scheduler, slots, limits, is_translation=False)
 
     @app.post("/v1/audio/translations")
     async def translations() -> Response:
-        return _Answer(decoder, scheduler, slots, limits, is_translation=True)
+        return _Answer(scheduler, slots, limits, is_translation=True)
 
     @app.exception_handler(HTTPException)
     async def no_such_route(_: Request, error: HTTPException) -> Response:
@@ -95,17 +87,9 @@ def make_app(
 class _Answer(Response):
     """Reads the upload and answers it. As a response, it can keep the upload while a stream lasts."""
 
-    def __init__(
-        self,
-        decoder: WindowDecoder,
-        scheduler: Scheduler,
-        slots: Slots,
-        limits: Limits,
-        *,
-        is_translation: bool,
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, slots: Slots, limits: Limits, *, is_translation: bool) -> None:
         super().__init__()
-        self._decoder, self._scheduler, self._slots, self._limits = decoder, scheduler, slots, limits
+        self._scheduler, self._slots, self._limits = scheduler, slots, limits
         self._is_translation, self._job = is_translation, Job()
         self._loop, self._steps = asyncio.get_running_loop(), asyncio.Queue[_Step]()
 
@@ -156,7 +140,7 @@ class _Answer(Response):
         last: _Step
         try:
             last = self._transcribe(
-                read_request(form, self._decoder, self._slots, is_translation=self._is_translation)
+                read_request(form, self._scheduler.decoder, self._slots, is_translation=self._is_translation)
             )
         except Exception as error:
             if isinstance(error, CancelledError):

@@ -71,7 +71,6 @@ def serve(
     with quietly(quiet), ExitStack() as resources:
         listener = resources.enter_context(listen(host, [port]))
 
-        from nemo_like.inference.decode import WindowDecoder
         from nemo_like.inference.encode import evaluating
         from nemo_like.inference.options import requested_slots, take_options
         from nemo_like.inference.prepare import prepare, ready_model
@@ -81,9 +80,9 @@ def serve(
         options, loaded = take_options(settings), ready_model(model, device)
         slots = requested_slots(loaded, language, target_language, settings)
         resources.enter_context(evaluating(loaded))
-        decoder = WindowDecoder(prepare(loaded, options.precision, options.compile), options)
-        scheduler, name = Scheduler(decoder), _public_name(loaded.origin)
-        app = make_app(decoder, scheduler, slots, name=name, limits=limits, key=key, quiet=quiet)
+        scheduler = Scheduler(prepare(loaded, options.precision, options.compile), options)
+        name = _public_name(loaded.origin)
+        app = make_app(scheduler, slots, name=name, limits=limits, key=key, quiet=quiet)
         http, thread = start_server(app, listener, lifespan="on", timeout_keep_alive=_KEEP_ALIVE_SECONDS)
 
         def stop() -> None:

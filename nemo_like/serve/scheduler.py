@@ -1,7 +1,7 @@
 """Decodes the windows of all requests in shared batches, in one thread, with short recordings first.
 
-A batch cannot be interrupted, so a short request waits for the one that is running. That is why long
-recordings, which take turns, get only a few places in each.
+The windows of short recordings share one kind of batch, and those of long ones, which take turns, another.
+A short batch interrupts a long one between two of its tokens.
 """
 
 import logging
@@ -14,15 +14,20 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 
 from nemo_like.inference.decode import WindowDecoder
+from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.reader import OpenClip, ReadWindow, key_of
 from nemo_like.inference.results import Transcript, WindowResults
 from nemo_like.inference.transcribe import BatchDecoder
+from nemo_like.model import Model
 from nemo_like.serve.limits import ApiError
 
-# On a CPU a batch takes time in proportion to its windows. On a GPU, a full one takes little longer than one.
+# Their encoding cannot be interrupted, and on a CPU it takes time in proportion to their number.
 _LONG_WINDOWS_ON_A_CPU = 4
 # A batch waits for more while short requests keep coming within the first, and at most for the second.
-_GAP_SECONDS, _MAX_GATHERING_SECONDS = 0.015, 0.15
+_GAP_SECONDS, _MAX_GATHERING_SECONDS = 0.015, 0.3
+# As fractions of the time that a short batch took: how long the next waits for its clients to ask again,
+# and how long a long batch then runs before it can be interrupted, so that it is never starved.
+_PATIENCE, _LONG_SHARE = 0.15, 0.25
 
 
 @dataclass(eq=False)
@@ -48,7 +53,9 @@ _Batch = list[tuple[Job, ReadWindow]]
 class Scheduler:
     """`run` is the only user of the network. Each request's thread calls `transcribe`."""
 
-    def __init__(self, decoder: WindowDecoder) -> None:
+    def __init__(self, model: Model, options: DecodeOptions) -> None:
+        # Each request's decoder must be made from this one, by `with_options`.
+        self.decoder = decoder = WindowDecoder(model, options, on_token=self._between_tokens)
         self._batches = BatchDecoder(decoder)
         if decoder.model.prompt.language_probe is not None:
             # It is kept, so that no request's thread has to run the network for it.
@@ -57,7 +64,11 @@ class Scheduler:
         # In the order of their turns.
         self._jobs: list[Job] = []
         self._changed = threading.Condition()
-        self._last_arrival = 0.0
+        # The batch that is being decoded, after any that it has interrupted.
+        self._running: list[_Batch] = []
+        # How many short windows the next batch can hope for, and until when.
+        self._num_expected, self._expected_until = 0, 0.0
+        self._last_arrival = self._uninterrupted_until = 0.0
 
     @property
     def _num_long_windows(self) -> int:
@@ -108,7 +119,7 @@ class Scheduler:
         return transcript
 
     def end(self, job: Job, error: Exception | None = None) -> None:
-        """No further batch has its windows, and its `transcribe` raises `error`, or CancelledError."""
+        """Its windows are decoded no further, and its `transcribe` raises `error`, or CancelledError."""
         with self._changed:
             job.error = job.error or error or CancelledError()
             self._changed.notify_all()
@@ -121,50 +132,72 @@ class Scheduler:
     def run(self) -> None:
         """Decodes until `stop`."""
         while not self._is_stopped:
-            self._decode(self._next_batch())
+            with self._changed:
+                # With no timeout, Windows would not deliver Ctrl-C.
+                self._changed.wait_for(lambda: self._is_stopped or self._short() or self._long(), timeout=1)
+            self._decode_short()
+            with self._changed:
+                batch = self._long()
+                self._jobs.sort(key={job for job, _ in batch}.__contains__)
+            self._decode(batch)
 
-    def _next_batch(self) -> _Batch:
+    def _short(self) -> _Batch:
+        """The waiting windows of short recordings, in the order in which they came."""
         with self._changed:
-            # With no timeout, Windows would not deliver Ctrl-C.
-            self._changed.wait_for(lambda: self._is_stopped or self._choose(), timeout=1)
-            # Clients that were answered by the last batch are likely to ask again together.
-            now = started = time.monotonic()
-            while 0 < len(self._choose()) < self._batches.size:
-                until = min(self._last_arrival + _GAP_SECONDS, started + _MAX_GATHERING_SECONDS)
-                if now >= until:
-                    break
-                self._changed.wait(until - now)
-                now = time.monotonic()
-            batch = self._choose()
-            served = {job for job, _ in batch if not job.is_short}
-            self._jobs.sort(key=served.__contains__)
-            return batch
+            return [
+                (job, read) for job in self._jobs if job.is_short and not job.error for read in job.waiting
+            ]
 
-    def _choose(self) -> _Batch:
-        """The short requests in the order in which they came, and then the long ones in turn."""
-        jobs = [job for job in self._jobs if job.error is None]
-        short = [(job, read) for job in jobs if job.is_short for read in job.waiting]
-        long = [
-            (job, job.waiting[place])
-            for place in range(self._num_long_windows)
-            for job in jobs
-            if not job.is_short and place < len(job.waiting)
-        ]
-        if not short:
-            return long[: self._num_long_windows]
-        # One place keeps the long recordings moving, however many short ones come.
-        return [*short[: max(self._batches.size - bool(long), 1)], *long[:1]]
+    def _long(self) -> _Batch:
+        """A batch of the others', with one of each recording before a second of any."""
+        jobs, size = [job for job in self._jobs if not job.is_short and not job.error], self._num_long_windows
+        return [(job, job.waiting[at]) for at in range(size) for job in jobs if at < len(job.waiting)][:size]
+
+    def _between_tokens(self) -> None:
+        jobs = [job for job, _ in self._running[-1]]
+        if all(job.error for job in jobs):
+            raise CancelledError
+        if not jobs[0].is_short and time.monotonic() >= self._uninterrupted_until:
+            self._decode_short()
+
+    def _decode_short(self) -> None:
+        if not (batch := self._gathered()):
+            return
+        started = time.monotonic()
+        self._decode(batch)
+        ended = time.monotonic()
+        # Clients that ask again at once would otherwise stay in two groups, each with half a batch.
+        self._num_expected = len(self._short()) + len(batch)
+        self._expected_until = ended + _PATIENCE * (ended - started)
+        self._uninterrupted_until = ended + _LONG_SHARE * (ended - started)
+
+    def _gathered(self) -> _Batch:
+        """A batch of short windows, after a moment's wait for more."""
+        latest = time.monotonic() + _MAX_GATHERING_SECONDS
+        with self._changed:
+            while 0 < (count := len(self._short())) < self._batches.size:
+                until = self._last_arrival + _GAP_SECONDS
+                until = max(until, self._expected_until) if count < self._num_expected else until
+                if (seconds := min(until, latest) - time.monotonic()) <= 0:
+                    break
+                self._changed.wait(seconds)
+            return self._short()[: self._batches.size]
 
     def _decode(self, batch: _Batch) -> None:
         """Windows that memory had no room for stay waiting."""
         if not (batch := [(job, read) for job, read in batch if job.error is None]):
             return
+        self._running.append(batch)
         try:
             decoded = self._batches.decode([read for _, read in batch])
+        except CancelledError:
+            return
         except Exception as error:
             failure, decoded = failure_of(error) if len(batch) == 1 else None, []
         else:
             failure = None if decoded else ApiError(503, "The server is out of memory.", "out_of_memory")
+        finally:
+            self._running.pop()
         with self._changed:
             for (job, _), results in zip(batch, decoded, strict=False):
                 job.decoded[key_of(job.waiting.popleft())] = results

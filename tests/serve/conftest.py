@@ -1,4 +1,5 @@
 import threading
+import time
 from contextlib import ExitStack
 
 import openai
@@ -29,12 +30,17 @@ class Network:
     def __init__(self):
         self.batches, self.is_open, self.has_begun = [], threading.Event(), threading.Event()
         self.is_open.set()
+        # In seconds. A batch of shorter windows does not wait.
+        self.least_held = 0
 
     def decode(self, batch):
-        self.batches.append([round(window.seconds) for _, window in batch])
+        self.batches.append(lengths := [round(window.seconds) for _, window in batch])
         self.has_begun.set()
-        assert self.is_open.wait(60)
-        if 13 in self.batches[-1]:
+        deadline = time.monotonic() + 60
+        while max(lengths) >= self.least_held and not self.is_open.wait(0.01):
+            batch[0][0].decoder.on_token()
+            assert time.monotonic() < deadline
+        if 13 in lengths:
             raise ValueError(_QUOTED)
         return [[WindowResult(window.span, "en", f"{window.seconds:.0f}")] for _, window in batch]
 
