@@ -128,8 +128,8 @@ def restoring_fp32_precision() -> Iterator[None]:
     From 2.9 on, torch has `fp32_precision` beside `set_float32_matmul_precision`. The older call sets both,
     but reading its value raises where only the newer one has been set.
     """
-    has_newer = hasattr(torch.backends, "fp32_precision")
-    matmuls: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul] if has_newer else []
+    backends: Any = torch.backends
+    matmuls = [backends.cuda.matmul, backends.mkldnn.matmul] if hasattr(backends, "fp32_precision") else []
     newer = [matmul.fp32_precision for matmul in matmuls]
 
     def restore_newer() -> None:

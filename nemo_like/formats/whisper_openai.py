@@ -145,7 +145,10 @@ def in_stock_layout(model: Model, runtime: str) -> Model:
         weights = model.network.state_dict()
         weights["decoder.embedding"] = weights["decoder.embedding"][[origins.get(row, row) for row in kept]]
         tokenizer = tokenizer.without_tokens(moves)
-        settings = {"languages": list(codes), "added": {code: codes[code] for code in prompt.added}}
+        settings: dict[str, Any] = {
+            "languages": list(codes),
+            "added": {code: codes[code] for code in prompt.added},
+        }
         model = replace(
             model,
             network=build_network(

@@ -13,7 +13,8 @@ from nemo_like.model import Model
 from nemo_like.nn.cpu import is_ours
 from nemo_like.nn.network import EncoderDecoder
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def decoding_type(device: torch.device) -> torch.dtype:
