@@ -50,8 +50,11 @@ def can_record(decoder: Decoder) -> bool:
 
 
 @cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all graphs, since cuBLAS keeps a workspace for each stream that it has seen."""
+def _side_stream(device: torch.device, thread: int) -> torch.cuda.Stream:
+    """One for all of a thread's graphs, since cuBLAS keeps a workspace for each stream that it has seen.
+
+    The end of a graph frees its stream's workspace, so two that are alive at once must not share one.
+    """
     return torch.cuda.Stream(device)
 
 
@@ -62,6 +65,10 @@ class _Replayer:
         self._device, self._num_warm_ups = device, 0
         self._recorded: tuple[torch.cuda.CUDAGraph, StepOutput] | None = None
 
+    @property
+    def _stream(self) -> torch.cuda.Stream:
+        return _side_stream(self._device, threading.get_ident())
+
     def __call__(self, function: Callable[[], StepOutput]) -> StepOutput:
         """`function` must do the same each time. The next call may overwrite the result."""
         with torch.cuda.device(self._device):
@@ -69,9 +76,12 @@ class _Replayer:
                 self._num_warm_ups += 1
                 return self._warm_up(function)
             if self._recorded is None:
-                graph, stream = torch.cuda.CUDAGraph(), _side_stream(self._device)
+                graph = torch.cuda.CUDAGraph()
                 # Other threads go on using the card, as a loader's does to pin memory.
-                with _RECORDING, torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                with (
+                    _RECORDING,
+                    torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"),
+                ):
                     self._recorded = graph, function()
             self._recorded[0].replay()
             return self._recorded[1]
@@ -79,7 +89,7 @@ class _Replayer:
     def _warm_up(self, function: Callable[[], StepOutput]) -> StepOutput:
         """Compiling and the libraries' set-up cannot be recorded, so they come first, on the same stream."""
         with _RECORDING:
-            main, side = torch.cuda.current_stream(), _side_stream(self._device)
+            main, side = torch.cuda.current_stream(), self._stream
             side.wait_stream(main)
             try:
                 with torch.cuda.stream(side):

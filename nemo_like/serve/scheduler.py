@@ -157,7 +157,9 @@ class Scheduler:
         jobs = [job for job, _ in self._running[-1]]
         if all(job.error for job in jobs):
             raise CancelledError
-        if not jobs[0].is_short and time.monotonic() >= self._uninterrupted_until:
+        # On a card a batch is brief, and has taken the memory and the graph's stream that another would need.
+        may_interrupt = self._model.device.type == "cpu" and not jobs[0].is_short
+        if may_interrupt and time.monotonic() >= self._uninterrupted_until:
             self._decode_short()
 
     def _decode_short(self) -> None:
