@@ -20,7 +20,7 @@ from nemo_like.formats.load import load_model
 from nemo_like.inference.bulk import RowResult, joined_ranks, open_journal, transcribe_rows
 from nemo_like.inference.evaluate import evaluate_rows
 from nemo_like.inference.inputs import Audio, as_clip, input_rows
-from nemo_like.inference.options import named_files, requested_slots, take_options
+from nemo_like.inference.options import EACH, named_files, requested_slots, take_options
 from nemo_like.inference.outputs import (
     SUBTITLES,
     Destination,
@@ -185,7 +185,7 @@ def transcribe(
             )
             results = Results(map(as_dict, outcomes), statistics.to_dict())
             if ranks.rank == 0:
-                destination.write(results, is_timed=is_timed)
+                destination.write(results, is_timed=is_timed, has_turns=options.channel == EACH)
     if stats_path is not None and ranks.rank == 0:
         with keeping(results):
             outputs.write_lines(stats_path, [to_json(results.statistics, indent=2)])

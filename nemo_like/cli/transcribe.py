@@ -53,7 +53,10 @@ def _transcribe(arguments: argparse.Namespace, inputs: list[Any]) -> int:
 
     def show(results: list[dict[str, Any]]) -> None:
         format, is_timed = keywords.get("format", "txt"), arguments.timestamps is not None
-        for line in [] if arguments.output else format_lines(results, format, is_timed=is_timed):
+        has_turns = arguments.channel == "each"
+        for line in (
+            [] if arguments.output else format_lines(results, format, is_timed=is_timed, has_turns=has_turns)
+        ):
             print(line, flush=True)
 
     options.share_rows()

@@ -68,7 +68,7 @@ class Destination:
         if self.path is not None and self._subtitle_files:
             self.path.mkdir(parents=True, exist_ok=True)
 
-    def write(self, results: Sequence[dict[str, Any]], *, is_timed: bool) -> None:
+    def write(self, results: Sequence[dict[str, Any]], *, is_timed: bool, has_turns: bool) -> None:
         """Adds `subtitle_filepath` to each result that gets one, and `sheet` to each such segment."""
         if self._sheet_folder is not None:
             self._write_sheets(self._sheet_folder, results)
@@ -78,7 +78,9 @@ class Destination:
                 result["subtitle_filepath"] = str(file)
         has_no_subtitles = self._format in SUBTITLES and any("error" in result for result in results)
         if self.path is not None and not self._subtitle_files and not has_no_subtitles:
-            write_results(self._outputs, self.path, results, self._format, is_timed=is_timed)
+            write_results(
+                self._outputs, self.path, results, self._format, is_timed=is_timed, has_turns=has_turns
+            )
 
     def _claim_sheets(self, frames: PathLike) -> Path:
         """How many sheets a row will have is not known yet, so every file that could be one is claimed."""
@@ -169,13 +171,19 @@ def claim_text_file(outputs: Outputs, output: PathLike) -> Path:
 
 
 def write_results(
-    outputs: Outputs, path: Path, results: Sequence[dict[str, Any]], format: str, *, is_timed: bool = False
+    outputs: Outputs,
+    path: Path,
+    results: Sequence[dict[str, Any]],
+    format: str,
+    *,
+    is_timed: bool = False,
+    has_turns: bool = False,
 ) -> None:
     """Leaves a file as it is if every row failed: earlier results are worth more than a list of failures."""
     if path.is_file() and all("error" in result for result in results):
         warn(f"every row failed, so {path} is left as it was.")
     else:
-        outputs.write_lines(path, format_lines(results, format, is_timed=is_timed))
+        outputs.write_lines(path, format_lines(results, format, is_timed=is_timed, has_turns=has_turns))
 
 
 # The formats
@@ -189,8 +197,13 @@ def choose_format(format: str | None, output: PathLike | None) -> str:
     return format
 
 
-def format_lines(results: Sequence[dict[str, Any]], format: str, *, is_timed: bool = False) -> list[str]:
-    """The lines of an output. In `txt`, an input that failed has none, and several are each led by a name."""
+def format_lines(
+    results: Sequence[dict[str, Any]], format: str, *, is_timed: bool = False, has_turns: bool = False
+) -> list[str]:
+    """The lines of an output. In `txt`, an input that failed has none, and several are each led by a name.
+
+    A row may have `segments` of its own, so `txt` reads them only for times, or for the turns of each channel.
+    """
     if format == "jsonl":
         return [to_json(result) for result in results]
     lines = []
@@ -199,15 +212,15 @@ def format_lines(results: Sequence[dict[str, Any]], format: str, *, is_timed: bo
             lines += subtitle_lines([*map(Segment.from_dict, result["segments"])], format)
         else:
             name = "" if len(results) == 1 else f"{printable(name_in(result))}\t"
-            lines += [name + line for line in _text_lines(result, is_timed)]
+            lines += [name + line for line in _text_lines(result, is_timed, has_turns)]
     return lines
 
 
-def _text_lines(result: Mapping[str, Any], is_timed: bool) -> list[str]:
+def _text_lines(result: Mapping[str, Any], is_timed: bool, has_turns: bool) -> list[str]:
     def label(segment: Mapping[str, Any]) -> str:
         return f"{channel_name(segment['channel'])}: " if "channel" in segment else ""
 
-    segments = result.get("segments") or []
+    segments = (result.get("segments") or []) if is_timed or has_turns else []
     if is_timed:
         spans = [(span, label(segment)) for segment in segments for span in segment.get("words", [segment])]
         return [

@@ -1,6 +1,6 @@
 """The long-form loop: cuts clips into windows, decodes them in shared batches, and merges their texts.
 
-Validation, `evaluate`, `transcribe` and the viewer all call `transcribe_clips`, so they agree on every word.
+Validation, `evaluate`, `transcribe` and the viewer all call `transcribe_clips`, so they decode alike.
 The server has a queue of its own, in front of the same `BatchDecoder`.
 A window goes through `encode`, `WindowReader.hypotheses`, `WindowDecoder.decode` and `window_result`.
 """

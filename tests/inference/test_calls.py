@@ -49,8 +49,20 @@ def test_each_channel_gets_its_own_text_and_they_merge_in_time_order(whisper_tin
     alone = whisper_tiny.transcribe(list(pair), RATE)
     assert [text_of(result, 0), text_of(result, 1)] == [transcript.text for transcript in alone]
     assert result["pred_text"] == " ".join(segment["text"] for segment in result["segments"])
-    turns = [line.partition(":")[0] for line in format_lines([result], "txt")]
+    turns = [line.partition(":")[0] for line in format_lines([result], "txt", has_turns=True)]
     assert turns == ["Channel 0", "Channel 1", "Channel 0"]
+
+
+@pytest.mark.parametrize("own", [3, [{"channel": 0, "text": "the reference"}]])
+def test_a_rows_own_segments_are_not_taken_for_turns(own):
+    assert format_lines([{"pred_text": "heard", "segments": own}], "txt") == ["heard"]
+
+
+def test_the_command_gives_turns_in_a_file_as_on_the_terminal(cli, path, tmp_path):
+    command = ["transcribe", "openai/whisper-tiny", path, "--channel", "each"]
+    printed = cli(*command)[1]
+    cli(*command, "--output", tmp_path / "call.txt")
+    assert printed.count("Channel ") == 3 and (tmp_path / "call.txt").read_text() == printed
 
 
 def test_a_call_is_not_averaged_unless_that_is_asked(whisper_tiny, pair, path, result):
