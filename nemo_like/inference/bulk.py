@@ -285,12 +285,13 @@ def open_journal(
         lock = FileLock(folder / f"rank{ranks.rank}.lock").acquire(timeout=0)
     except Timeout:
         raise InputError(f"Another job is writing {output}. Wait for it, or choose another output.") from None
-    is_done = False
+    # One rank of each node, since each may have the output on a disk of its own.
+    is_done, keeps_folder = False, ranks.size == 1 or int(os.environ.get("LOCAL_RANK", ranks.rank)) == 0
     try:
         with lock:
             if _has_work(folder):
                 _require_same_job(folder, job)
-            elif ranks.rank == 0:
+            elif keeps_folder:
                 write_json(folder / _JOB_FILE, job)
             ranks.gather(None)
             yield Journal(folder, ranks.rank)
@@ -298,7 +299,7 @@ def open_journal(
         ranks.gather(None)
         is_done = True
     finally:
-        if (is_done and ranks.rank == 0) or (ranks.size == 1 and not _has_work(folder)):
+        if (is_done and keeps_folder) or (ranks.size == 1 and not _has_work(folder)):
             _remove_journal(folder)
 
 

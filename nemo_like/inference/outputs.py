@@ -202,7 +202,7 @@ def format_lines(
 ) -> list[str]:
     """The lines of an output. In `txt`, an input that failed has none, and several are each led by a name.
 
-    A row may have `segments` of its own, so `txt` reads them only for times, or for the turns of each channel.
+    A row may have `segments` of its own, so `txt` reads them only for times or turns.
     """
     if format == "jsonl":
         return [to_json(result) for result in results]
