@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import textwrap
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nemo_like.errors import InputError
-from nemo_like.export.runtime import Runtime, keywords, task_of
+from nemo_like.export.runtime import Runtime, keywords, suppressed_list, task_of
 from nemo_like.files import write_json
 from nemo_like.formats.whisper_hf import Whisper, feature_config, whisper_parts
 from nemo_like.formats.whisper_openai import borrowed_codes
@@ -49,9 +48,7 @@ class FasterWhisper(Runtime):
     def setup(self, location: str, device: str) -> str:
         kind, _, index = device.partition(":")
         place = {"device": kind} | ({"device_index": int(index)} if index else {})
-        listed = textwrap.fill(
-            f"suppressed = {self.model.suppressed_tokens!r}", 100, subsequent_indent="    "
-        )
+        listed = suppressed_list(self.model)
         return (
             "from faster_whisper import WhisperModel\n"
             f"model = WhisperModel({location!r}, {keywords(place)}, compute_type='float32')\n{listed}"

@@ -1,6 +1,5 @@
 """`--to openai`: a Whisper model as the `.pt` file that OpenAI's own package loads."""
 
-import textwrap
 import zlib
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 
 from nemo_like.errors import InputError
-from nemo_like.export.runtime import Runtime, fitted_positions, keywords, task_of
+from nemo_like.export.runtime import Runtime, fitted_positions, keywords, suppressed_list, task_of
 from nemo_like.formats import whisper_openai
 from nemo_like.formats.whisper_hf import Whisper
 from nemo_like.model import Model
@@ -49,9 +48,7 @@ class OpenAiWhisper(Runtime):
         return whisper_openai.borrowed_codes(self.model, self.name)
 
     def setup(self, location: str, device: str) -> str:
-        listed = textwrap.fill(
-            f"suppressed = {self._stock.suppressed_tokens!r}", 100, subsequent_indent="    "
-        )
+        listed = suppressed_list(self._stock)
         return f"import whisper\nmodel = whisper.load_model({location!r}, device={device!r})\n{listed}"
 
     def run(self, call: str, audio: np.ndarray) -> str:

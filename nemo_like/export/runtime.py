@@ -7,6 +7,7 @@ it ran. Every value enters them through `repr`.
 
 import io
 import logging
+import textwrap
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
@@ -127,10 +128,17 @@ def keywords(values: dict[str, Any]) -> str:
     return ", ".join(f"{name}={value!r}" for name, value in values.items())
 
 
+def suppressed_list(model: Model) -> str:
+    """A Python statement that sets `suppressed`. The check runs it, so a model's file may add only numbers."""
+    return textwrap.fill(
+        f"suppressed = {[*map(int, model.suppressed_tokens)]}", 100, subsequent_indent="    "
+    )
+
+
 def fitted_positions(model: Model) -> str:
     """A Python expression for the positions of `audio` in a Whisper's fitted window."""
     encoder = model.network.encoder
-    size, tail = encoder.settings["max_positions"], encoder.settings["tail_positions"]
+    size, tail = int(encoder.settings["max_positions"]), int(encoder.settings["tail_positions"])
     step = encoder.samples_per_frame
     return f"min((len(audio) + {step - 1}) // {step} + {tail}, {size})"
 

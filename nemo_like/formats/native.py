@@ -85,7 +85,9 @@ def build(
 
 def _decoding(description: Mapping[str, Any], windows: Collection[str]) -> dict[str, Any]:
     require_choice("window", description["window"], windows)
-    lists = {name: list(description[name]) for name in ("suppressed_tokens", "suppressed_first_tokens")}
+    lists = {
+        name: [*map(int, description[name])] for name in ("suppressed_tokens", "suppressed_first_tokens")
+    }
     return {"window": description["window"], **lists}
 
 
