@@ -144,7 +144,9 @@ def fitted_positions(model: Model) -> str:
 
 
 def task_of(slots: Slots) -> str:
-    return "transcribe" if slots["source_lang"] == slots["target_lang"] else "translate"
+    # Some fine-tunes that translate were saved with English as their language.
+    translates = slots["source_lang"] != slots["target_lang"] or slots.get("task") == "translate"
+    return "translate" if translates else "transcribe"
 
 
 @contextmanager

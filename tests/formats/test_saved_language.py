@@ -8,6 +8,7 @@ import transformers
 import nemo_like
 from nemo_like import InputError
 from nemo_like.data.cuts import slots_of
+from nemo_like.export.runtime import task_of
 from nemo_like.training.distill.replay import shipped_test_rows
 from tests.formats.test_load import write_adapter
 from tests.helpers import PLAIN_TRAINING, RATE, make_rows, sound, write_rows
@@ -98,6 +99,12 @@ def test_saving_and_exporting_keep_them(saved_with, tmp_path):
     theirs = transformers.WhisperForConditionalGeneration.from_pretrained(out)
     found = theirs.generate(torch.zeros(1, 80, 3000), max_new_tokens=1, return_dict_in_generate=True)
     assert found.sequences[0, 1:4].tolist() == [DE, TRANSLATE, NO_TIMES]
+
+
+def test_an_exports_call_asks_for_the_task_that_was_saved(saved_with):
+    prompt = nemo_like.load(saved_with({"language": "en", "task": "translate"})).prompt
+    assert task_of(prompt.resolve({})) == "translate"
+    assert task_of(prompt.resolve({"task": "transcribe"})) == "transcribe"
 
 
 def test_an_adapter_has_its_bases_unless_it_was_saved_with_others(saved_with, tmp_path):
