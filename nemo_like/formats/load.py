@@ -82,7 +82,9 @@ def _read(
 def _find(name: PathLike) -> Path:
     if (path := Path(name).expanduser()).exists():
         return path
-    if not hf.is_hub_id(os.fspath(name)) or path.suffix in (".ckpt", ".nemo", ".pt"):
+    # A Portuguese model on the Hub may be named as the .en ones are.
+    is_file = path.suffix in (".ckpt", ".nemo") or (path.suffix == ".pt" and path.parent.exists())
+    if not hf.is_hub_id(os.fspath(name)) or is_file:
         raise InputError(
             f"The model {name} does not exist. Give a folder, a .nemo, .pt or .ckpt file, "
             "or a Hub id such as openai/whisper-tiny."
