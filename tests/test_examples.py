@@ -78,7 +78,7 @@ def test_the_colab_notebook_from_a_folder_of_recordings_to_an_export(tiny, tmp_p
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
     assert "8 of 8 clips can be used" in printed and "faster_whisper" in printed
-    assert (tmp_path / "tuned/run/report.json").exists() and (tmp_path / "tuned/export/model.bin").exists()
+    assert (tmp_path / "tuned/run/report.json").exists() and any(tmp_path.glob("tuned/export/*/model.bin"))
 
 
 @pytest.fixture

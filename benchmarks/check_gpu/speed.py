@@ -5,6 +5,7 @@ gets the largest batch that fits, up to ours.
 """
 
 import importlib.util
+import math
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,7 +20,7 @@ from benchmarks.check_gpu.bench import Bench, Figure, Skipped, read_rows
 from benchmarks.check_gpu.random_whisper import NUM_TOKENS
 from benchmarks.check_gpu.training import by_step, train
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.devices import DTYPES, free_memory
+from nemo_like.devices import DTYPES, free_bytes, free_memory
 from nemo_like.parallel import chunked
 
 PEERS = ("transformers", "peft")
@@ -29,6 +30,8 @@ _PADDED_SECONDS = 9
 # The layers that `recipe=lora` adapts, by their names in transformers.
 _ADAPTED = ["q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2"]
 _PEER_TURNS = 3
+# What our step is reckoned to need of a card, by the number of batches that it is split into.
+_BYTES_NEEDED = {1: 35e9, 2: 20e9, 4: 12e9}
 
 
 class _Peer:
@@ -90,7 +93,14 @@ def training_speed(bench: Bench, out: Path) -> Iterator[Figure]:
     """A step of LoRA, with no replay on either side. Ours reads its audio, and theirs is given features."""
     _require_peers()
     num_clips = bench.size.clips_per_step
-    settings = "recipe=[lora,plain]", f"data.batch_duration={num_clips * _PADDED_SECONDS}"
+    # On a smaller card a step is taken in parts, as the peer's is.
+    room = free_bytes(bench.device) or math.inf
+    split = next((parts for parts, needed in _BYTES_NEEDED.items() if room >= needed), 8)
+    settings = ["recipe=[lora,plain]", f"data.batch_duration={num_clips * _PADDED_SECONDS / split}"]
+    settings += [
+        f"trainer.accumulate_grad_batches={split}",
+        f"trainer.val_check_interval={bench.size.num_steps * split}",
+    ]
     train(bench, out, bench.whisper("large-v3"), *settings, f"optim.lr={bench.size.lr}")
     speeds = list(by_step(out, "audio_seconds_per_second").values())
     ours = median(speeds[len(speeds) // 2 :])

@@ -129,7 +129,7 @@ def keywords(values: dict[str, Any]) -> str:
 
 
 def suppressed_list(model: Model) -> str:
-    """A Python statement that sets `suppressed`. The check runs it, so a model's file may add only numbers."""
+    """A Python statement that sets `suppressed`. The check runs it, so it may hold only numbers."""
     return textwrap.fill(
         f"suppressed = {[*map(int, model.suppressed_tokens)]}", 100, subsequent_indent="    "
     )

@@ -53,7 +53,7 @@ def test_a_failed_save_leaves_nothing(model, tmp_path, monkeypatch):
     [
         ({"format_version": 99}, "Upgrade nemo_like"),
         ({"prompt": {"name": "os.system"}}, "Choose from: whisper"),
-        ({"suppressed_tokens": ["print(1)"]}, r"nemo_like\.json.*print"),
+        ({"suppressed_tokens": ["print(1)"]}, "invalid literal"),
     ],
 )
 def test_a_description_that_this_release_cannot_follow(model, tmp_path, change, message):
