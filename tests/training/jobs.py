@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import lightning
 import torch
 
 from nemo_like.cli import main
@@ -64,6 +65,17 @@ def _rank(rank, arguments, environment, trace, stop):
 
     loading.load_audio, SpeechModule.training_step = traced_load, traced_step
     sys.exit(main(["train", *map(str, arguments)]))
+
+
+class SmallSecondCard(lightning.Callback):
+    """The second rank runs out of memory on more than 8 s of audio."""
+
+    def setup(self, trainer, module, stage):
+        def limit(_, inputs):
+            if trainer.global_rank == 1 and torch.is_grad_enabled() and inputs[0].numel() > 128_000:
+                raise torch.OutOfMemoryError
+
+        module.network.register_forward_pre_hook(limit)
 
 
 class Job:

@@ -113,6 +113,16 @@ def test_adapters_and_replay_agree_on_any_ranks(common, taught, general, tmp_pat
         assert largest_gap(last(tmp_path / "one"), last(tmp_path / preset)) < 1e-5
 
 
+@pytest.mark.slow
+def test_all_ranks_split_a_batch_that_one_cannot_hold_and_fewer_ranks_keep_the_split(common, tmp_path):
+    common += ["data.batch_duration=null", f"out={tmp_path / 'run'}"]
+    card = ["data.probe_memory=true", "callbacks.card._target_=tests.training.jobs.SmallSecondCard"]
+    job = Job(2, [*common, *card, "trainer=ddp", "trainer.max_steps=1"], tmp_path / "trace").finish()
+    assert job.log.count("the run takes data.batch_duration=15 trainer.accumulate_grad_batches=2") == 1
+    nemo_like.train(common, "trainer.max_steps=2")
+    assert "accumulate_grad_batches: 2" in (tmp_path / "run/config.yaml").read_text()
+
+
 def test_a_model_with_batch_norm_trains_sharded(corpus, tmp_path):
     options = [*SMALL_CANARY, f"data.train={corpus[0]}", "data.batch_duration=5", "trainer.accelerator=cpu"]
     options += ["trainer.max_epochs=2", "trainer.precision=32", "data.probe_memory=true"]
