@@ -102,7 +102,9 @@ class WholeCandidates(Candidates):
     @cached_property
     def _start(self) -> Model:
         start = self._load_start()
-        self._trained.network.load_state_dict(start.network.state_dict(), assign=True)
+        # In place, since the Trainer's optimiser still refers to the trained parameters.
+        for name, parameter in start.network.named_parameters():
+            self._trained.network.get_parameter(name).data = parameter.data
         return start
 
     @cached_property
