@@ -23,12 +23,13 @@ def test_with_no_card_every_step_passes_at_a_toy_size(tmp_path):
 
 
 def test_a_fault_in_half_precision_fails_the_comparison(tmp_path, monkeypatch):
-    project = quantize._FusedAttention.project_kv
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    # Each clip gets another's values.
-    monkeypatch.setattr(
-        quantize._FusedAttention, "project_kv", lambda *a: (project(*a)[0], project(*a)[1].roll(1, 0))
-    )
+    multiply = quantize._CastLinear.forward
+
+    def swap_the_clips_audio(layer, x):
+        return multiply(layer, x).roll(int(x.shape[1] > 100), dims=0)
+
+    monkeypatch.setattr(quantize._CastLinear, "forward", swap_the_clips_audio)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)  # So that it is put back.
     figures = decoding.greedy(Bench(torch.device("cpu"), TOY, tmp_path), tmp_path / "out")
     assert [figure.verdict for figure in figures] == ["ok", "FAILED", "FAILED", "ok"]
 
