@@ -86,9 +86,8 @@ def ours(model: str, manifest: str, window: str | None = None, precision: str = 
 
     def take_turn() -> Turn:
         results = nemo_like.transcribe(loaded, manifest, quiet=True, window=window, precision=precision)
-        return Turn(
-            texts=[result["pred_text"] for result in results], note=choose_precision(loaded, precision)
-        )
+        note = (f"{len(results)} clips, " if len(results) > 1 else "") + choose_precision(loaded, precision)
+        return Turn(texts=[result["pred_text"] for result in results], note=note)
 
     return take_turn
 
@@ -194,7 +193,7 @@ class _Suite:
     def _fp32(self) -> Comparison:
         count, peer = self._setup.scaled(_NUM_FP32_CLIPS), "transformers fp32"
         theirs = Contender(peers.transformers_clips, {"model": self._model})
-        rows = [Row(f"{self._work}, {count} clips", "nemo_like", [peer], 1)]
+        rows = [Row(self._work, "nemo_like", [peer], 1)]
         contenders = {"nemo_like": self._ours(precision="fp32"), peer: theirs}
         return self._comparison("fp32", self._data, count, contenders, rows)
 
