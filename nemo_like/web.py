@@ -7,7 +7,8 @@ import socket
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Self
 
 from nemo_like.errors import InputError
 
@@ -15,6 +16,22 @@ if TYPE_CHECKING:
     import uvicorn
 
 _LOOPBACK = re.compile(r"(localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)
+
+
+class RunningServer:
+    """A server at `url`. Closing it stops it, and frees what it holds."""
+
+    def __init__(self, url: str, resources: ExitStack) -> None:
+        self.url, self._resources = url, resources
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
 
 
 def is_loopback(host: str) -> bool:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from nemo_like.errors import InputError
 from nemo_like.files import PathLike, read_text
 from nemo_like.logging import clock, notice, quietly, warn
 from nemo_like.serve.limits import Limits
-from nemo_like.web import is_loopback, listen, start_server, url_of
+from nemo_like.web import RunningServer, is_loopback, listen, start_server, url_of
 
 if TYPE_CHECKING:
     from nemo_like.model import Model
@@ -21,22 +21,6 @@ if TYPE_CHECKING:
 _KEY_VARIABLE = "NEMO_LIKE_API_KEY"
 # Longer than clients and proxies keep an idle connection, or one could be closed as a request sets out on it.
 _KEEP_ALIVE_SECONDS = 75
-
-
-class Server:
-    """A running server. `url` is what a client takes as its base URL. Closing finishes what was accepted."""
-
-    def __init__(self, url: str, resources: ExitStack) -> None:
-        self.url, self._resources = url, resources
-
-    def close(self) -> None:
-        self._resources.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
 
 def serve(
@@ -55,10 +39,11 @@ def serve(
     quiet: bool = False,
     block: bool = True,
     **settings: Any,
-) -> Server:
+) -> RunningServer:
     """Serves until SIGTERM or Ctrl-C. With `block=False` it returns, and serves until closed.
 
     `settings` are decoding options and prompt slots, as for `transcribe`. A request's own fields win.
+    The result's `url` is what a client takes as its base URL, and closing it finishes what was accepted.
     """
     if not all(map(find_spec, ("fastapi", "uvicorn", "python_multipart"))):
         raise InputError("Serving needs FastAPI and uvicorn. Run: pip install 'nemo_like[serve]'")
@@ -105,10 +90,10 @@ def serve(
             decoding.start()
             for step in (decoding.join, thread.join, stop):
                 resources.callback(step)
-            server = Server(url, resources.pop_all())
+            server = RunningServer(url, resources.pop_all())
             announce()
             return server
-        server = Server(url, ExitStack())
+        server = RunningServer(url, ExitStack())
         resources.callback(stop)
         with _stopping_on_signals(stop):
             announce()

@@ -11,12 +11,12 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from nemo_like.errors import InputError
 from nemo_like.files import PathLike
 from nemo_like.logging import notice, warn
-from nemo_like.web import is_loopback, listen, url_of
+from nemo_like.web import RunningServer, is_loopback, listen, url_of
 
 if TYPE_CHECKING:
     from nemo_like.api import SpeechModel
@@ -25,22 +25,6 @@ if TYPE_CHECKING:
 _PASSWORD_VARIABLE = "NEMO_LIKE_VIEWER_PASSWORD"
 # 0 asks the system for any free port.
 _USUAL_PORTS = (*range(7860, 7880), 0)
-
-
-class Viewer:
-    """A running viewer. Closing it stops the server and removes its temporary files."""
-
-    def __init__(self, url: str, resources: ExitStack) -> None:
-        self.url, self._resources = url, resources
-
-    def close(self) -> None:
-        self._resources.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
 
 def view(
@@ -59,7 +43,7 @@ def view(
     beam: int = 1,
     device: str | None = None,
     block: bool = True,
-) -> Viewer:
+) -> RunningServer:
     """Serves the page until it is interrupted. With `block=False` it returns, and serves until closed."""
     if not (find_spec("gradio") and find_spec("cachetools")):
         raise InputError("The viewer needs Gradio and cachetools. Run: pip install 'nemo_like[viewer]'")
@@ -84,7 +68,7 @@ def view(
         )
         resources.enter_context(serving(lambda: make_app(workspace), listener, password, workspace.close))
 
-        viewer = Viewer(url_of(listener), resources.pop_all())
+        viewer = RunningServer(url_of(listener), resources.pop_all())
     if not is_loopback(host):
         warn("the password and the audio travel unencrypted. Outside a network you trust, use an SSH tunnel.")
     for dataset in workspace.datasets:
