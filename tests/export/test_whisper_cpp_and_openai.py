@@ -2,6 +2,7 @@ import re
 import sys
 
 import pytest
+import torch
 
 import nemo_like
 from nemo_like import InputError
@@ -60,6 +61,19 @@ def test_a_short_window_is_kept_and_one_clip_does_not_reach_the_next(stock, tmp_
     assert runtime.run(runtime.full_window_call(slots), sound(1)) != first
     assert runtime.run(runtime.greedy_call(slots), sound(1)) == first
     assert runtime.run(runtime.default_call(slots), sound(1)) != first
+
+
+@pytest.mark.parametrize("to", TARGETS)
+def test_the_printed_call_tries_a_loop_again(tmp_path, to):
+    model = random_stock_whisper(tmp_path / "a.pt", n_text_ctx=64)
+    model.window = "fit"
+    with torch.no_grad():  # Every step then has the same logits.
+        model.network.decoder.norm.weight.zero_()
+    report = report_of(model, tmp_path / "out", to=to, check=False, quiet=True)
+    runtime, slots = runtime_of(model, to), model.prompt.resolve({"source_lang": "en"})
+    runtime.load(report["path"], "cpu")
+    assert len(set(runtime.run(runtime.greedy_call(slots), sound(1)))) == 1
+    assert len(set(runtime.run(report["example"], sound(1)))) > 5
 
 
 def test_q8_0_runs_and_its_cost_is_scored(stock, tmp_path):
