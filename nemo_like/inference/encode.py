@@ -98,7 +98,8 @@ def _encode_batch(model: Model, audio: Sequence[np.ndarray], mode: str) -> list[
 def encode_thinned(model: Model, audio: Sequence[np.ndarray], stride: int) -> list[EncoderOutput]:
     """Full windows with one position in `stride` of their padding, for an encoder with a sparse window."""
     clips = (_to_device(collate([samples], 0.0, torch.float32)[0][0], model.device) for samples in audio)
-    # In int8, each core takes a window of its own. With two cores that saved 4% of a job, in one timing.
+    # In int8, each core takes a window of its own. Two cores gain under 5% by that. It is for many cores,
+    # which one window's small products should share less well, though that is unmeasured.
     map_clips: Mapper = in_rounds if _is_prepared_in(model, "int8") else map
     groups = chunked(clips, _WINDOWS_FOR_A_CORE * num_cores())
     windows = (
