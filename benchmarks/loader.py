@@ -47,7 +47,7 @@ def lhotse(cuts_file: str) -> Callable[[], Turn]:
         cut if cut.sampling_rate == SAMPLE_RATE else cut.resample(SAMPLE_RATE) for cut in found
     )
     sampler = DynamicBucketingSampler(
-        cuts, max_duration=_BATCH_SECONDS, num_buckets=min(10, len(cuts) // 2), shuffle=True
+        cuts, max_duration=_BATCH_SECONDS, num_buckets=min(10, max(2, len(cuts) // 2)), shuffle=True
     )
     read = AudioSamples()
     read(next(iter(sampler)))
