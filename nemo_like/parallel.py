@@ -210,9 +210,3 @@ def on_cores(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> li
     finally:
         # A caller that ran out of memory tries again at once, so nothing may still be running.
         wait([future for future in futures if not future.cancel()])
-
-
-def in_rounds(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
-    """For work that torch can share out: what is too little to keep every core busy is done that way."""
-    count = len(items) - len(items) % num_cores()
-    return on_cores(function, items[:count]) + [function(item) for item in items[count:]]

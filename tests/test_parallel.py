@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from nemo_like.parallel import in_rounds, map_in_processes, map_in_threads, on_cores, prefetch, read_ahead
+from nemo_like.parallel import map_in_processes, map_in_threads, on_cores, prefetch, read_ahead
 
 
 @pytest.mark.parametrize("mapped", [map_in_threads, map_in_processes])
@@ -81,11 +81,6 @@ def test_a_thread_that_is_slow_to_start_takes_no_cores_from_later_ones(three_cor
     on_cores(time.sleep, [0.05] * 3)
     with ThreadPoolExecutor() as later:
         assert later.submit(torch.get_num_threads).result() == 3
-
-
-@pytest.mark.parametrize(("count", "expected"), [(0, []), (2, [3, 3]), (3, [1, 1, 1]), (4, [1, 1, 1, 3])])
-def test_what_does_not_fill_a_round_gets_all_the_cores(three_cores, count, expected):
-    assert in_rounds(lambda _: torch.get_num_threads(), range(count)) == expected
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])

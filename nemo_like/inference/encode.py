@@ -20,14 +20,10 @@ from nemo_like.model import Model
 from nemo_like.nn.cache import CrossCache
 from nemo_like.nn.cpu.attention import Int8CrossCache, has_int8_tables
 from nemo_like.nn.cpu.linear import faster_fp32_products
-from nemo_like.nn.encoder import Mapper
 from nemo_like.nn.sparse_window import SAMPLED
-from nemo_like.parallel import chunked, in_rounds, num_cores
 
 # One position in so many of a window's silence is computed. Halving it costs far less than int8's rounding.
 STRIDES = {"full": 2, SAMPLED: 4}
-# So many windows are held on their way through the layers. With one, cores would often wait for each other.
-_WINDOWS_FOR_A_CORE = 4
 
 
 @dataclass(frozen=True)
@@ -98,13 +94,7 @@ def _encode_batch(model: Model, audio: Sequence[np.ndarray], mode: str) -> list[
 def encode_thinned(model: Model, audio: Sequence[np.ndarray], stride: int) -> list[EncoderOutput]:
     """Full windows with one position in `stride` of their padding, for an encoder with a sparse window."""
     clips = (_to_device(collate([samples], 0.0, torch.float32)[0][0], model.device) for samples in audio)
-    # In int8, each core takes a window of its own. Two cores gain under 5% by that. It is for many cores,
-    # which one window's small products should share less well, though that is unmeasured.
-    map_clips: Mapper = in_rounds if _is_prepared_in(model, "int8") else map
-    groups = chunked(clips, _WINDOWS_FOR_A_CORE * num_cores())
-    windows = (
-        one for group in groups for one in model.network.encoder.forward_thinned(group, stride, map_clips)
-    )
+    windows = model.network.encoder.forward_thinned(clips, stride)
     frame_seconds = model.network.encoder.samples_per_frame / SAMPLE_RATE
     return [EncoderOutput(frames, frame_seconds, weights) for frames, weights in windows]
 
@@ -116,7 +106,7 @@ def cross_cache(model: Model, encoded: Sequence[EncoderOutput]) -> CrossCache:
     if weights := [one.log_weights for one in encoded if one.log_weights is not None]:
         bias = pad_sequence(weights, batch_first=True, padding_value=-torch.inf).to(frames[0].dtype)
     if _is_prepared_in(model, "int8") and has_int8_tables():
-        return Int8CrossCache(decoder, frames, bias, in_rounds)
+        return Int8CrossCache(decoder, frames, bias)
     lengths = torch.tensor([*map(len, frames)], device=model.device)
     return decoder.cross_cache(pad_sequence(frames, batch_first=True), lengths, bias)
 

@@ -1,12 +1,9 @@
 """The base class of audio encoders: all that the rest of the library knows about one."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
-
-# Applies a function to each item, as `map` does, but perhaps on several cores.
-Mapper = Callable[..., Iterable[None]]
 
 
 class Encoder(nn.Module):
@@ -58,9 +55,7 @@ class Encoder(nn.Module):
         """For training: a fitted window's features -> (batch, kept, output_width) and (kept,)."""
         raise NotImplementedError
 
-    def forward_thinned(
-        self, clips: Iterable[Tensor], stride: int, map_clips: Mapper = map
-    ) -> Sequence[tuple[Tensor, Tensor]]:
+    def forward_thinned(self, clips: Iterable[Tensor], stride: int) -> Sequence[tuple[Tensor, Tensor]]:
         """For decoding: each clip (samples,) -> (kept, output_width) and (kept,).
 
         One silent position in `stride` is kept.

@@ -6,7 +6,6 @@ most of its silence left out (see `sparse_window`).
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemo_like.nn.attention import Attention, FeedForward, key_mask, length_mask, round_up
-from nemo_like.nn.encoder import Encoder, Mapper
+from nemo_like.nn.encoder import Encoder
 from nemo_like.nn.sparse_window import PERIOD, sample_positions, thin_positions
 
 FFT_SIZE = 400
@@ -150,17 +149,10 @@ class WhisperEncoder(Encoder):
             x = layer(x, log_weights.expand(len(x), 1, 1, -1))
         return self.norm(x), log_weights
 
-    def forward_thinned(
-        self, clips: Iterable[Tensor], stride: int, map_clips: Mapper = map
-    ) -> list[tuple[Tensor, Tensor]]:
-        # The convolutions are never mapped over cores, since the order of their sums may follow the count.
-        windows = [self._thinned_window(clip, stride) for clip in clips]
-        # A layer at a time, so that Ctrl-C does not wait for whole windows.
-        for index, layer in enumerate(self.layers):
-            list(map_clips(partial(_ThinnedWindow.apply, layer=layer, is_first=index == 0), windows))
-        return [(self.norm(window.x[0]), window.log_weights) for window in windows]
+    def forward_thinned(self, clips: Iterable[Tensor], stride: int) -> list[tuple[Tensor, Tensor]]:
+        return [self._thinned_window(clip, stride) for clip in clips]
 
-    def _thinned_window(self, clip: Tensor, stride: int) -> "_ThinnedWindow":
+    def _thinned_window(self, clip: Tensor, stride: int) -> tuple[Tensor, Tensor]:
         """The convolutions give every position of the padding but the last one value, so most are copied.
 
         That saves whisper-tiny about a tenth of the time of a command on 61 clips.
@@ -173,25 +165,13 @@ class WhisperEncoder(Encoder):
         x = torch.cat([x[:, :-1], silence, x[:, -1:]], dim=1) + self.positions
         clip_size = int(self.padded_samples(torch.tensor(len(clip)), "fit")) // SAMPLES_PER_POSITION
         kept, log_weights = thin_positions(clip_size, len(self.positions), stride)
-        return _ThinnedWindow(x, kept.to(x.device), log_weights.to(x.device), len(kept) < x.shape[1])
-
-
-@dataclass
-class _ThinnedWindow:
-    """One clip on its way through the layers. x: (1, positions, width). kept, log_weights: (kept,)."""
-
-    x: Tensor
-    kept: Tensor
-    log_weights: Tensor
-    is_thinned: bool
-
-    def apply(self, layer: nn.Module, is_first: bool) -> None:
-        if self.is_thinned and is_first:
-            # The first layer needs each position's neighbours, so it keeps the keys of all.
-            y = layer(self.x, None, kept=self.kept)
-        elif self.is_thinned:
-            y = layer(self.x, self.log_weights.to(self.x.dtype)[None, None, None])
-        else:
-            y = layer(self.x, None)
-        # In place, or a batch's windows would be strewn over the heap among the layers' temporaries.
-        self.x = self.x[:, : y.shape[1]].copy_(y)
+        kept, log_weights = kept.to(x.device), log_weights.to(x.device)
+        is_thinned = len(kept) < x.shape[1]
+        for index, layer in enumerate(self.layers):
+            if not is_thinned:
+                x = layer(x, None)
+            elif index == 0:  # It needs each position's neighbours, so it keeps the keys of all.
+                x = layer(x, None, kept=kept)
+            else:
+                x = layer(x, log_weights.to(x.dtype)[None, None, None])
+        return self.norm(x[0]), log_weights

@@ -164,7 +164,7 @@ def test_int8_gives_a_clip_the_same_numbers_in_any_batch(whisper_tiny):
 
 @needs_int8
 @pytest.mark.parametrize(("window", "count"), [("sampled", 3), ("full", 7)])
-def test_a_window_on_a_core_of_its_own_gets_the_same_numbers(
+def test_a_window_gets_the_same_numbers_alone_and_in_a_batch(
     whisper_tiny, three_cores, window, count, monkeypatch
 ):
     if preparing.has_amx():  # Its bf16 products sum in an order that follows the number of threads.

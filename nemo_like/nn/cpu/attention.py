@@ -13,7 +13,6 @@ from torch import Tensor
 from nemo_like.nn.attention import attend, length_mask, round_up
 from nemo_like.nn.cache import CrossCache
 from nemo_like.nn.decoder import Decoder, DecoderLayer
-from nemo_like.nn.encoder import Mapper
 
 # Takes `x` and `weight`, and gives `x @ weight.T`.
 _Linear = Callable[[Tensor, Tensor], Tensor]
@@ -92,9 +91,7 @@ class Int8CrossCache(CrossCache):
     `keys` and `values` are the bare bytes, for all the clips that it was made with.
     """
 
-    def __init__(
-        self, decoder: Decoder, encoded: Sequence[Tensor], bias: Tensor | None = None, map_clips: Mapper = map
-    ) -> None:
+    def __init__(self, decoder: Decoder, encoded: Sequence[Tensor], bias: Tensor | None = None) -> None:
         """Projects each clip's (frames, width) alone, so that no work goes on padding.
 
         `bias` is that of `Decoder.cross_cache`.
@@ -110,19 +107,17 @@ class Int8CrossCache(CrossCache):
             for rows, columns in ((width, size), (size, width))
         )
 
-        def fill(clip: int) -> None:
+        for clip in range(clips):
             for index, layer in enumerate(decoder.layers):
                 assert isinstance(layer, DecoderLayer)
                 keys, values = layer.cross_attention.project_kv(encoded[clip][None])
                 _pack(keys[0].mT, self._key_tables[index][clip])
                 _pack(values[0], self._value_tables[index][clip])
-
-        list(map_clips(fill, range(clips)))
         mask = torch.where(length_mask(lengths, size), 0.0, -torch.inf)
         if bias is not None:
             mask[:, : bias.shape[1]] = bias
-        keys = [table[..., :size].mT for table in self._key_tables]
-        super().__init__(keys, [table[..., :width] for table in self._value_tables], mask[:, None, None])
+        bare_keys = [table[..., :size].mT for table in self._key_tables]
+        super().__init__(bare_keys, [table[..., :width] for table in self._value_tables], mask[:, None, None])
         # Where in the tables each clip that is left lies.
         self._clips = torch.arange(clips, dtype=torch.int32)
         # By the shape of the weights: the rows that they are for, and where each sum starts among those.
