@@ -58,6 +58,7 @@ class Clip:
     blocks: Callable[[OnDamage, Downmix], Iterable[np.ndarray]] | None = None
     # Where the clip starts in its file, in seconds.
     offset: float = 0.0
+    speaker: str | None = None
 
     def read(self, on_damage: OnDamage, downmix: Downmix = model_blocks) -> Iterable[np.ndarray]:
         """Consecutive blocks (samples,) at 16 kHz."""
@@ -104,7 +105,13 @@ def clip_of(row: Row, options: DecodeOptions, overrides: Slots | None) -> Clip:
         with suppress(InputError), open_audio(source.source) as file:
             offset += max(sound_delay(file, options.audio_track), 0.0)
     load, blocks = partial(load_audio, cut), partial(_read_cut, cut, options)
-    return Clip(row.where, cut.duration, load, slots_of(cut, overrides), blocks, offset)
+    return Clip(row.where, cut.duration, load, slots_of(cut, overrides), blocks, offset, speaker_of(cut))
+
+
+def speaker_of(cut: Cut) -> str | None:
+    """None if the cut names no speaker, or several."""
+    speakers = {supervision.speaker for supervision in cut.supervisions} - {None, ""}
+    return str(speakers.pop()) if len(speakers) == 1 else None
 
 
 def _read_cut(

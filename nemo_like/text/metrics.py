@@ -1,32 +1,34 @@
 """Scores predictions: WER and CER with their intervals, BLEU and chrF, and errors on listed terms."""
 
 import heapq
-import math
+import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from nemo_like.errors import InputError
 from nemo_like.files import read_text
-from nemo_like.text.alignment import align_words, independent_slices, word_diff
+from nemo_like.text.alignment import AlignedSpan, align_words, independent_slices, word_diff
 from nemo_like.text.closest_reading import closest_reading
+from nemo_like.text.intervals import percent, pooled_rate, rate_interval
 from nemo_like.text.languages import guess_language, language_code
 from nemo_like.text.normalizers import has_case_or_punctuation, lower, normalized_words, plain_letters
 from nemo_like.text.readings import WordLattice
 from nemo_like.text.words import join_words
 
-_NUM_RESAMPLES = 1_000
+EDITS = ("substitutions", "deletions", "insertions")
 _NUM_WORST = 5
-# Standard errors on each side of a 95% interval.
-_Z = 1.96
 # sacreBLEU's default splits at spaces. Its Japanese tokenizer needs MeCab, so characters stand in.
 _BLEU_TOKENIZERS = {"zh": "zh", "yue": "zh"} | dict.fromkeys(("ja", "th", "lo", "km", "my", "bo"), "char")
+
+# The reference's words, and what was written in their place.
+Confusion = tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -41,51 +43,123 @@ class Utterance:
     prediction: str
     language: str | None = None
     is_translation: bool = False
+    speaker: str | None = None
+
+
+@dataclass(frozen=True)
+class ScoredUtterance:
+    """An utterance with its normalised words, from which its errors are worked out when they are needed."""
+
+    utterance: Utterance
+    reference: list[str]
+    prediction: list[str]
+
+    @cached_property
+    def spans(self) -> list[AlignedSpan]:
+        return align_words(self.reference, self.prediction)
+
+    @cached_property
+    def edits(self) -> dict[str, int]:
+        edits = dict.fromkeys(EDITS, 0)
+        for span in (span for span in self.spans if not span.is_correct):
+            kind = "insertions" if not span.reference else "substitutions" if span.prediction else "deletions"
+            edits[kind] += len(span.reference or span.prediction)
+        return edits
+
+    @property
+    def num_errors(self) -> int:
+        return sum(self.edits.values())
+
+    @property
+    def num_words(self) -> int:
+        return len(self.reference)
+
+    def counts(self, rate: str) -> tuple[int, int]:
+        """The errors and the reference's length, for `wer`, `cer` or `raw_wer`."""
+        if rate == "raw_wer":
+            return count_errors(*words_of(self.utterance, "none"))
+        if rate == "cer":
+            return _count_character_errors(self.reference, self.prediction)
+        return self.num_errors, self.num_words
+
+    @property
+    def runs(self) -> list[AlignedSpan]:
+        """Right and wrong stretches in turn. One misheard word often comes out as several, in one run."""
+        groups = (list(group) for _, group in itertools.groupby(self.spans, lambda span: span.is_correct))
+        return [
+            AlignedSpan([w for s in spans for w in s.reference], [w for s in spans for w in s.prediction])
+            for spans in groups
+        ]
+
+    @property
+    def confusions(self) -> Counter[Confusion]:
+        wrong = (run for run in self.runs if not run.is_correct)
+        return Counter((join_words(run.reference), join_words(run.prediction)) for run in wrong)
+
+    @property
+    def missed(self) -> set[int]:
+        """The places of the reference's words that the prediction lacks."""
+        are_correct = (is_correct for s in self.spans for is_correct in [s.is_correct] * len(s.reference))
+        return {place for place, is_correct in enumerate(are_correct) if not is_correct}
+
+    def words_mended(self, other: "ScoredUtterance") -> list[str]:
+        """The words that `other` missed and this has. Neighbours in an unspaced script are joined again."""
+        places = other.missed - self.missed if other.reference == self.reference else set()
+        runs = itertools.groupby(enumerate(self.reference), lambda placed: placed[0] in places)
+        return [word for is_in, run in runs if is_in for word in join_words([w for _, w in run]).split()]
+
+
+def score_utterance(utterance: Utterance, normalizer: str) -> ScoredUtterance:
+    return ScoredUtterance(utterance, *words_of(utterance, normalizer))
 
 
 def score(
     utterances: Sequence[Utterance], normalizer: str = "auto", *, always_raw: bool = False
 ) -> dict[str, Any]:
     """The figures of `evaluate`. Rates are percentages, and None when there is nothing to score."""
-    pairs = [words_of(utterance, normalizer) for utterance in utterances]
-    word_counts = [count_errors(*pair) for pair in pairs]
-    counts = {
-        "wer": word_counts,
-        "cer": [_count_character_errors(*pair) for pair in pairs],
-    }
-    if always_raw or any(has_case_or_punctuation(utterance.reference) for utterance in utterances):
-        counts["raw_wer"] = [count_errors(*words_of(utterance, "none")) for utterance in utterances]
+    scored = [score_utterance(utterance, normalizer) for utterance in utterances]
+    return pooled_scores(scored, normalizer, always_raw=always_raw)
+
+
+def pooled_scores(
+    scored: Sequence[ScoredUtterance], normalizer: str, *, always_raw: bool = False
+) -> dict[str, Any]:
+    """`score`, for utterances that `normalizer` has been applied to."""
+    utterances = [one.utterance for one in scored]
+    speakers = [utterance.speaker for utterance in utterances]
+    has_raw = always_raw or any(has_case_or_punctuation(utterance.reference) for utterance in utterances)
     scores: dict[str, Any] = {}
-    for name, values in counts.items():
-        scores[name], scores[f"{name}_interval"] = _rate_and_interval(values) if values else (None, None)
-
-    if translations := [(u.reference, u.prediction, _language_of(u)) for u in utterances if u.is_translation]:
-        scores |= _score_translations(translations)
-
-    edits = {"substitutions": 0, "deletions": 0, "insertions": 0}
-    for span in (span for pair in pairs for span in align_words(*pair) if not span.is_correct):
-        kind = "insertions" if not span.reference else "substitutions" if span.prediction else "deletions"
-        edits[kind] += len(span.reference or span.prediction)
-
-    worst = heapq.nlargest(_NUM_WORST, range(len(pairs)), key=lambda index: word_counts[index][0])
+    for rate in ("wer", "cer", "raw_wer") if has_raw else ("wer", "cer"):
+        counts = [one.counts(rate) for one in scored]
+        scores[rate] = pooled_rate(counts) if counts else None
+        scores[f"{rate}_interval"] = rate_interval(counts, speakers) if counts else None
+        if any(speakers):
+            scores[f"{rate}_row_interval"] = rate_interval(counts)
     return {
         **scores,
-        **edits,
-        "num_words": sum(length for _, length in word_counts),
+        **score_translations(utterances),
+        **{kind: sum(one.edits[kind] for one in scored) for kind in EDITS},
+        "num_words": sum(one.num_words for one in scored),
         "num_utterances": len(utterances),
+        "num_speakers": len(set(filter(None, speakers))),
         "normalizer": normalizer,
         "worst": [
             {
-                "where": utterances[index].where,
-                "errors": word_counts[index][0],
-                "reference": utterances[index].reference,
-                "prediction": utterances[index].prediction,
-                "diff": word_diff(align_words(*pairs[index])),
+                "where": one.utterance.where,
+                "errors": one.num_errors,
+                "reference": one.utterance.reference,
+                "prediction": one.utterance.prediction,
+                "diff": word_diff(one.spans),
             }
-            for index in worst
-            if word_counts[index][0]
+            for one in heapq.nlargest(_NUM_WORST, scored, key=lambda one: one.num_errors)
+            if one.num_errors
         ],
     }
+
+
+def row_interval(scores: Mapping[str, Any], rate: str) -> list[float]:
+    """A rate's interval for more speech of the same speakers, which suits a choice among models."""
+    return scores.get(f"{rate}_row_interval") or scores[f"{rate}_interval"]
 
 
 def words_of(utterance: Utterance, normalizer: str) -> tuple[list[str], list[str]]:
@@ -116,34 +190,12 @@ def _count_character_errors(reference: list[str], prediction: list[str]) -> tupl
     return sum(Levenshtein.distance(*part) for part in parts), len(join_words(reference))
 
 
-def percent(errors: float, total: float) -> float:
-    """An error rate. With nothing in the references, each insertion counts as 100%."""
-    return round(100 * float(errors) / max(float(total), 1), 4)
-
-
-def _rate_and_interval(counts: list[tuple[int, int]]) -> tuple[float, list[float]]:
-    """From each utterance's errors and length: the pooled rate, and its 95% bootstrap interval."""
-    # Sorted, so that the interval does not depend on the order in which rows were decoded.
-    errors, lengths = np.array(sorted(counts)).T
-    generator = np.random.default_rng(0)
-    draws = (generator.integers(len(counts), size=len(counts)) for _ in range(_NUM_RESAMPLES))
-    rates = [percent(errors[draw].sum(), lengths[draw].sum()) for draw in draws]
-    low, high = (round(float(bound), 4) for bound in np.percentile(rates, [2.5, 97.5]))
-    # Resampling finds no spread in one utterance, or in several with the same rate.
-    least_low, least_high = _wilson_interval(int(errors.sum()), int(lengths.sum()))
-    return percent(errors.sum(), lengths.sum()), [min(low, least_low), max(high, least_high)]
-
-
-def _wilson_interval(errors: int, total: int) -> tuple[float, float]:
-    """In percent, if each word erred on its own. Errors beyond the references' length count as words too."""
-    trials = max(errors, total, 1)
-    middle, spread = errors + _Z**2 / 2, _Z * math.sqrt(errors * (1 - errors / trials) + _Z**2 / 4)
-    scale = trials / (trials + _Z**2)
-    return percent((middle - spread) * scale, total), percent((middle + spread) * scale, total)
-
-
-def _score_translations(triples: Sequence[tuple[str, str, str | None]]) -> dict[str, Any]:
-    """BLEU and chrF by sacreBLEU, from each reference, prediction and language, on the text as written."""
+def score_translations(utterances: Iterable[Utterance]) -> dict[str, Any]:
+    """BLEU and chrF by sacreBLEU, on the text as written of those that are translations, if any are."""
+    if not (
+        triples := [(u.reference, u.prediction, _language_of(u)) for u in utterances if u.is_translation]
+    ):
+        return {}
     from sacrebleu.metrics import BLEU, CHRF
 
     names = [_BLEU_TOKENIZERS.get(str(language).split("-")[0], "13a") for _, _, language in triples]
