@@ -73,6 +73,7 @@ def _zeros(shape: Sequence[int], dtype: str) -> torch.Tensor:
 def stand_ins(model: Model) -> Iterator[None]:
     """Replaces what needs the weights' content: their files, and the choice of each token."""
     save, load, logits = weights.save_file, weights.load_file, cuda_graph.StaticStepper.logits
+    torch_save = torch.save
     script = [*model.tokenizer.encode(TEXT, "en")[:16], model.tokenizer.eos_id]
 
     def save_shapes(tensors: dict[str, torch.Tensor], path: Path, **options: Any) -> None:
@@ -86,6 +87,10 @@ def stand_ins(model: Model) -> Iterator[None]:
             return load(path, **options)
         # The card counts what an operation makes.
         return {name: _zeros(*entry).clone() for name, entry in json.loads(content)["hollow"].items()}
+
+    def save_unless_checkpoint(content: Any, *arguments: Any) -> None:
+        if not (isinstance(content, dict) and "state_dict" in content):
+            torch_save(content, *arguments)
 
     def run_once(replayer: Any, function: Any) -> Any:
         """A replay of a CUDA graph allocates nothing."""
@@ -103,7 +108,7 @@ def stand_ins(model: Model) -> Iterator[None]:
         (weights, "save_file", save_shapes),
         (weights, "load_file", load_shapes),
         (native, "overwrite_tensors", lambda _, tensors: sum(1 for _ in tensors)),
-        (torch, "save", lambda *_: None),
+        (torch, "save", save_unless_checkpoint),
         (checkpoint, "is_finite", lambda _: True),
         (cuda_graph._Replayer, "__call__", run_once),
         (cuda_graph.StaticStepper, "logits", scripted),

@@ -36,20 +36,9 @@ def cached_folder(
         build(folder)
         return folder
     home, name = _home(), digest_of([FORMAT_VERSION, key])
-
-    def find() -> Path | None:
-        # An outdated one is left in place, since a run may be reading it.
-        for folder in sorted(home.glob(f"{name}-*")):
-            with suppress(OSError, ValueError):
-                if is_current(folder):
-                    with suppress(OSError):
-                        os.utime(folder)
-                    return folder
-        return None
-
     # Checking a folder is slow, so the ranks do that side by side, and take turns only to build.
     seen = set(home.glob(f"{name}-*"))
-    if (found := find()) is not None:
+    if (found := find_cached(key, is_current)) is not None:
         return found
     with _one_builder(home / f"{name}.lock"):
         if new := sorted(set(home.glob(f"{name}-*")) - seen):
@@ -59,6 +48,18 @@ def cached_folder(
         with staged_folder(folder) as staging:
             build(staging)
         return folder
+
+
+def find_cached(key: object, is_current: Callable[[Path], bool] = lambda _: True) -> Path | None:
+    """The folder that was filled for this `key`, if there is one that passes `is_current`."""
+    # An outdated one is left in place, since a run may be reading it.
+    for folder in sorted(_home().glob(f"{digest_of([FORMAT_VERSION, key])}-*")):
+        with suppress(OSError, ValueError):
+            if is_current(folder):
+                with suppress(OSError):
+                    os.utime(folder)
+                return folder
+    return None
 
 
 def digest_of(content: object) -> str:

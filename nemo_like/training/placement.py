@@ -59,6 +59,18 @@ def model_on(device: torch.device, model: Model) -> Model:
     return dataclasses.replace(model, network=network_on(device, model.network, model.network.state_dict()))
 
 
+def host_copy(model: Model, device: torch.device) -> Model:
+    """A copy that stays as it is while `model` trains, in the types that `model_on(device, ...)` gives."""
+    host, matrices = torch.device("cpu"), matrix_names(model.network)
+    weights = {
+        name: tensor.to(
+            host, decoding_type(device) if name in matrices and device != host else None, copy=True
+        )
+        for name, tensor in model.network.state_dict().items()
+    }
+    return dataclasses.replace(model, network=network_on(host, model.network, weights))
+
+
 def within_memory(work: Callable[[Sequence[Item]], Sequence[Result]], batch: Sequence[Item]) -> list[Result]:
     """The results of `work` on the batch, or on its halves in turn if memory runs out."""
     try:

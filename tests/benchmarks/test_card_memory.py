@@ -23,9 +23,9 @@ replay.SHIPPED_FOLDER = pathlib.Path(shipped)
 sizes = {"width": 8192, "num_heads": 2, "inner_width": 32768, "num_layers": 2}
 model = card_memory.hollow_model(tiny, sizes, sizes | {"max_positions": 448})
 found = {"parameters": model.num_parameters / 1e9}
+restyle._MAX_SECONDS_AHEAD = 0  # The teacher then works all through training.
 whole = ["optim=adamw8bit", "checkpoint.average=true", "model.activation_checkpointing=true"]
 found["whole"] = card_memory.count(model, 60, [*data, *whole])
-restyle._MAX_SECONDS_AHEAD = 0  # The teacher then works all through training.
 found["lora"] = card_memory.count(model, 60, [*data, "recipe=lora", "model.lora.rank=1"])
 for gigabytes in (60, 30):
     try:

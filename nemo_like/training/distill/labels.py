@@ -1,6 +1,5 @@
 """The teacher's pseudo-labels: what they hold, their files, and the store that saves making them twice."""
 
-import dataclasses
 import hashlib
 import itertools
 import json
@@ -15,18 +14,19 @@ import torch
 from torch import Tensor
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.data.cache import cached_folder, digest_of
+from nemo_like.data.cache import cached_folder, digest_of, find_cached
 from nemo_like.data.dataset import collate
 from nemo_like.data.loading import load_audio
 from nemo_like.files import require_version, staged_folder, to_json, write_lines
 from nemo_like.formats.weights import read_tensors, reading, write_tensors
 from nemo_like.inference.language import detect_languages
-from nemo_like.inference.prepare import prepare
+from nemo_like.inference.prepare import PreparedModel, prepare
 from nemo_like.model import Model
 from nemo_like.nn.attention import length_mask
 from nemo_like.nn.loss import SoftTargets
+from nemo_like.training.distill.shared_work import SharedWork
 from nemo_like.training.distill.speech import Span, UnlabelledSpeech
-from nemo_like.training.placement import held_precision, model_on, network_on
+from nemo_like.training.placement import held_precision, host_copy, model_on
 
 FORMAT_VERSION = 1
 _EXAMPLES_FILE, _TARGETS_FILE, STYLES_FILE = "lessons.json", "targets.safetensors", "styles.json"
@@ -34,6 +34,9 @@ _LANGUAGES_FILE = "languages.json"
 LABEL_FILES = (_EXAMPLES_FILE, _TARGETS_FILE, STYLES_FILE, _LANGUAGES_FILE)
 # Raise it when the teacher would label the same speech in another way. A run keeps the labels that it has.
 _REVISION = 2
+
+# Writes labels that have been made into a folder.
+Writer = Callable[[Path], None]
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,13 @@ class Example:
     prompt_length: int = 0
     # The index of the first token that is trained on, which may be in the prompt.
     first_target: int = 0
+
+    def plain(self) -> dict[str, Any]:
+        return vars(self) | {"spans": [list(span) for span in self.spans]}
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> "Example":
+        return cls(**fields | {"spans": [Span(*span) for span in fields["spans"]]})
 
     @property
     def num_targets(self) -> int:
@@ -73,6 +83,14 @@ class LabelledExample(NamedTuple):
     example: Example
     targets: SoftTargets
 
+    def plain(self) -> tuple[dict[str, Any], list[Tensor]]:
+        """As values that load with no code. A slice is copied, or its whole batch would be saved with it."""
+        return self.example.plain(), [tensor.clone() for tensor in self.targets]
+
+    @classmethod
+    def of(cls, fields: dict[str, Any], targets: Sequence[Tensor]) -> "LabelledExample":
+        return cls(Example.of(fields), SoftTargets(*targets))
+
 
 def collate_tokens(examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
     """The examples' padded tokens (rows, time), and which of them are targets (rows, time)."""
@@ -91,7 +109,7 @@ def write_labels(
         "format_version": FORMAT_VERSION,
         "problems": problems,
         "num_dropped": num_dropped,
-        "lessons": [dataclasses.asdict(one.example) for one in labelled],
+        "lessons": [one.example.plain() for one in labelled],
     }
     write_lines(folder / _EXAMPLES_FILE, [to_json(content)])
 
@@ -109,10 +127,7 @@ class PseudoLabels:
     def __init__(self, folder: Path) -> None:
         stored = read_label_file(folder / _EXAMPLES_FILE, FORMAT_VERSION)
         with reading(folder):
-            self._examples = [
-                Example(**fields | {"spans": [Span(*span) for span in fields["spans"]]})
-                for fields in stored["lessons"]
-            ]
+            self._examples = [*map(Example.of, stored["lessons"])]
             # Where each unreadable clip is, and the reason.
             self.problems: dict[str, str] = stored["problems"]
             self.num_dropped: int = stored["num_dropped"]
@@ -151,6 +166,7 @@ class LabelStore:
 
     `run_labels` is a resumed run's own copy. It comes first, since labels differ a little by processor.
     `switched_off` gives the starting model while adapters are trained, on the weights that they share.
+    `start_ranks` is called before labelling that the ranks can divide.
     """
 
     def __init__(
@@ -159,9 +175,10 @@ class LabelStore:
         device: torch.device,
         run_labels: Path | None = None,
         switched_off: Callable[[torch.device], Model] | None = None,
+        start_ranks: Callable[[], None] | None = None,
     ) -> None:
         self.model, self.device, self._run_labels = model, device, run_labels
-        self._switched_off = switched_off
+        self._switched_off, self.start_ranks = switched_off, start_ranks
         self._cached: dict[str, Path] = {}
         self._teacher: Model | None = None
         self.is_teacher_retained = False
@@ -170,18 +187,22 @@ class LabelStore:
         """Call it before training, if `teacher` is needed during it. Without adapters, that takes a copy."""
         self.is_teacher_retained = True
         if self._switched_off is None and self._teacher is None:
-            weights = self.model.network.state_dict()
-            if self.model.device == self.device:
-                weights = {name: tensor.clone() for name, tensor in weights.items()}
-            network = network_on(self.device, self.model.network, weights)
-            self._teacher = prepare(dataclasses.replace(self.model, network=network), "auto")
+            self._teacher = host_copy(self.model, self.device)
 
     def teacher(self) -> Model:
-        """The starting model on the device, whatever training has done since."""
+        """The starting model on the device, whatever training has done since. Drop it before the next step.
+
+        So a copy is on a card only between batches, in the room that their half-precision weights have left.
+        """
         if self._teacher is None:
             assert self._switched_off is not None
             model = self._switched_off(self.device)
             self._teacher = prepare(model, held_precision(model))
+        elif not isinstance(self._teacher, PreparedModel):
+            model = prepare(model_on(self.device, self._teacher), "auto")
+            if self.device.type == "cuda":
+                return model
+            self._teacher = model
         return self._teacher
 
     def release_teacher(self) -> None:
@@ -190,22 +211,26 @@ class LabelStore:
     def detect_languages(self, audio: Sequence[np.ndarray]) -> list[str]:
         """The language of each clip. It is kept as labels are, so that ranks and resumed runs agree on it."""
 
-        def write(folder: Path, model: Model) -> None:
-            content = {"format_version": FORMAT_VERSION, "languages": detect_languages(model, audio)}
-            write_lines(folder / _LANGUAGES_FILE, [to_json(content)])
+        def label(model: Model, work: SharedWork) -> Writer:
+            [(_, languages)] = work.map(lambda _: detect_languages(model, audio), ["languages"])
+            content = {"format_version": FORMAT_VERSION, "languages": languages}
+            return lambda folder: write_lines(folder / _LANGUAGES_FILE, [to_json(content)])
 
         def details() -> list[str]:
             return [hashlib.sha256(samples.tobytes()).hexdigest() for samples in audio]
 
         # Another machine's decoder may give other samples, but not other lengths.
-        path = self.folder(["languages", [*map(len, audio)]], details, write) / _LANGUAGES_FILE
+        path = self.folder(["languages", [*map(len, audio)]], details, label) / _LANGUAGES_FILE
         with reading(path):
             return read_label_file(path, FORMAT_VERSION)["languages"]
 
     def folder(
-        self, key_parts: Sequence[object], details: Callable[[], object], write: Callable[[Path, Model], None]
+        self,
+        key_parts: Sequence[object],
+        details: Callable[[], object],
+        label: Callable[[Model, SharedWork], Writer],
     ) -> Path:
-        """The folder of some labels. If there is none yet, `write` fills one, with the model on the device.
+        """The folder of some labels. If there is none, each rank calls `label` with the model on its device.
 
         `key_parts` tell apart the labels of one run. The cache serves all runs, so it also needs the
         `details`: everything else that the labels depend on.
@@ -218,10 +243,11 @@ class LabelStore:
             return self._run_labels / key
 
         cache_key = ["labels", _REVISION, key, model.prompt.settings(), details()]
-        self._cached[key] = cached_folder(
-            cache_key, lambda folder: write(folder, model_on(self.device, model))
-        )
-        return self._cached[key]
+        if (folder := find_cached(cache_key)) is None:
+            work = SharedWork(cache_key, self.start_ranks)
+            folder = cached_folder(cache_key, label(model_on(self.device, model), work))
+        self._cached[key] = folder
+        return folder
 
     def keep(self, run_labels: Path) -> None:
         """Copies the labels that came from the cache into a run's folder."""

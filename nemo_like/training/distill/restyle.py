@@ -8,7 +8,6 @@ import itertools
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -31,7 +30,7 @@ from nemo_like.data.overlap import digest_audio
 from nemo_like.decoding.search import search
 from nemo_like.files import to_json, write_lines
 from nemo_like.formats.weights import reading
-from nemo_like.inference.batch_size import default_batch_size, fitting_batch_size
+from nemo_like.inference.batch_size import MAX_BATCH_SIZE, default_batch_size, fitting_batch_size
 from nemo_like.inference.encode import decoding
 from nemo_like.inference.prepare import PreparedModel, prepare
 from nemo_like.logging import Progress
@@ -41,7 +40,8 @@ from nemo_like.parallel import chunked
 from nemo_like.text.prompt import TIMED_SLOT, Slots
 from nemo_like.text.style import bare_words, casings, has_case, is_bare, is_bare_corpus
 from nemo_like.text.tokenizer import Tokenizer
-from nemo_like.training.distill.labels import STYLES_FILE, LabelStore, read_label_file
+from nemo_like.training.distill.labels import STYLES_FILE, LabelStore, Writer, read_label_file
+from nemo_like.training.distill.shared_work import SharedWork
 from nemo_like.training.placement import within_memory
 
 FORMAT_VERSION = 1
@@ -124,7 +124,7 @@ class _ForcedWords:
 
 
 def _with_opening_marks(words: Sequence[str], language: str) -> list[str]:
-    """Spanish opens a key_parts or an exclamation too."""
+    """Spanish opens a question or an exclamation too."""
     words, start = list(words), 0
     for place, word in enumerate(words if language == "es" else ()):
         if word.endswith((".", "?", "!")):
@@ -239,20 +239,26 @@ class Restyler:
         cuts = {number: corpus[number].cut for number in corpus.usable.tolist()}
         chosen = [n for n, cut in cuts.items() if self._applies(corpus.index.source_of(n), cut)]
 
-        def write(folder: Path, source: Model) -> None:
+        def label(source: Model, work: SharedWork) -> Writer:
             model, texts = prepare(source, "auto"), dict[int, Texts]()
             durations = corpus.index.column("duration")
-            by_length = sorted(chosen, key=lambda number: -durations[number])
+
+            def texts_of(task: Sequence[int]) -> list[Texts]:
+                batches = chunked([cuts[chosen[place]] for place in task], _batch_size(model, longest))
+                return [text for batch in batches for text in restyled(model, batch)]
+
+            by_length = sorted(range(len(chosen)), key=lambda place: -durations[chosen[place]])
+            longest = durations[chosen].max(initial=0)
             with Progress(f"Restyling {corpus.setting}", len(chosen)) as progress:
-                for batch in chunked(by_length, _batch_size(model, durations[chosen].max(initial=0))):
-                    texts |= dict(zip(batch, restyled(model, [cuts[n] for n in batch]), strict=True))
-                    progress.advance(len(batch))
-            content = {"format_version": FORMAT_VERSION, "texts": [texts[number] for number in chosen]}
-            write_lines(folder / STYLES_FILE, [to_json(content)])
+                for task, found in work.map(texts_of, [*chunked(by_length, MAX_BATCH_SIZE)]):
+                    texts |= dict(zip(task, found, strict=True))
+                    progress.advance(len(task))
+            content = {"format_version": FORMAT_VERSION, "texts": [texts[place] for place in sorted(texts)]}
+            return lambda folder: write_lines(folder / STYLES_FILE, [to_json(content)])
 
         digests, places = corpus.digests, np.searchsorted(corpus.usable, chosen).tolist()
         key_parts = ["styles", digests["text"], digests["audio"], places]
-        path = store.folder(key_parts, lambda: digest_audio(map(cuts.get, chosen)), write) / STYLES_FILE
+        path = store.folder(key_parts, lambda: digest_audio(map(cuts.get, chosen)), label) / STYLES_FILE
         stored = read_label_file(path, FORMAT_VERSION)
         with reading(path):
             return dict(zip(chosen, stored["texts"], strict=True))

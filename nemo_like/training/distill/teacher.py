@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,9 +40,11 @@ from nemo_like.training.distill.labels import (
     LabelledExample,
     LabelStore,
     PseudoLabels,
+    Writer,
     collate_tokens,
     write_labels,
 )
+from nemo_like.training.distill.shared_work import SharedWork
 from nemo_like.training.distill.speech import Span, UnlabelledSpeech
 from nemo_like.training.placement import within_memory
 
@@ -80,8 +82,8 @@ def pseudo_label(
     clip can be labelled.
     """
 
-    def write(folder: Path, model: Model) -> None:
-        teacher = _Teacher(model, speech, is_exact=is_exact)
+    def label(model: Model, work: SharedWork) -> Writer:
+        teacher = _Teacher(model, speech, work, is_exact=is_exact)
         labelled = teacher.label(clips, plan, seed)
         if not any(example.spans for example, _ in labelled):
             if not may_fail:
@@ -92,28 +94,29 @@ def pseudo_label(
                     f"({cause}). Give speech in a language that it knows."
                 )
             labelled = []
-        write_labels(folder, labelled, teacher.problems, teacher.num_dropped)
         notice(
             f"{speech.setting}: the starting model labelled {counted(len(labelled), 'example')}. "
             f"{teacher.num_dropped:,} more were silent, empty, doubtful or looped, and are left out."
         )
+        return lambda folder: write_labels(folder, labelled, teacher.problems, teacher.num_dropped)
 
     def details() -> list[object]:
         return [speech.prompts(), speech.audio_digest(), clips, is_exact]
 
-    return PseudoLabels(store.folder([speech.digest(), _PLAN_KEYS[plan], seed], details, write))
+    return PseudoLabels(store.folder([speech.digest(), _PLAN_KEYS[plan], seed], details, label))
 
 
 class _Teacher:
     """Labels some speech. `problems` has the clips that it could not read, and the reasons."""
 
-    def __init__(self, model: Model, speech: UnlabelledSpeech, *, is_exact: bool) -> None:
+    def __init__(self, model: Model, speech: UnlabelledSpeech, work: SharedWork, *, is_exact: bool) -> None:
         # Not int8, whose errors a student would learn. A run that has bf16 trains in it too.
         precision = choose_precision(model, "auto")
         if precision == "int8" or (is_exact and model.device.type == "cpu"):
             precision = "bf16" if has_fast_bf16(model.device) and not is_exact else "fp32"
         self._model, self._speech, self._window = prepare(model, precision), speech, model.window
         self._may_sample = not is_exact and cheapest_like(model.network.encoder, model.window) == SAMPLED
+        self._work = work
         self.problems: dict[str, str] = {}
         self.num_dropped = 0
 
@@ -147,13 +150,19 @@ class _Teacher:
 
     def _try_sampled_window(self, requests: Sequence[LabelRequest]) -> None:
         """It is several times as fast as the full window, but has been compared with it on few models."""
-        self._may_sample, error, num_targets = False, 0.0, 0
-        labels = within_memory(lambda some: self._label_batch(some, [()] * len(some)), requests)
-        for request, label in zip(requests, labels, strict=True):
-            if label is not None:
-                logits = self._logits([label.example], self._encode([request], SAMPLED)).cpu()
-                error += float(summed_divergence(logits, label.targets))
-                num_targets += len(logits)
+
+        def measure(_: str) -> tuple[float, int]:
+            error, num_targets = 0.0, 0
+            labels = within_memory(lambda some: self._label_batch(some, [()] * len(some)), requests)
+            for request, label in zip(requests, labels, strict=True):
+                if label is not None:
+                    logits = self._logits([label.example], self._encode([request], SAMPLED)).cpu()
+                    error += float(summed_divergence(logits, label.targets))
+                    num_targets += len(logits)
+            return error, num_targets
+
+        self._may_sample = False
+        [(_, (error, num_targets))] = self._work.map(measure, ["sampled window"])
         if error < _MAX_SAMPLING_ERROR * num_targets:
             self._window = SAMPLED
         elif num_targets:
@@ -170,22 +179,31 @@ class _Teacher:
             tokens = [token for other in earlier for token in texts.get(other, ())]
             return tokens[-(self._model.max_tokens // 2 - 1) :]
 
-        def labels_of(batch: Sequence[int]) -> list[LabelledExample | None]:
-            contexts = [context(index) if requests[index].has_context else [] for index in batch]
-            return self._label_batch([requests[index] for index in batch], contexts)
+        def described(index: int) -> dict[str, Any]:
+            """A rank that could not read a clip has other requests, and must not take these for its own."""
+            request = requests[index]
+            how = {name: value for name, value in vars(request).items() if name != "audio"}
+            return how | {"index": index, "context": context(index) if request.has_context else []}
+
+        def labels_of(batch: Sequence[dict[str, Any]]) -> list[Any]:
+            labels = self._label_batch(
+                [requests[one["index"]] for one in batch], [one["context"] for one in batch]
+            )
+            return [label and label.plain() for label in labels]
+
+        def carry_out(batch: Sequence[dict[str, Any]]) -> list[Any]:
+            parts = chunked(batch, self._fitting_size(batch[0]["example"].seconds) or len(batch))
+            return [label for part in parts for label in within_memory(labels_of, part)]
 
         for has_context in (False, True):
             seconds = {
                 i: one.example.seconds for i, one in enumerate(requests) if one.has_context == has_context
             }
-            for batch in self._batches(seconds):
-                for index, label in zip(batch, within_memory(labels_of, batch), strict=True):
-                    if (
-                        label
-                        and label.example.spans
-                        and not has_context
-                        and requests[index].translation is None
-                    ):
+            tasks = [[*map(described, batch)] for batch in self._batches(seconds)]
+            for batch, stored in self._work.map(carry_out, tasks):
+                for one, plain in zip(batch, stored, strict=True):
+                    index, label = one["index"], plain and LabelledExample.of(*plain)
+                    if label and label.example.spans and not has_context and one["translation"] is None:
                         texts[index] = label.example.tokens[label.example.prompt_length : -1]
                     yield index, label
 
@@ -203,12 +221,17 @@ class _Teacher:
             yield batch
 
     def _batch_size(self, seconds: float) -> float:
-        model, is_full = self._model, self._window == "full"
-        if model.device.type == "cuda":
-            # A sampled window has under 3 s of silence. Half the room is for the search's copy of the keys.
-            return fitting_batch_size(model, seconds=seconds + 3, window="full" if is_full else "fit") // 2
-        factor = 1 if is_full else min(model.max_seconds / (seconds + 3), _MAX_BATCHES)
-        return default_batch_size(model) * max(factor, 1)
+        """It takes no account of the memory, so that every rank has the same tasks."""
+        factor = 1 if self._window == "full" else min(self._model.max_seconds / (seconds + 3), _MAX_BATCHES)
+        return default_batch_size(self._model) * max(factor, 1)
+
+    def _fitting_size(self, seconds: float) -> int | None:
+        """How many of a batch a card has room for."""
+        if self._model.device.type != "cuda":
+            return None
+        # A sampled window has under 3 s of silence. Half the room is for the search's copy of the keys.
+        window = "full" if self._window == "full" else "fit"
+        return max(fitting_batch_size(self._model, seconds=seconds + 3, window=window) // 2, 1)
 
     def _label_batch(
         self, requests: Sequence[LabelRequest], contexts: Sequence[Sequence[int]]
