@@ -16,6 +16,7 @@ from nemo_like import InputError
 from nemo_like.audio.samples import mel_filters
 from nemo_like.export.run import runtime_of
 from nemo_like.export.sherpa import fastconformer, graph
+from nemo_like.export.sherpa.decoder import has_looped
 from nemo_like.text.sentencepiece import BYTE, UNIFIED, SentencePieceTokenizer, _extended
 from nemo_like.training.build_model import _resize_vocabulary, add_languages
 from tests.export.test_ctranslate2 import V3, random_whisper
@@ -88,7 +89,34 @@ def short_window(tmp_path_factory):
     return loaded(model, folder), folder
 
 
+@pytest.fixture(scope="module")
+def loop_finder(tmp_path_factory):
+    built, path = graph.Graph({}, int8=False), tmp_path_factory.mktemp("loop") / "loop.onnx"
+    built.output(has_looped(built, built.input("tokens", ["count"], np.int64)), "loops", [1], np.bool_)
+    built.save(path, {})
+    return session(path)
+
+
+@given(
+    st.lists(st.integers(0, 2), max_size=5), st.lists(st.integers(0, 2), min_size=1, max_size=18), st.data()
+)
+def test_a_text_is_ended_only_after_more_repeats_than_speech_has(loop_finder, opening, phrase, data):
+    tokens = opening + phrase * data.draw(st.sampled_from([1, 11, 12, 15, 16, 31, 32]))
+    spans = {period: max(12 * period, 32) for period in range(1, 17)}
+    ends = {period: tokens[-span:] for period, span in spans.items() if span <= len(tokens)}
+    [found] = loop_finder.run(None, {"tokens": np.array(tokens)})
+    assert found.item() == any(end[period:] == end[:-period] for period, end in ends.items())
+
+
 # Whisper
+
+
+def test_a_loop_is_ended(tmp_path):
+    model = random_whisper(tmp_path / "in")
+    model.suppressed_tokens += set(range(model.network.decoder.config.vocab_size)) - {
+        *model.tokenizer.encode("a")[-1:]
+    }
+    assert their_text(loaded(model, tmp_path), between_silences(3), source_lang="en").count("a") == 32
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -19,7 +19,7 @@ import numpy as np
 
 from nemo_like.errors import InputError
 from nemo_like.export.sherpa import fastconformer
-from nemo_like.export.sherpa.decoder import Cache, cross_cache, cross_shapes, decoder_step
+from nemo_like.export.sherpa.decoder import Cache, cross_cache, cross_shapes, decoder_step, has_looped
 from nemo_like.export.sherpa.graph import END, Graph
 from nemo_like.export.sherpa.runtime import Sherpa
 from nemo_like.formats.canary_hf import Canary, canary_parts
@@ -144,7 +144,7 @@ class SherpaCanary(Sherpa):
         offset = op("Where", is_text, op("Add", num_written, len(prompt) - 1), 0)
         step = decoder_step(graph, config, tokens, offset, text, audio)
 
-        has_ended = op("Equal", token, self.model.tokenizer.eos_id)
+        has_ended = op("Or", op("Equal", token, self.model.tokenizer.eos_id), has_looped(graph, fed))
         is_full = op("GreaterOrEqual", num_written, self._token_limit(graph, audio, len(prompt)))
         stops, is_stop = op("And", is_text, op("Or", has_ended, is_full)), np.arange(len(_EXTRA_TOKENS)) == 0
         extra = op("Where", stops, np.where(is_stop, np.inf, -np.inf)[None], -np.inf)

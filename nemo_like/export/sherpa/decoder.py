@@ -11,6 +11,9 @@ import numpy as np
 from nemo_like.export.sherpa.graph import END, Graph
 from nemo_like.nn.decoder import DecoderConfig
 
+# A loop is 12 copies of a phrase of up to 16 tokens, and more copies of a very short one.
+_LOOP_COPIES, _MAX_PERIOD, _MIN_LOOP_TOKENS = 12, 16, 32
+
 
 @dataclass(frozen=True)
 class Cache:
@@ -90,3 +93,14 @@ def decoder_step(
     table = "decoder.embedding" if config.tied_output else "decoder.output_weight"
     logits = graph.product(last, table, "decoder.output_bias", is_logits=True)
     return Step(logits, Cache(graph.join(*keys), graph.join(*values)), cross_scores)
+
+
+def has_looped(graph: Graph, tokens: str) -> str:
+    """Whether `tokens` (count,) end in a loop, which sherpa-onnx would write on until its limit of tokens."""
+    op, periods = graph.op, np.arange(1, _MAX_PERIOD + 1)[:, None]
+    spans = np.maximum(_LOOP_COPIES * periods, _MIN_LOOP_TOKENS)
+    # Counted back from the end. Each token is compared with the one a period before it.
+    places = -1 - np.minimum(np.arange(spans.max()), spans - periods - 1)
+    padded = graph.join(-1 - np.arange(spans.max()), tokens)
+    gaps = op("Abs", op("Sub", op("Gather", padded, places), op("Gather", padded, places - periods)))
+    return op("Equal", op("ReduceMin", op("ReduceMax", gaps, axes=[1], keepdims=0)), 0)

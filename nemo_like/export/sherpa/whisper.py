@@ -1,7 +1,7 @@
 """Whisper in sherpa-onnx.
 
 sherpa-onnx follows a clip with 10 s of features that are zero, where the model learnt silence to the end of
-its window, and it suppresses no token. The graphs see to both, so they are right however it is called.
+its window. It suppresses no token, and ends no loop. The graphs see to all three, however they are called.
 """
 
 import base64
@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from nemo_like.errors import InputError
-from nemo_like.export.sherpa.decoder import Cache, cross_cache, cross_shapes, decoder_step
-from nemo_like.export.sherpa.graph import Graph
+from nemo_like.export.sherpa.decoder import Cache, cross_cache, cross_shapes, decoder_step, has_looped
+from nemo_like.export.sherpa.graph import END, Graph
 from nemo_like.export.sherpa.runtime import Sherpa
 from nemo_like.formats.whisper_hf import Whisper, whisper_parts
 from nemo_like.text.prompt import Slots
@@ -144,18 +144,26 @@ class SherpaWhisper(Sherpa):
         key_shape, value_shape = cross_shapes(config)
         layers, width = config.num_layers, config.width
         tokens = op("Squeeze", graph.input("tokens", [1, "new"], np.int64), [0])
-        text = Cache(
-            *(graph.input(f"in_n_layer_self_{part}_cache", [layers, 1, "slots", width]) for part in "kv")
-        )
+        keys = graph.input("in_n_layer_self_k_cache", ["rows", 1, "slots", width])
+        values = graph.input("in_n_layer_self_v_cache", [layers, 1, "slots", width])
         audio = Cache(graph.input("n_layer_cross_k", key_shape), graph.input("n_layer_cross_v", value_shape))
         offset = graph.input("offset", [1], np.int64)
-        step = decoder_step(graph, config, tokens, offset, text, audio)
+        step = decoder_step(
+            graph, config, tokens, offset, Cache(graph.slice(keys, 0, 0, layers), values), audio
+        )
+        # Only the caches last from call to call, so the tokens so far ride in the keys, as one more layer.
+        earlier = op("Reshape", graph.slice(graph.slice(keys, 0, -1, END), 3, 0, 1), [-1])
+        fed = graph.join(graph.cast(graph.slice(earlier, 0, 0, offset), np.int64), tokens)
+        carried = op("Expand", op("Unsqueeze", graph.cast(fed, np.float32), [1]), [1, width])
 
+        ending = _CERTAIN * (np.arange(config.vocab_size) == self.model.tokenizer.eos_id)
         logits = op("Add", step.logits, self._logit_bias(graph, tokens, offset))
+        logits = op("Where", has_looped(graph, fed), ending, logits)
         graph.output(op("Unsqueeze", logits, [0]), "logits", [1, 1, config.vocab_size])
-        for part, cached in (("k", step.text.keys), ("v", step.text.values)):
-            cached = op("Reshape", cached, [layers, 1, -1, width])
-            graph.output(cached, f"out_n_layer_self_{part}_cache", [layers, 1, "filled", width])
+        caches = (("k", graph.join(step.text.keys, carried), layers + 1), ("v", step.text.values, layers))
+        for part, cached, rows in caches:
+            cached = op("Reshape", cached, [rows, 1, -1, width])
+            graph.output(cached, f"out_n_layer_self_{part}_cache", [rows, 1, "filled", width])
         heads = self._alignment_heads()
         scores = op("Unsqueeze", op("Gather", graph.join(*step.cross_scores), heads), [0])
         graph.output(scores, "cross_attention_weights", [1, len(heads), "new", "positions"])
