@@ -23,7 +23,7 @@ from nemo_like.inference.inputs import input_rows, is_lasting_file, plain_source
 from nemo_like.inference.options import MIX, named_files, requested_slots, take_options
 from nemo_like.inference.outputs import claim_text_file, files_read
 from nemo_like.inference.prepare import ready_model
-from nemo_like.inference.results import Transcript
+from nemo_like.inference.results import SCORE_FIELDS, TRANSCRIPT_FIELDS, Transcript
 from nemo_like.logging import quietly, warn
 from nemo_like.model import Model
 from nemo_like.overwriting import Outputs
@@ -39,7 +39,7 @@ _MARGIN_SECONDS = 0.5
 # How much good text is given up to cut beside a disagreement at a pause, rather than between two words.
 _MAX_RETREAT_SECONDS = 3.0
 # What is true of a whole recording's row, but not of a window of it.
-_NOT_INHERITED = ("id", "end", "timestamp", "pred_text", "truncated", "looped", "segments", "warning")
+_NOT_INHERITED = {"id", "end", "timestamp", *TRANSCRIPT_FIELDS, *SCORE_FIELDS} - {"language"}
 
 # Says whether some words are few and brief enough to be one window.
 _IsShortEnough = Callable[[Sequence[Word]], bool]

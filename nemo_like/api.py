@@ -17,10 +17,12 @@ from nemo_like.errors import InputError, Problem, keeping, require_choice
 from nemo_like.files import PathLike, to_json
 from nemo_like.formats import native
 from nemo_like.formats.load import load_model
+from nemo_like.inference.breakdown import find_column, with_sources
 from nemo_like.inference.bulk import RowResult, joined_ranks, open_journal, transcribe_rows
-from nemo_like.inference.evaluate import evaluate_rows
-from nemo_like.inference.inputs import Audio, as_clip, input_rows
-from nemo_like.inference.options import EACH, named_files, requested_slots, take_options
+from nemo_like.inference.evaluate import evaluate_rows, evaluate_saved
+from nemo_like.inference.explain import explained_scores
+from nemo_like.inference.inputs import Audio, as_clip, input_rows, rows_by_source
+from nemo_like.inference.options import EACH, DecodeOptions, named_files, requested_slots, take_options
 from nemo_like.inference.outputs import (
     SUBTITLES,
     Destination,
@@ -31,12 +33,13 @@ from nemo_like.inference.outputs import (
 )
 from nemo_like.inference.prepare import ready_model
 from nemo_like.inference.results import Statistics, Transcript
+from nemo_like.inference.results_file import ResultsFile, is_results_file
 from nemo_like.inference.stream import TextStream, streaming_decoder
 from nemo_like.inference.transcribe import transcribe_clips
 from nemo_like.logging import quietly, warn
 from nemo_like.model import Model
 from nemo_like.overwriting import Outputs
-from nemo_like.text.metrics import read_terms, score_terms
+from nemo_like.text.metrics import read_terms
 from nemo_like.text.normalizers import NORMALIZERS
 
 
@@ -194,8 +197,10 @@ def transcribe(
 
 def evaluate(
     model: SpeechModel | PathLike,
-    data: Data,
+    data: Data | list[Data] | None = None,
     *,
+    against: SpeechModel | PathLike | None = None,
+    by: str | None = None,
     output: PathLike | None = None,
     overwrite: bool = False,
     terms: PathLike | None = None,
@@ -207,25 +212,59 @@ def evaluate(
     distributed: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
-    """The object that `nemo-like evaluate --json` prints. `output` receives each row's result."""
+    """The object that `nemo-like evaluate --json` prints. `output` receives each row's result.
+
+    `model` and `against` may each be a file of results. With no `data`, `model`'s own rows are scored.
+    """
     named = [*named_files(settings), *filter(None, [terms])]
     options = take_options(settings)
     require_choice("normalizer", normalizer, NORMALIZERS)
     term_list = None if terms is None else read_terms(Path(terms).expanduser())
-    with quietly(quiet), joined_ranks(distributed) as ranks, input_rows([data], with_text=True) as rows:
-        read = itertools.chain(named, files_read(model, [data], rows, with_text=True))
+    sources = list(data) if isinstance(data, list | tuple) else [] if data is None else [data]
+    given = [model] if against is None else [model, against]
+    if not sources and not all(map(is_results_file, given)):
+        raise InputError(
+            "A model needs DATA, the speech to transcribe. Only results files are scored without."
+        )
+    with quietly(quiet), joined_ranks(distributed) as ranks, rows_by_source(sources) as listed:
+        files = {
+            i: ResultsFile(Path(one).expanduser()) for i, one in enumerate(given) if is_results_file(one)
+        }
+        if not sources:
+            listed = [(str(model), [saved.row for saved in files[0].results])]
+        rows = with_sources(listed, by)
+        column = None if by is None else find_column(rows, by)
+        read = itertools.chain(named, files_read(model, sources, rows, with_text=True))
+        read = itertools.chain(read, files_read(against, [], [], with_text=True))
         outputs = Outputs("evaluate", read, overwrite=overwrite or ranks.rank > 0)
         path = None if output is None else claim_text_file(outputs, output)
-        loaded = ready_model(model, ranks.device(device))
-        overrides = requested_slots(loaded, language, target_language, settings)
-        evaluation = evaluate_rows(
-            loaded, rows, options, normalizer=normalizer, overrides=overrides, ranks=ranks
-        )
-    scores = evaluation.scores
-    if term_list is not None:
-        scores = scores | {"terms": score_terms(evaluation.utterances, term_list)}
-    if path is not None and ranks.rank == 0:
-        results = [result.to_dict() for result in evaluation.results]
-        with keeping(scores):
-            write_results(outputs, path, results, "jsonl")
+
+        # What is wrong with either side is told before any audio is decoded.
+        asked, done = {"source_lang": language, "target_lang": target_language}, {}
+        for i, file in files.items():
+            own_rows = i == 0 and not sources
+            done[i] = evaluate_saved(file, rows, normalizer=normalizer, overrides=asked, are_its_own=own_rows)
+        models = {
+            i: one if isinstance(one, Model) else load_model(one)
+            for i, one in enumerate(given)
+            if i not in files
+        }
+        slots = {i: requested_slots(one, language, target_language, settings) for i, one in models.items()}
+        if not models and (settings or options != DecodeOptions()):
+            warn("nothing is decoded, so the options for decoding have no effect.")
+        for i in slots:  # One that was loaded here has its device to itself, and is then freed.
+            place = ranks.device(device) or (None if isinstance(given[i], Model) else "auto")
+            done[i] = evaluate_rows(
+                ready_model(models.pop(i), place),
+                rows,
+                options,
+                normalizer=normalizer,
+                overrides=slots[i],
+                stage="Evaluating the other model" if i else "Evaluating",
+                ranks=ranks,
+            )
+        scores = explained_scores(done[0], done.get(1), column, term_list)
+        if path is not None and ranks.rank == 0:
+            with keeping(scores):
+                write_results(outputs, path, list(done[0].result_rows()), "jsonl")
     return scores

@@ -20,11 +20,11 @@ DATA_HELP = "a manifest, a table, a corpus folder, a folder of audio, Parquet or
 _SOURCE_FLAGS = ("split", "subset", "encoding", "separator", "tars", "kind", "codec", "time_unit")
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
+def add_model(parser: argparse.ArgumentParser, also: str = "") -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help="a Hub id, a run's folder, a saved or transformers folder, a .nemo, .pt or .ckpt",
+        help=f"a Hub id, a run's folder, a saved or transformers folder, a .nemo, .pt or .ckpt{also}",
     )
 
 

@@ -20,7 +20,14 @@ from nemo_like.errors import InputError, Problem
 from nemo_like.files import read_json, require_version, write_json, writing
 from nemo_like.inference.inputs import Clip, clip_of
 from nemo_like.inference.options import DecodeOptions
-from nemo_like.inference.results import Statistics, Transcript, WindowResult, WindowResults
+from nemo_like.inference.results import (
+    SCORE_FIELDS,
+    SCORED_AS,
+    Statistics,
+    Transcript,
+    WindowResult,
+    WindowResults,
+)
 from nemo_like.inference.transcribe import BatchResult, transcribe_clips
 from nemo_like.launcher import is_launched, srun_task
 from nemo_like.logging import counted, notice, warn
@@ -46,6 +53,7 @@ class RowResult:
     def to_dict(self, *, with_words: bool = True) -> dict[str, Any]:
         """The result row that is written as JSON Lines: the row's own fields, and the outcome's."""
         stale = (*_RESULT_FIELDS, *(("segments", "warning") if "pred_text" in self.row.fields else ()))
+        stale += SCORE_FIELDS if SCORED_AS in self.row.fields else ()
         fields = {name: value for name, value in self.row.fields.items() if name not in stale}
         if isinstance(outcome := self.outcome, Problem):
             return fields | {"error": str(outcome)}

@@ -26,7 +26,8 @@ from nemo_like.audio.samples import Downmix, channels_of, model_blocks, require_
 from nemo_like.data.codec_rows import is_token_audio
 from nemo_like.data.cuts import Row, audio_sources, file_of, member_source, slots_of, split_source
 from nemo_like.data.loading import audio_blocks, load_audio, open_audio
-from nemo_like.data.sources import Data, iter_rows, parse_source, read_media
+from nemo_like.data.sources import Data, iter_rows, open_source, parse_source, read_media
+from nemo_like.data.sources.nemo_config import NemoConfig
 from nemo_like.data.sources.segments import SHORTFALL_FIELD
 from nemo_like.errors import InputError
 from nemo_like.files import PathLike
@@ -189,6 +190,24 @@ def input_rows(inputs: Sequence[Data], *, with_text: bool) -> Iterator[list[Row]
                     rows.append(row)
                     progress.advance()
         yield rows
+
+
+@contextmanager
+def rows_by_source(inputs: Sequence[Data]) -> Iterator[list[tuple[str, list[Row]]]]:
+    """As `input_rows` with text, under the name of each input, or of each source that a NeMo config lists."""
+    sources: list[Data] = []
+    for data in inputs:
+        path = parse_source(data).path
+        is_config = not isinstance(path, CutSet) and NemoConfig.detects(Path(path))
+        sources += getattr(open_source(data, with_text=True), "listed", [data]) if is_config else [data]
+    with ExitStack() as stack:
+        yield [(_name_of(data), stack.enter_context(input_rows([data], with_text=True))) for data in sources]
+
+
+def _name_of(data: Data) -> str:
+    spec = parse_source(data)
+    path = spec.label if isinstance(spec.path, CutSet) else os.fspath(spec.path)
+    return spec.name or " ".join(filter(None, (path, spec.subset, spec.split)))
 
 
 def _move_to_disk(source: AudioSource, path: Path) -> None:

@@ -13,6 +13,11 @@ from nemo_like.errors import Problem
 from nemo_like.text.segments import Segment, Word, find_seam, in_order, joined, segments_of
 from nemo_like.text.words import cut_into_words, with_leading_space
 
+# The fields that a result adds to its row, and those that `evaluate` adds to those.
+TRANSCRIPT_FIELDS = ("pred_text", "language", "truncated", "looped", "warning", "segments", "error")
+SCORED_AS = "scored_as"
+SCORE_FIELDS = ("errors", "substitutions", "deletions", "insertions", "num_words", SCORED_AS)
+
 _STATISTICS_VERSION = 1
 _NUM_ROWS_NAMED = 10
 

@@ -133,3 +133,8 @@ def conclusion(found: Mapping[str, Any], rate_name: str | None = None) -> str:
     if 0 < found["num_speakers"] < ENOUGH_TO_RESAMPLE:
         return f"{sentence}. With only {speakers}, that says little about other voices."
     return f"{sentence} by {speakers}." if found["num_speakers"] else f"{sentence}."
+
+
+def amount(changed: Mapping[str, Any]) -> str:
+    """How much `changes` found to be mended, or broken."""
+    return f"{counted(changed['num_rows'], 'row')} and {counted(changed['num_words'], 'word')}"

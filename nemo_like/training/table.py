@@ -1,4 +1,4 @@
-"""A table of a run's report. The terminal and report.html draw the same ones."""
+"""A table of figures, which the terminal and a run's report.html both draw."""
 
 import itertools
 from collections.abc import Iterator, Sequence
