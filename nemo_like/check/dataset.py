@@ -172,9 +172,6 @@ class DatasetChecks:
             self._add_to_totals(cut, spoken)
         return index
 
-    def findings(self) -> list[Finding]:
-        return [found for _, found in self.indexed_findings()]
-
     def indexed_findings(self, more: Iterable[RowFault] = ()) -> list[tuple[int, Finding]]:
         """Each finding so far, and `more`, with its row's index. A row's errors come before its warnings."""
         shared = find_shared(self._rows.column, self._others.column)

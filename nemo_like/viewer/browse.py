@@ -72,7 +72,7 @@ class RowFilter:
                 text = dataset.source.fields_of(record).get("text")
         if not isinstance(text, str) or self.search in _folded(text):
             return False
-        return not (dataset.edits and dataset.edits.get(number, dataset.digest(record)))
+        return dataset.edit_at(number, record) is None
 
     def _fits_duration(self, seconds: float | None) -> bool:
         if self.min_seconds is None and self.max_seconds is None:
@@ -326,6 +326,8 @@ class BrowseTab:
         """Makes `move` on each of the events, and draws the page. None takes the clicked button's move."""
 
         def browse(session: Session, event: PageEvent, source: int, size: int, *filters: str) -> Drawing:
+            dataset = self._datasets[source]
+            dataset.reread() if move == "reset" else dataset.refresh()
             given = _NO_FILTERS if move == "reset" else filters
             return partial(
                 self._steps, session, self._moved(session, move or event.clicked, source, size, *given)

@@ -1,66 +1,25 @@
 """A source as the page sees it: numbered rows that are read on demand, with the edits laid over them."""
 
 import dataclasses
-import hashlib
-import itertools
-import json
 import pickle
+import re
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from cachetools import LRUCache
-
-from nemo_like.data import codec_rows
-from nemo_like.data.cuts import Row, in_time_order, slots_of, text_of
+from nemo_like.data.cuts import Row
 from nemo_like.data.sources import Data, Source, SourceSpec, open_source, parse_source
 from nemo_like.data.sources.reading import all_records
 from nemo_like.errors import InputError
 from nemo_like.files import PathLike
 from nemo_like.model import Model
-from nemo_like.text.words import with_leading_space
-from nemo_like.viewer.edits import Edit, EditStore, default_edits_path
+from nemo_like.viewer.edits import Anchor, Edit, EditStore, default_edits_path
+from nemo_like.viewer.outline import Outline
+from nemo_like.viewer.reading import RowEntry, SourceReading, audio_hash
 from nemo_like.viewer.scan import FindingsScan
 
-_MAX_SMALL_RECORD = 4_096
-# Records that hold their audio are kept a while, since a stream gives one again only from a shard's start.
-_MAX_RECORD_BYTES = 128 * 2**20
-_NUM_CODES_SHOWN = 6
-
-
-@dataclass(frozen=True)
-class RowEntry:
-    """What the page keeps of a row: enough to list, filter and score it, and none of its audio."""
-
-    # In the whole source, from 1.
-    number: int
-    # Of its fields. It tells whether the row at this number is still the same one.
-    digest: str
-    where: str
-    fields: dict[str, Any]
-    # As it is edited: with a line for each cue, if the row has several.
-    text: str | None
-    num_cues: int
-    duration: float | None
-    slots: dict[str, Any]
-    audio_path: str | None
-    # The shape and first codes of its `audio_tokens`.
-    codes: str | None
-    problem: str | None
-    # The pickled record, if it is small.
-    record: bytes | None = field(repr=False)
-
-    @property
-    def language(self) -> str | None:
-        return None if self.slots.get("source_lang") is None else str(self.slots["source_lang"])
-
-    def joined(self, text: str) -> str:
-        """Its text, or a correction of that, as the one transcript that is scored."""
-        return "".join(map(with_leading_space, text.split("\n"))).strip() if self.num_cues > 1 else text
+_KEY = re.compile(r"[0-9]+:([1-9][0-9]{0,11}):([0-9a-f]{1,12}):([0-9a-f]+)")
 
 
 class EditableDataset:
@@ -70,82 +29,132 @@ class EditableDataset:
         self, source: Source, label: str, edits_path: Path, *, index: int = 0, model: Model | None = None
     ) -> None:
         """`index` is its place among the viewer's data sets. With `model`, the findings include its own."""
-        self.source, self.label, self._index = source, label, index
-        self.edits = EditStore(edits_path, lambda: ((n, self.digest(record)) for n, record in self.records()))
-        self.findings = FindingsScan(source, self.records, model)
-        # The number of each shard's first row, as far as they have been read.
-        self._shard_starts = {0: 1}
-        self._large_records, self._lock = byte_cache(_MAX_RECORD_BYTES), threading.Lock()
-        self._is_folder = source.path.is_dir()
+        self.label, self._index, self._model = label, index, model
+        # Rises each time that the source is read again. What was listed or counted before is then stale.
+        self.generation = 0
+        self._reading = SourceReading(source, label)
+        # That of the source before its last change, by which a row that is still on a page is followed.
+        self._earlier: Outline | None = None
+        self.edits = EditStore(edits_path, Outline(self._reading))
+        self.findings = FindingsScan(source, self._reading.records, model)
+        self._lock = threading.RLock()
+
+    @property
+    def source(self) -> Source:
+        return self._reading.source
 
     @property
     def is_timed(self) -> bool:
         """Whether training would put time tokens in its text."""
         return self.source.spec.pipeline == "timestamped"
 
-    def key(self, number: int) -> str:
-        """What a row is called in the page: never its place in a table, which sorting would change."""
-        return f"{self._index}:{number}"
+    # Changes from outside
+
+    def refresh(self, *, is_thorough: bool = False) -> None:
+        """Takes in another viewer's edits, and a changed source. One of many files takes `is_thorough`."""
+        if (is_thorough or self._reading.is_watched) and self._reading.has_changed():
+            self.reread()
+        self.edits.refresh()
+
+    def reread(self) -> None:
+        """Forgets the findings even if the rows are the same, since their audio may have been mended."""
+        with self._lock:
+            if self._reading.has_changed():
+                source = open_source(self.source.spec, with_text=True)
+                self._earlier, self._reading = self.edits.outline, SourceReading(source, self.label)
+                self.edits.move_to(Outline(self._reading))
+            self.findings = FindingsScan(self.source, self._reading.records, self._model)
+            self.generation += 1
+        self.edits.refresh()
+
+    def require_unchanged(self, stamp: str) -> None:
+        """For the end of a pass that began in that version of the source."""
+        if self._reading.stamp != stamp or self._reading.has_changed():
+            raise self._reading.changed_error()
+
+    # Rows
 
     def records(self, first: int = 1) -> Iterator[tuple[int, Row]]:
         """The rows from number `first` on, with their numbers. Their audio has not been looked at."""
-        known = [shard for shard, start in list(self._shard_starts.items()) if start <= first]
-        number = self._shard_starts[max(known)]
-        for shard in range(max(known), self.source.num_shards):
-            self._shard_starts[shard] = number
-            for record in self.source.records(shard):
-                if number >= first:
-                    yield number, record
-                number += 1
-
-    def digest(self, record: Row) -> str:
-        fields = fields_without_audio(record.fields)
-        # A folder's rows name their files by way of the folder, however that was typed.
-        if self._is_folder and isinstance(fields.get("audio_filepath"), str):
-            with suppress(ValueError):
-                fields["audio_filepath"] = (
-                    Path(fields["audio_filepath"]).relative_to(self.source.path).as_posix()
-                )
-        return digest_of(fields)
-
-    def entry(self, number: int, record: Row) -> RowEntry:
-        packed = pickle.dumps(record)
-        if is_large := len(packed) > _MAX_SMALL_RECORD:
-            with self._lock:
-                self._large_records[number] = packed
-        return _make_entry(
-            number, self.digest(record), self.source.resolve(record), None if is_large else packed
-        )
+        return self._reading.records(first)
 
     def record_at(self, number: int) -> Row:
-        with self._lock:
-            packed = self._large_records.get(number)
-        if packed is not None:
-            return pickle.loads(packed)
-        for _, record in itertools.islice(self.records(number), 1):
-            return record
-        raise InputError(f"{self.label} no longer has a row {number}. Press Reset.")
+        return self._reading.record_at(number)
+
+    def entry(self, number: int, record: Row) -> RowEntry:
+        return self._reading.entry(number, record)
 
     def row(self, entry: RowEntry) -> Row:
         """The whole row, with its cut."""
+        # A row that is opened may be edited next, even after the source has changed.
+        self.edits.outline.read_briefly()
+        entry = entry if entry.record is not None else self._present(entry)
         record = self.record_at(entry.number) if entry.record is None else pickle.loads(entry.record)
-        if self.digest(record) != entry.digest:
-            raise InputError(f"{self.label} has changed since this row was listed. Press Reset.")
+        if self._reading.hashes(record).content != entry.hashes.content:
+            raise self._reading.changed_error()
         return self.source.resolve(record)
+
+    def key(self, entry: RowEntry) -> str:
+        """What a row is called in the page. It outlasts sorting, restarts and changes to the source."""
+        return self._key(entry.number, entry.hashes.content, entry.stamp)
+
+    def key_of_edit(self, edit: Edit) -> str:
+        """That of an edit's row."""
+        return self._key(edit.row, edit.anchor.content if edit.anchor else 0, self._reading.stamp)
+
+    def _key(self, number: int, content: int, stamp: str) -> str:
+        return f"{self._index}:{number}:{content:x}:{stamp}"
+
+    def find(self, key: str) -> RowEntry:
+        """The row that was given that key, wherever it is now."""
+        return self._followed(_blank_of_key(key))
+
+    def _followed(self, blank: Edit) -> RowEntry:
+        assert blank.anchor is not None
+        if blank.anchor.stamp != self._reading.stamp:
+            if self._earlier is not None:
+                blank = self._earlier.anchored(blank)
+            [found] = self.edits.outline.follow([blank])
+            if found is None:
+                raise InputError(
+                    f"{self.label} has changed, and its row {blank.row:,} is gone or cannot be told from "
+                    "another. Select a row again."
+                )
+            blank = found
+        entry = self.entry(blank.row, self.record_at(blank.row))
+        if blank.anchor is not None and blank.anchor.content not in (0, entry.hashes.content):
+            raise self._reading.changed_error()
+        return entry
+
+    def _present(self, entry: RowEntry, *, is_excluded: bool = False) -> RowEntry:
+        if entry.stamp == self._reading.stamp:
+            return entry
+        return self._followed(dataclasses.replace(_blank_of(entry), excluded=is_excluded))
 
     # Every edit goes through the methods below.
 
+    def edit_at(self, number: int, record: Row) -> Edit | None:
+        return self.edits.get(number, lambda: self._reading.digest(record))
+
     def edit_of(self, entry: RowEntry) -> Edit:
         """A blank one if the row is as it was."""
-        return self.edits.get(entry.number, entry.digest) or Edit(entry.number, entry.digest, entry.text)
+        blank = Edit(entry.number, entry.digest, entry.text)
+        try:
+            present = self._present(entry)
+        except InputError:
+            return blank
+        return self.edits.get(present.number, lambda: present.digest) or blank
 
     def text_of(self, entry: RowEntry) -> str | None:
         """Its corrected text, or else the source's."""
         edited = self.edit_of(entry).text
         return entry.text if edited is None else edited
 
-    def correct(self, entry: RowEntry, text: str) -> None:
-        """Saves what was typed. The source's own text takes the correction away."""
+    def correct(self, entry: RowEntry, text: str, *, seen: str | None = None) -> None:
+        """Saves what was typed. The source's own text takes the correction away.
+
+        `seen` is the text that the typing began from. If the row has another by now, it raises EditConflict.
+        """
         lines = [line.strip() for line in text.replace("\r\n", "\n").split("\n")]
         if entry.num_cues > 1 and len(lines) > entry.num_cues and not any(lines[entry.num_cues :]):
             del lines[entry.num_cues :]
@@ -156,18 +165,44 @@ class EditableDataset:
             )
         mended = "\n".join(lines) if entry.num_cues > 1 else " ".join(filter(None, lines))
         is_same = entry.text in (text, mended) or (entry.text is None and not mended)
-        self.edits.change(self.edit_of(entry), text=None if is_same else mended)
+        self._change(entry, seen, text=None if is_same else mended)
 
     def exclude(self, entry: RowEntry, excluded: bool = True) -> None:
-        self.edits.change(self.edit_of(entry), excluded=excluded)
+        self._change(entry, None, excluded=excluded)
 
-    def undo(self, entry: RowEntry) -> None:
-        self.edits.change(self.edit_of(entry), text=None, excluded=False)
+    def undo(self, entry: RowEntry, *, seen: str | None = None) -> None:
+        self._change(entry, seen, text=None, excluded=False)
+
+    def _change(self, entry: RowEntry, seen: str | None, **changes: str | bool | None) -> None:
+        with self._lock:
+            self.refresh()
+            entry = self._present(entry, is_excluded=bool(changes.get("excluded")))
+            self.edits.change(_blank_of(entry), seen, **changes)
+
+    def keep_unplaced(self, key: str, text: str) -> None:
+        """Keeps what was typed for a row that `find` no longer finds, among the edits that have no row."""
+        self.edits.add_lapsed(dataclasses.replace(_blank_of_key(key), text=text))
+
+    def place(self, lapsed: Edit, entry: RowEntry) -> None:
+        """Gives an edit that has no row to the one that the user chose."""
+        if lapsed.text is not None:
+            if self.edit_of(entry).text not in (None, lapsed.text):
+                raise InputError(f"Row {entry.number:,} has a correction of its own. Undo that first.")
+            self.correct(entry, lapsed.text, seen=entry.text or "")
+        if lapsed.excluded:
+            self.exclude(entry)
+        self.edits.forget([lapsed])
 
 
-def byte_cache(max_bytes: int) -> LRUCache[Any, bytes]:
-    """An item that is over the budget is kept too, alone. The cache is not thread-safe."""
-    return LRUCache(max_bytes, getsizeof=lambda content: min(len(content), max_bytes))
+def _blank_of(entry: RowEntry) -> Edit:
+    anchor = Anchor(entry.stamp, entry.hashes.content, entry.hashes.clip, audio_hash(entry.audio_path))
+    return Edit(entry.number, entry.digest, entry.text, anchor=anchor)
+
+
+def _blank_of_key(key: str) -> Edit:
+    if (parts := _KEY.fullmatch(key)) is None:
+        raise InputError("Select a row first.")
+    return Edit(int(parts[1]), "", None, anchor=Anchor(parts[3], int(parts[2], 16)))
 
 
 # Opening sources
@@ -227,65 +262,3 @@ def _labels(specs: Sequence[SourceSpec]) -> list[str]:
     if twice := [name for name, count in Counter(labels).items() if count > 1]:
         raise InputError(f"{twice[0]} is given twice. Give each source once.")
     return labels
-
-
-# From a row to its entry
-
-
-def fields_without_audio(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        str(name): value
-        for name, value in fields.items()
-        if not isinstance(value, bytes) and str(name).strip().lower() != codec_rows.TOKENS_FIELD
-    }
-
-
-def digest_of(content: object) -> str:
-    text = json.dumps(content, sort_keys=True, default=str)
-    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
-
-
-def stored_cues(fields: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The supervisions of a Lhotse cut that could not be read, in the order that they were written."""
-    cues = fields.get("supervisions")
-    return [cue for cue in cues if isinstance(cue, dict)] if isinstance(cues, list) else []
-
-
-def _make_entry(number: int, digest: str, row: Row, record: bytes | None) -> RowEntry:
-    fields = fields_without_audio(row.fields)
-    if row.cut is None:
-        cues = [" ".join(str(cue.get("text") or "").split()) for cue in stored_cues(fields)]
-        text = "\n".join(cues) if cues else fields["text"] if isinstance(fields.get("text"), str) else None
-        language = next(filter(None, map(fields.get, ("source_lang", "lang", "language"))), None)
-        duration, slots = None, {"source_lang": language}
-    else:
-        cues = [" ".join((cue.text or "").split()) for cue in in_time_order(row.cut)]
-        text = "\n".join(cues) if len(cues) > 1 else text_of(row.cut)
-        duration = row.cut.duration
-        slots = {k: v for k, v in slots_of(row.cut).items() if isinstance(v, str | int | float | None)}
-    codes = _codes(row.fields)
-    return RowEntry(
-        number,
-        digest,
-        row.where,
-        fields,
-        text,
-        len(cues),
-        duration,
-        slots,
-        row.audio_path,
-        codes,
-        row.problem,
-        record,
-    )
-
-
-def _codes(fields: Mapping[str, Any]) -> str | None:
-    try:
-        matrix = codec_rows.token_matrix(fields) if codec_rows.has_tokens(fields) else None
-    except InputError:
-        return None  # The row's problem says why.
-    if matrix is None:
-        return None
-    first = " ".join(f"{code:.0f}" for code in matrix[0, :_NUM_CODES_SHOWN])
-    return f"{matrix.shape[0]} × {matrix.shape[1]} codes: {first}{' …' * (matrix.size > _NUM_CODES_SHOWN)}"

@@ -5,7 +5,7 @@ import itertools
 import re
 import threading
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -22,10 +22,11 @@ from nemo_like.errors import InputError
 from nemo_like.files import WriteError
 from nemo_like.logging import counted
 from nemo_like.overwriting import Outputs
-from nemo_like.viewer.dataset import EditableDataset, stored_cues
+from nemo_like.viewer.dataset import EditableDataset
 from nemo_like.viewer.edits import Edit
 from nemo_like.viewer.events import EventChannel, PageEvent, button, html_part
-from nemo_like.viewer.render import clickable, join, note, problem, tag, text_cell
+from nemo_like.viewer.reading import digest_of, stored_cues
+from nemo_like.viewer.render import Content, action, clickable, join, note, problem, tag, text_cell
 from nemo_like.viewer.state import Drawing, Session, Steps
 
 _NUM_LISTED = 500
@@ -46,21 +47,23 @@ class WriteProgress:
     # Rows that could not be written at all, and why the first could not.
     num_lost: int = 0
     first_loss: str | None = None
-    # Edits whose rows the source no longer has.
+    # Edits that have no row in the source as it is now.
     num_unused_edits: int = 0
 
 
 def write_mended(dataset: EditableDataset, path: Path) -> Generator[WriteProgress, None, None]:
     """Yields the counts as it goes. The file appears only when it is whole."""
+    dataset.refresh(is_thorough=True)
     dataset.edits.anchor()
-    written, reported = WriteProgress(path, num_unused_edits=len(dataset.edits)), time.monotonic()
+    stamp, used = dataset.edits.outline.stamp, []
+    written, reported = WriteProgress(path), time.monotonic()
     with rows_file(Outputs("view"), path) as write:
         for number, record in dataset.records():
             if time.monotonic() > reported + _SECONDS_BETWEEN_REPORTS:
                 yield written
                 reported = time.monotonic()
-            edit = dataset.edits.get(number, dataset.digest(record))
-            written.num_unused_edits -= edit is not None
+            if (edit := dataset.edit_at(number, record)) is not None:
+                used.append(edit)
             if edit is not None and edit.excluded:
                 written.num_excluded += 1
                 continue
@@ -71,11 +74,15 @@ def write_mended(dataset: EditableDataset, path: Path) -> Generator[WriteProgres
                 raise
             except InputError as error:
                 written.num_lost += 1
-                written.first_loss = written.first_loss or f"{row.where}: {error}"
+                written.first_loss = written.first_loss or f"row {number:,}: {error}"
                 continue
             written.num_rows += 1
             written.num_broken += row.cut is None
             written.num_corrected += text is not None
+        dataset.require_unchanged(stamp)
+    written.num_unused_edits = len(dataset.edits.lapsed)
+    if used:
+        dataset.edits.note_written(used, path)
     written.is_done = True
     yield written
 
@@ -159,12 +166,13 @@ class EditsTab:
         # Two at once would choose the same name.
         self._writing = threading.Lock()
         with gr.Row(elem_classes="toolbar"):
-            write = button("Write a new manifest", variant="primary", min_width=190)
+            write = button("Write a new manifest", variant="primary", min_width=190, elem_id="write")
             html_part(
                 "written", note("It will hold every row but those excluded. The source is never changed.")
             )
         self.view = html_part("edits")
         channel.listen([write.click], self._write, [source], ["written"])
+        channel.listen([self.view.click], self._settle, [source], ["edits"])
 
     def _write(self, session: Session, _: PageEvent, source: int) -> Drawing | None:
         dataset, done = self._workspace.datasets[source], list[WriteProgress]()
@@ -185,13 +193,35 @@ class EditsTab:
         finally:
             self._writing.release()
 
+    def _settle(self, _session: Session, event: PageEvent, source: int) -> Drawing:
+        """Gives an edit that has no row to one, or forgets it."""
+        dataset, error = self._workspace.datasets[source], None
+        move, name, key = [*event.clicked.split(" "), "", ""][:3]
+        try:
+            dataset.refresh()
+            named = [edit for edit in dataset.edits.lapsed if _name_of(edit) == name]
+            if move == "place" and named:
+                dataset.place(named[0], dataset.find(key))
+            elif move == "forget":
+                dataset.edits.forget(named)
+        except InputError as refusal:
+            error = problem(str(refusal))
+
+        def steps() -> Steps:
+            yield {"edits": join(error, _edit_list(dataset))}
+
+        return steps
+
     def listen(self, events: list[Any], *, anchors: bool = False) -> None:
-        """Redraws the list. `anchors` also looks for moved rows, which reads as far as the last edit."""
+        """Redraws the list. `anchors` also looks for moved rows, which may read the whole source."""
 
         def steps(dataset: EditableDataset) -> Steps:
+            dataset.refresh()
             yield {"edits": _edit_list(dataset)}
             if anchors:
                 dataset.edits.anchor()
+                if dataset.edits.lapsed and not dataset.edits.outline.is_costly:
+                    dataset.edits.outline.read_all()  # For the rows that they might be given to.
                 yield {"edits": _edit_list(dataset)}
 
         def show(_session: Session, _event: PageEvent, source: int) -> Drawing:
@@ -201,24 +231,62 @@ class EditsTab:
 
 
 def _edit_list(dataset: EditableDataset) -> Markup:
-    if not (edits := dataset.edits.in_order()):
+    store = dataset.edits
+    if not store:
         return note("No edits yet. Select a row, then correct its text or exclude it.")
-    rows = (_edit_row(dataset, edit) for edit in edits[:_NUM_LISTED])
-    head = tag("tr", tag("th.number", "Row"), tag("th", "In the source"), tag("th", "Now"))
+    placed, lapsed, num_taken_in = store.in_order(), store.lapsed, len(store.taken_in)
+    num_sought = len(store) - len(placed) - len(lapsed) - num_taken_in
+    unplaced = f"{counted(len(lapsed), 'edit')} matched no row, and no manifest will have them."
+    why = (
+        "The source has changed, and each one's row is gone, has another text, or cannot be told from "
+        "another. An edit is kept until you forget it, and returns if its row does."
+    )
     return join(
-        note(f"{counted(len(edits), 'edit')}, saved in {dataset.edits.path}"),
-        tag("table.rows", tag("thead", head), tag("tbody", rows)),
-        note(f"And {len(edits) - _NUM_LISTED:,} more.") if len(edits) > _NUM_LISTED else None,
+        note(f"{counted(len(store), 'edit')}, saved in {store.path}"),
+        note(f"The source has taken in {num_taken_in:,} of them.") if num_taken_in else None,
+        note(f"Looking for the rows of {num_sought:,}, since the source has changed…")
+        if num_sought
+        else None,
+        [problem(unplaced), note(why)] if lapsed else None,
+        _edit_table(
+            "lapsed", ["Was row", "Was in the source", "Edit", ""], lapsed, partial(_lapsed_row, dataset)
+        ),
+        _edit_table("placed", ["Row", "In the source", "Now"], placed, partial(_placed_row, dataset)),
     )
 
 
-def _edit_row(dataset: EditableDataset, edit: Edit) -> Markup:
+def _edit_table(kind: str, headings: list[str], edits: list[Edit], draw: Callable[[Edit], Markup]) -> Content:
+    head = tag("tr", tag("th.number", headings[0]), (tag("th", heading) for heading in headings[1:]))
+    listed = tag(f"table.rows.{kind}", tag("thead", head), tag("tbody", map(draw, edits[:_NUM_LISTED])))
+    more = note(f"And {len(edits) - _NUM_LISTED:,} more.") if len(edits) > _NUM_LISTED else None
+    return [listed, more] if edits else None
+
+
+def _edit_cells(edit: Edit) -> list[Markup]:
     now = [None if edit.text is None else text_cell(edit.text, None)]
     now += [tag("span.badge.edit", "excluded")] * edit.excluded
-    cells = [tag("td.half", text_cell(edit.original, None)), tag("td.half", now)]
-    if edit in dataset.edits.lapsed:
-        return tag("tr", tag("td.number", tag("span.badge.warning", "row gone")), cells)
-    return clickable(dataset.key(edit.row), tag("td.number", f"{edit.row:,}"), cells)
+    return [
+        tag("td.number", f"{edit.row:,}"),
+        tag("td.half", text_cell(edit.original, None)),
+        tag("td.half", now),
+    ]
+
+
+def _placed_row(dataset: EditableDataset, edit: Edit) -> Markup:
+    return clickable(dataset.key_of_edit(edit), _edit_cells(edit))
+
+
+def _lapsed_row(dataset: EditableDataset, edit: Edit) -> Markup:
+    buttons = [
+        action(f"Apply to row {there.row:,}", f"place {_name_of(edit)} {dataset.key_of_edit(there)}")
+        for there in dataset.edits.outline.suggestions(edit)
+    ]
+    buttons.append(action("Forget", f"forget {_name_of(edit)}"))
+    return tag("tr", _edit_cells(edit), tag("td.number", (tag("div.line", one) for one in buttons)))
+
+
+def _name_of(edit: Edit) -> str:
+    return digest_of(vars(edit))
 
 
 def _report(written: WriteProgress) -> Markup:

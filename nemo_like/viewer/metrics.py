@@ -17,9 +17,10 @@ from nemo_like.logging import counted
 from nemo_like.text.metrics import percent
 from nemo_like.text.words import join_words
 from nemo_like.viewer.browse import BATCH_SIZE, MOST_BROKEN, MOST_MENDED, TopEntries, sort_orders
-from nemo_like.viewer.dataset import EditableDataset, RowEntry
+from nemo_like.viewer.dataset import EditableDataset
 from nemo_like.viewer.events import EventChannel, PageEvent, html_part
 from nemo_like.viewer.predictions import Confusion, RowScorer, ScoredPrediction
+from nemo_like.viewer.reading import RowEntry
 from nemo_like.viewer.render import (
     Content,
     action,
@@ -52,11 +53,13 @@ class MetricScan(Scan):
     """Adds up figures over a data set's first `limit` rows, and draws them. None is the usual number."""
 
     default_limit = 2_000
+    first_words = "Reading…"
 
     def __init__(self, dataset: EditableDataset, limit: float | None = None) -> None:
         super().__init__(dataset.records)
         self.dataset, self.limit = dataset, limit or self.default_limit
         self.num_counted = 0
+        self._generation = dataset.generation
 
     def add(self, entry: RowEntry) -> None:
         raise NotImplementedError
@@ -78,14 +81,15 @@ class MetricScan(Scan):
 
     @property
     def is_stale(self) -> bool:
-        """Whether an edit has made its figures wrong."""
-        return False
+        """Whether a change to the source, or an edit, has made its figures wrong."""
+        return self._generation != self.dataset.generation
 
     def _basis(self, *remarks: str) -> Markup:
         """The line that says how many rows the figures rest on, with a button to stop or go on."""
         rows = counted(self.num_counted, "row")
         basis = f"Rests on all {rows}." if self.has_ended else f"Rests on the first {rows}."
-        line = tag("p.basis", " ".join(filter(None, [basis, *remarks, "Reading on…" * self.is_running])))
+        words = " ".join(filter(None, [basis, *remarks, "Reading on…" * self.is_running]))
+        line = tag("p.basis", self.first_words if self.is_running and not self.num_counted else words)
         if self.is_running:
             button = action("Stop", "stop")
         else:
@@ -125,6 +129,7 @@ class MetricsTab:
         self._channel.listen(events, show, [self._source], [self._name])
 
     def _current_scan(self, session: Session, dataset: EditableDataset) -> MetricScan:
+        dataset.refresh()
         old, limit = session.scans.get(self._name), None
         if isinstance(old, MetricScan) and old.dataset is dataset:
             if not old.is_stale:
@@ -134,7 +139,8 @@ class MetricsTab:
         return new
 
     def _steps(self, session: Session, scan: MetricScan) -> Steps:
-        for _ in scan.steps():
+        # The first step of a model can take long, so the tab is drawn before it too.
+        for _ in itertools.chain([None], scan.steps()):
             with scan.lock:
                 report = scan.report(session)
             yield {self._name: report}
@@ -158,8 +164,8 @@ class SummaryScan(MetricScan):
         if entry.duration is None:
             self.num_unusable += 1
             return
-        self.seconds[entry.language] += entry.duration
-        self.rows[entry.language] += 1
+        self.seconds[entry.language_code] += entry.duration
+        self.rows[entry.language_code] += 1
         self.histogram[bisect.bisect(_BIN_STARTS, entry.duration) - 1] += 1
 
     def report(self, session: Session) -> Markup:
@@ -251,6 +257,8 @@ class MistakesScan(MetricScan):
     def __init__(self, scorer: RowScorer, dataset: EditableDataset, limit: float | None = None) -> None:
         super().__init__(dataset, limit or (_NUM_ROWS_FOR_A_MODEL if scorer.models else None))
         self.scorer = scorer
+        if scorer.models:
+            self.first_words = "Transcribing the first rows…"
         self.num_scored = self.num_excluded = 0
         self.mistakes = [MistakeCounts() for _ in scorer.predictors]
         self.mended, self.broken = Improvements(), Improvements()
@@ -263,7 +271,7 @@ class MistakesScan(MetricScan):
 
     @property
     def is_stale(self) -> bool:
-        return self._edits_version != self.dataset.edits.version
+        return super().is_stale or self._edits_version != self.dataset.edits.version
 
     def add(self, entry: RowEntry) -> None:
         if len(self._waiting) >= BATCH_SIZE:
@@ -312,6 +320,7 @@ class MistakesScan(MetricScan):
             broken = _changed_words("broken", "Right in A, wrong in B", self.broken.words)
             sections.insert(0, tag("div.columns", mended, broken))
             titles = {MOST_MENDED: "Rows most mended", MOST_BROKEN: "Rows most broken"}
+            titles |= {f"Most errors of {side}": f"Rows with the most errors of {side}" for side in "AB"}
         for name, title in titles.items():
             if entries := self.top[name].in_order():
                 sections.append(tag("h3", title))

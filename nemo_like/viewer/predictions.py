@@ -23,7 +23,8 @@ from nemo_like.logging import counted, warn
 from nemo_like.text.alignment import AlignedSpan, align_words
 from nemo_like.text.metrics import Utterance, words_of
 from nemo_like.text.words import join_words
-from nemo_like.viewer.dataset import EditableDataset, RowEntry, digest_of, fields_without_audio
+from nemo_like.viewer.dataset import EditableDataset
+from nemo_like.viewer.reading import RowEntry, digest_of, fields_without_audio
 
 _MAX_REMEMBERED = 200_000
 _RESULT_FIELDS = {"pred_text", "language", "truncated", "looped", "warning", "error", "segments"}

@@ -120,7 +120,7 @@ def _row(scorer: RowScorer, dataset: EditableDataset, entry: RowEntry) -> Markup
         cells = [prediction_cell(scored, letter(index, scorer)) for index, scored in enumerate(scores)]
         content.append(tag("div.columns", cells))
     return clickable(
-        dataset.key(entry.number),
+        dataset.key(entry),
         tag("td.number", f"{entry.number:,}"),
         tag("td.wide", content),
         tag("td.number", "" if entry.duration is None else seconds_text(entry.duration)),

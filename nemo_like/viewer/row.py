@@ -274,7 +274,9 @@ def _predictions_view(scorer: RowScorer, dataset: EditableDataset, entry: RowEnt
 
 def _fields_view(entry: RowEntry) -> Markup:
     fields = (
-        {"from": entry.where} | entry.fields | ({codec_rows.TOKENS_FIELD: entry.codes} if entry.codes else {})
+        {"from": entry.origin}
+        | entry.fields
+        | ({codec_rows.TOKENS_FIELD: entry.codes} if entry.codes else {})
     )
     rows = []
     for name, value in list(fields.items())[:_MAX_FIELDS]:

@@ -119,6 +119,7 @@ class FindingsScan(Scan):
         super().__init__(records)
         self._source, self._model = source, model
         self._checks = DatasetChecks()
+        self._wheres: list[str] = []
         self._by_where: dict[str, list[Finding]] = {}
         self._num_covered = self._num_wanted = 0
 
@@ -133,7 +134,10 @@ class FindingsScan(Scan):
         return replace(examined, findings=examined.findings + more)
 
     def add_record(self, number: int, record: Row) -> None:
-        self._checks.add(self._examined(self._source.resolve(record)))
+        examined = self._examined(self._source.resolve(record))
+        # A finding that names another row must give the page's number for it, which a header is not part of.
+        self._checks.add(replace(examined, row=replace(examined.row, where=f"row {number:,}")))
+        self._wheres.append(record.where)
 
     @property
     def has_enough(self) -> bool:
@@ -142,8 +146,8 @@ class FindingsScan(Scan):
     def flush(self) -> None:
         if self._num_covered < self.num_read:
             by_where = defaultdict(list)
-            for found in self._checks.findings():
-                by_where[found.where].append(found)
+            for index, found in self._checks.indexed_findings():
+                by_where[self._wheres[index]].append(found)
             self._by_where, self._num_covered = by_where, self.num_read
 
     def covers(self, number: int) -> bool:

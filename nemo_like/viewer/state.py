@@ -97,20 +97,18 @@ class Session:
     def remember(self, dataset: EditableDataset, entries: Iterable[RowEntry]) -> None:
         """Call it with rows that are about to be shown."""
         with self.lock:
-            self._shown.update((dataset.key(entry.number), entry) for entry in entries)
+            self._shown.update((dataset.key(entry), entry) for entry in entries)
 
     def find(self, key: str) -> tuple[EditableDataset, RowEntry]:
         """The row that the page calls `key`."""
-        index, _, number = key.partition(":")
-        if not (
-            index.isdecimal() and number.isdecimal() and int(index) < len(self._datasets) and int(number)
-        ):
+        index = key.partition(":")[0]
+        if not (index.isdecimal() and int(index) < len(self._datasets)):
             raise InputError("Select a row first.")
         dataset = self._datasets[int(index)]
         with self.lock:
             entry = self._shown.get(key)
         if entry is None:
-            entry = dataset.entry(int(number), dataset.record_at(int(number)))
+            entry = dataset.find(key)
             self.remember(dataset, [entry])
         return dataset, entry
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from nemo_like.viewer.dataset import make_datasets, open_sources
+from nemo_like.viewer.mend import mended_path, write_mended
 from tests.helpers import RATE, sound, write_rows, write_wav
 
 NUM_ROWS = 45
@@ -48,6 +49,17 @@ def dataset_of(data, edits=None, model=None):
 
 def entries_of(dataset):
     return [dataset.entry(number, record) for number, record in dataset.records()]
+
+
+def write_out(dataset, folder):
+    *_, written = write_mended(dataset, mended_path(dataset, folder))
+    return written
+
+
+def texts(dataset):
+    return [
+        None if dataset.edit_of(entry).excluded else dataset.text_of(entry) for entry in entries_of(dataset)
+    ]
 
 
 def finished(scan):

@@ -1,5 +1,6 @@
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,21 +10,9 @@ from nemo_like.data.cuts import custom_fields, in_time_order, text_of
 from nemo_like.data.loading import load_audio
 from nemo_like.data.sources import read_rows
 from nemo_like.errors import InputError
-from nemo_like.viewer.edits import Edit
-from nemo_like.viewer.mend import mended_path, write_mended
+from nemo_like.viewer.edits import Edit, EditConflict
 from tests.helpers import ROOT, make_rows, read_jsonl, sound, write_rows, write_wav
-from tests.viewer.corpora import dataset_of, entries_of
-
-
-def write_out(dataset, folder):
-    *_, written = write_mended(dataset, mended_path(dataset, folder))
-    return written
-
-
-def texts(dataset):
-    return [
-        None if dataset.edit_of(entry).excluded else dataset.text_of(entry) for entry in entries_of(dataset)
-    ]
+from tests.viewer.corpora import dataset_of, entries_of, texts, write_out
 
 
 def test_edits_follow_their_rows_when_the_manifest_changes_and_spare_a_copy(tmp_path):
@@ -57,6 +46,38 @@ def test_two_viewers_keep_each_others_edits(manifest):
     one.correct(entries_of(one)[0], "one")
     other.correct(entries_of(other)[1], "")
     assert texts(dataset_of(manifest))[:3] == ["one", "", "go on"]
+    assert [row["text"] for row in read_jsonl(write_out(one, manifest.parent).path)][:2] == ["one", ""]
+
+
+def test_viewers_that_save_at_the_same_moment_lose_nothing(tmp_path):
+    manifest = write_rows(tmp_path / "data.jsonl", make_rows(tmp_path, 24, seconds=0.05))
+
+    def correct_every_third(first):
+        dataset = dataset_of(manifest)
+        for entry in entries_of(dataset)[first::3]:
+            dataset.correct(entry, str(entry.number))
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(correct_every_third, range(3)))
+    assert texts(dataset_of(manifest)) == [str(number) for number in range(1, 25)]
+
+
+def test_a_correction_that_was_not_seen_is_not_replaced_or_undone(manifest):
+    one, other = dataset_of(manifest), dataset_of(manifest)
+    entry = entries_of(other)[0]
+    one.correct(entry, " first  try\n", seen="yes")
+    one.correct(entry, "first", seen=" first  try\n")
+    for text in ("second", "yes"):
+        with pytest.raises(EditConflict):
+            other.correct(entry, text, seen="yes")
+    with pytest.raises(EditConflict):
+        other.undo(entry, seen="yes")
+    other.correct(entry, "first", seen="yes")
+    other.exclude(entry)
+    assert other.text_of(entry) == "first"
+    other.correct(entry, "second \ud83d", seen="first")
+    one.refresh()
+    assert (one.text_of(entry), one.edit_of(entry).excluded) == ("second \ud83d", True)
 
 
 def test_an_edit_that_cannot_be_saved_says_so_and_is_not_shown(manifest, tmp_path):
@@ -71,10 +92,33 @@ def test_a_stored_edits_file_opens_and_a_newer_or_damaged_one_is_refused(tmp_pat
     manifest = write_rows(tmp_path / "data.jsonl", make_rows(tmp_path, 2))
     path = shutil.copy(ROOT / "tests" / "viewer" / "edits_1.jsonl", tmp_path / "edits.jsonl")
     assert texts(dataset_of(manifest, path)) == ["ja", None]
+    # What the earlier release reads of each line is as it was.
+    stored = read_jsonl(ROOT / "tests" / "viewer" / "edits_1.jsonl")
+    assert [{name: line[name] for name in stored[0]} for line in read_jsonl(path)] == stored
     line = vars(Edit(1, "0", None)) | {"format_version": 1}
     for change, message in (({"format_version": 2}, "Upgrade"), ({"row": "one"}, "row 1 is not an edit")):
         with pytest.raises(InputError, match=message):
             dataset_of(manifest, write_rows(path, [line | change]))
+
+
+@pytest.mark.parametrize("seconds", [0, 1], ids=["large", "small"])
+@pytest.mark.parametrize(
+    ("order", "expected"),
+    [
+        ("abab", ["ja", None, "yes", "no"]),
+        ("cba", ["go on", None, "ja"]),
+        ("cabb", ["go on", "ja", "no", "no"]),
+    ],
+)
+def test_an_earlier_releases_edits_follow_rows_that_have_no_copy(
+    tmp_path, monkeypatch, seconds, order, expected
+):
+    monkeypatch.setattr("nemo_like.viewer.outline._BRIEF_SECONDS", seconds)
+    rows = dict(zip("abc", make_rows(tmp_path, 3), strict=True))
+    path = shutil.copy(ROOT / "tests" / "viewer" / "edits_1.jsonl", tmp_path / "edits.jsonl")
+    dataset = dataset_of(write_rows(tmp_path / "data.jsonl", [rows[name] for name in order]), path)
+    assert texts(dataset) == expected
+    assert (write_out(dataset, tmp_path).num_unused_edits, len(read_jsonl(path))) == (None not in expected, 2)
 
 
 def test_the_new_manifest_keeps_broken_rows_and_replaces_no_file(tmp_path):

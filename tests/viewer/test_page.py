@@ -202,7 +202,7 @@ def test_two_results_show_what_was_mended_and_what_was_broken(tab):
     expect(view.locator(".confusions").first.locator("tbody tr").first).to_have_text("doglog2")
     expect(view.locator(".mended tbody tr").first).to_have_text("dog2")
     expect(view.locator(".broken tbody tr")).to_have_text(["tablet1"])
-    tab.expect_rows([35, 3, 4, 7, 41], "mistakes")
+    tab.expect_rows([35, 3, 4, 7, 41, 35, 3, 4, 7, 35, 41], "mistakes")
     tab.select(4, 41, "mistakes")
     np.testing.assert_array_equal(tab.sound()[0], segment(41))
 
