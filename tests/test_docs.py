@@ -118,6 +118,10 @@ def test_a_command_of_the_manual(name, arguments, cli, users_folder, tiny, taugh
         random_stock_whisper("random.pt").save("run")
     elif name != "train":
         shutil.copytree(source, "run")
+        if name == "evaluate":
+            arguments = [argument.replace("openai/whisper-tiny", str(taught)) for argument in arguments]
+            for results in {"stock.jsonl", "tuned.jsonl"} & set(arguments):
+                nemo_like.evaluate("run", "test.jsonl", output=results)
     elif "--cfg" not in arguments:
         arguments = [re.sub(r"openai/whisper-[\w-]+", str(taught), argument) for argument in arguments]
         arguments += ["trainer.max_steps=2"]

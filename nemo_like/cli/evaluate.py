@@ -129,6 +129,8 @@ def _describe_groups(column: str, groups: dict[str, dict[str, Any]], *, is_compa
             row += ["{:+.1f} to {:+.1f}".format(*found["difference_interval"]), found["verdict"]]
         rows.append(row + [""] * (len(header) - len(row)))
     yield from Table("", header, rows).lines()
+    if is_compared and any(g["against"]["num_utterances"] < g["num_utterances"] for g in groups.values()):
+        yield "The other's WER and the difference are over only the rows that both finished."
     if len(groups) > len(shown):
         yield f"These are the {len(shown)} of {len(groups):,} groups with the most errors. --json has all."
 

@@ -17,7 +17,7 @@ from nemo_like.errors import InputError, suggest
 from nemo_like.files import to_json
 from nemo_like.inference.bulk import RowResult
 from nemo_like.inference.inputs import speaker_of
-from nemo_like.inference.results_file import described_cut, own_fields, stated_duration
+from nemo_like.inference.results_file import RESULT_FIELDS, described_cut, own_fields, stated_duration
 from nemo_like.text.languages import language_code
 
 _NO_VALUE = "(none)"
@@ -72,6 +72,8 @@ def group_rows(results: Mapping[int, RowResult], column: str) -> dict[str, list[
 def _values(row: Row) -> dict[str, Any]:
     """The row's values that are not blank, by their columns."""
     cut, fields = described_cut(row), own_fields(row)
+    if row.cut is None:  # A saved result can also be grouped by what came of it, such as `truncated`.
+        fields = {name: row.fields.get(name) for name in RESULT_FIELDS} | fields
     for supervision in cut.supervisions[:1]:  # A caller's own cuts have no fields.
         fields = {"gender": supervision.gender, **(supervision.custom or {}), **custom_fields(cut), **fields}
     fields |= {"speaker": speaker_of(cut), "language": slots_of(cut)["source_lang"]}

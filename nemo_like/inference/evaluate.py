@@ -192,6 +192,8 @@ def evaluate_saved(
     file: ResultsFile, rows: Sequence[Row], *, normalizer: str, overrides: Slots, are_its_own: bool
 ) -> Evaluation:
     """Scores the file's predictions against the texts of `rows`. A row that has none counts as failed."""
+    if are_its_own and all(text_of(described_cut(row)) is None for row in rows):
+        raise InputError(f"{file.path} has no text to score its predictions against. Give DATA that has it.")
     found: Sequence[SavedResult | None] = file.results if are_its_own else file.pair(rows)
     matches = [(row, saved) for row, saved in zip(rows, found, strict=True) if saved is not None]
     mismatches = {} if are_its_own else _check_matches(file, rows, matches)
@@ -216,7 +218,8 @@ def evaluate_saved(
     if others := sorted(used - {normalizer}):
         warn(f"{file.path} was scored with the normaliser {others[0]}, and is scored here with {normalizer}.")
     evaluation = _evaluation(results, utterances, normalizer, None)
-    return dataclasses.replace(evaluation, scores=evaluation.scores | mismatches)
+    num_failed = evaluation.scores["num_failed"] + file.num_unreadable * are_its_own
+    return dataclasses.replace(evaluation, scores=evaluation.scores | mismatches | {"num_failed": num_failed})
 
 
 def saved_result(row: Row, saved: SavedResult) -> RowResult:
@@ -243,7 +246,9 @@ def _check_matches(
             f"{rows[0].where}. Give the data that the results were made from, or evaluate the model again."
         )
     if by_name:
-        notice(f"{file.path} does not identify its audio, so its results are paired by file name and time.")
+        notice(
+            f"The results in {file.path} are paired with the rows by name: their audio cannot be compared."
+        )
     if lacking := len(rows) - len(matches):
         paired = {id(row) for row, _ in matches}
         first = next(row.where for row in rows if id(row) not in paired)

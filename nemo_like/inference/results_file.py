@@ -65,23 +65,33 @@ class SavedResult:
         return _Stretch(self.row)
 
 
+# Results by a name or digest of their audio, its offset, and what was asked of it.
+_Index = dict[tuple[Any, ...], list[SavedResult]]
+
+
 class ResultsFile:
     """The `results` in a file, indexed by their audio."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         rows = list(json_rows(path))
-        self.results = [result for row in rows if (result := _as_result(row, path.absolute().parent))]
+        read = [_as_result(row, path.absolute().parent) for row in rows]
+        self.results = [*filter(None, read)]
         if not self.results:
             raise InputError(
                 f"{path} has no row with pred_text. Give a file written by `nemo-like evaluate --output`."
             )
-        if num_unusable := len(rows) - len(self.results):
-            warn(f"{path}: passed over {counted(num_unusable, 'row')} with no readable pred_text.")
-        self._index: dict[tuple[Any, ...], list[SavedResult]] = defaultdict(list)
+        self.num_unreadable = len(rows) - len(self.results)
+        if self.num_unreadable:
+            count, first = counted(self.num_unreadable, "row"), rows[read.index(None)].where
+            warn(f"{path}: passed over {count} with no readable pred_text, such as {first}.")
+        self._index: _Index = defaultdict(list)
         for result in self.results:
             stretch, noted = result.stretch, result.scored_as
-            for name in {stretch.written, stretch.path, stretch.id} - {None}:
+            names = {stretch.written, stretch.path, stretch.id}
+            if stretch.written and "text" not in stretch.fields:  # `transcribe` names a file as it was typed.
+                names.add(_absolute(stretch.written))
+            for name in names - {None}:
                 self._index[name, stretch.offset, stretch.variant].append(result)
             if isinstance(noted.get("audio"), str):
                 self._index[noted["audio"], _seconds(noted, "offset"), stretch.variant].append(result)
@@ -110,16 +120,31 @@ class ResultsFile:
     def _candidates(self, stretch: "_Stretch") -> list[SavedResult]:
         """There are several only if the data repeats a row."""
         keys = [(name, stretch.offset, stretch.variant) for name in stretch.names()]
-        if not (found := self._fitting(stretch, keys)) and self._has_digests:  # The corpus may have moved.
-            found = self._fitting(stretch, [(stretch.digest, stretch.start, stretch.variant)])
+        if not (found := self._fitting(stretch, keys, self._index)) and self._has_digests:
+            # The corpus may have moved.
+            found = self._fitting(stretch, [(stretch.digest, stretch.start, stretch.variant)], self._index)
+        if not found and stretch.is_noted:  # It is a result itself, and its path may lead nowhere.
+            found = self._fitting(
+                stretch, [(stretch.digest, stretch.offset, stretch.variant)], self._by_sound
+            )
         if len(found) > 1:  # The same audio may have been given several prompts.
             found = [result for result in found if result.stretch.fields == stretch.fields] or found
         return found
 
-    def _fitting(self, stretch: "_Stretch", keys: Sequence[tuple[Any, ...]]) -> list[SavedResult]:
+    @cached_property
+    def _by_sound(self) -> _Index:
+        """The results that noted no digest, by that of the file which they name. Making it reads each."""
+        index: _Index = defaultdict(list)
+        for result in self.results:
+            if not (stretch := result.stretch).is_noted and stretch.digest:
+                index[stretch.digest, stretch.offset, stretch.variant].append(result)
+        return index
+
+    @staticmethod
+    def _fitting(stretch: "_Stretch", keys: Sequence[tuple[Any, ...]], index: _Index) -> list[SavedResult]:
         """Those under the first key that has any which could be the stretch's."""
         for key in keys:
-            found = [result for result in self._index.get(key, ()) if stretch.could_be(result.stretch)]
+            found = [result for result in index.get(key, ()) if stretch.could_be(result.stretch)]
             if key[0] == stretch.id and stretch.written:  # Ids repeat from one corpus to the next.
                 found = [result for result in found if not result.stretch.written]
             if found:
@@ -219,6 +244,10 @@ def _plain_path(path: str) -> str:
     return posixpath.normpath(path.strip().replace("\\", "/"))
 
 
+def _absolute(path: str) -> str:
+    return composed(_plain_path(str(Path(path).absolute())))
+
+
 class _Stretch:
     """Which audio a row names, which part of it, and what is asked of it."""
 
@@ -227,8 +256,10 @@ class _Stretch:
         # Without those that `evaluate` may add.
         self._row, self.fields = row, fields | {"duration": None, "source": None}
         self.written = (written := _written_path(fields)) and composed(written)
-        self.path = row.audio_path and composed(_plain_path(str(Path(row.audio_path).absolute())))
-        own_id = fields.get("id", fields.get("audio_tokens"))
+        self.path = row.audio_path and _absolute(row.audio_path)
+        self.is_noted = row.cut is None and "audio" in _scored_as(row)
+        # A row that names no audio at all is known only by its text.
+        own_id = fields.get("id", fields.get("audio_tokens", None if written else fields.get("text")))
         self.id = None if own_id is None else digest_of(str(own_id))
         self.offset = _seconds(fields, "start" if is_cut(fields) or "recording_id" in fields else "offset")
         self.start = round(row.cut.start, 3) if row.cut else _seconds(_scored_as(row), "offset")
@@ -257,7 +288,7 @@ class _Stretch:
             and abs(self.duration - result.duration) > CLEARLY_SHORTER_SECONDS
         ):
             return False
-        if self.path == result.path and "audio" not in _scored_as(result._row):  # Nothing need be read.
+        if self.path == result.path and not result.is_noted:  # Nothing need be read.
             return True
         return result.digest is None or self.digest in (None, result.digest)
 

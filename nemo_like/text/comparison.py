@@ -123,7 +123,10 @@ def conclusion(found: Mapping[str, Any], rate_name: str | None = None) -> str:
         return "Too little data to tell: no row was finished by both models."
     name, rows = rate_name or _RATE_NAMES[found.get("rate", "wer")], counted(found["num_utterances"], "row")
     if found["verdict"] == "same":
-        return f"No difference: the two models' {name} is the same on every row, of {rows}."
+        doubt = " That is too little data to tell them apart." * (
+            found["num_utterances"] < ENOUGH_TO_RESAMPLE
+        )
+        return f"No difference: the two models' {name} is the same, row by row, on {rows}.{doubt}"
     lead = {"better": "Better", "worse": "Worse", "unclear": "Too little data to tell"}[found["verdict"]]
     (low, high), speakers = found["difference_interval"], counted(found["num_speakers"], "speaker")
     sentence = (

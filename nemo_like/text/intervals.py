@@ -16,6 +16,9 @@ _MAX_DRAWN_AT_ONCE = 1_000_000
 _Z = 1.96
 # Errors come in bursts, of up to about this many words.
 _BURST = 3
+# A model can get a whole sentence right or wrong at once, so this many words or characters of a row are only
+# one piece of evidence.
+_SENTENCE = 100
 
 # For each row, its errors or the change in them, and the length of its reference.
 Counts = Sequence[tuple[int, int]]
@@ -45,7 +48,8 @@ def difference_interval(rises: Counts, speakers: Speakers = ()) -> list[float]:
     interval = _resampled(rises, speakers)
     if sum(rise != 0 for rise, _ in rises) >= ENOUGH_TO_RESAMPLE:
         return interval
-    margin = chance_margin(rise for rise, _ in rises)
+    by_sentence = 2 * math.sqrt(sum(rise**2 / max(size / _SENTENCE, 1) for rise, size in rises))
+    margin = max(by_sentence, chance_margin(rise for rise, _ in rises))
     return _widest(interval, [percent(total - margin, length), percent(total + margin, length)])
 
 

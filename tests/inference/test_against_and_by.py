@@ -100,6 +100,7 @@ def test_only_the_rows_that_both_finished_are_compared_in_any_order(saved, tmp_p
     assert "no result for 1 row, such as" in err and "row 8" in err and "row 1: it ran out of memory" in err
     out = cli("evaluate", results, "--against", other, "--by", "speaker")[1]
     assert "Too little data to tell" in out and "leaves out 2 rows" in out and "[-go on-]{+so so+}" in out
+    assert "over only the rows that both finished" in out
 
 
 @pytest.mark.parametrize("kind", ["new", "old, beside its audio", "old, with folders", "old, other texts"])
@@ -179,6 +180,31 @@ def test_any_source_scores_the_same_from_its_results(speaker, tmp_path, kind):
     assert (
         figures(nemo_like.evaluate(results)) == figures(nemo_like.evaluate(results, data)) == figures(scores)
     )
+
+
+def test_loose_files_that_were_transcribed_find_their_rows(speaker, saved, tmp_path, monkeypatch):
+    data, results, scores = saved
+    monkeypatch.chdir(shutil.copytree(data.parent, tmp_path / "work/clips").parent)
+    for output in ("beside.jsonl", "../elsewhere.jsonl"):
+        nemo_like.transcribe(speaker, [f"clips/{n}.wav" for n in range(8)], output=output)
+        assert figures(nemo_like.evaluate(output, "clips/data.jsonl")) == figures(scores)
+    assert nemo_like.evaluate(results, against="beside.jsonl")["against"]["num_utterances"] == 8
+    with pytest.raises(InputError, match="no text to score its predictions against"):
+        nemo_like.evaluate("beside.jsonl")
+
+
+def test_results_that_name_no_audio_are_paired_by_their_text(tmp_path):
+    rows = [{"text": text, "pred_text": text} for text in ("a b", "c", "a b", "d e f")]
+    other = write_rows(tmp_path / "other.jsonl", [rows[3] | {"pred_text": "d"}, *rows[:3]])
+    found = nemo_like.evaluate(write_rows(tmp_path / "own.jsonl", rows), against=other)["against"]
+    assert (found["num_utterances"], found["difference"], found["num_unused"]) == (4, -25, 0)
+
+
+def test_a_torn_result_is_named_and_counted(saved, tmp_path, cli):
+    (torn := tmp_path / "torn.jsonl").write_text(saved[1].read_text()[:-40])
+    code, out, err = cli("evaluate", torn, "--by", "truncated", "--json")
+    assert code == 1 and "torn.jsonl row 8" in err and json.loads(out)["num_failed"] == 1
+    assert json.loads(out)["by"]["false"]["num_utterances"] == 7
 
 
 def test_a_cut_off_file_that_transcribe_accepted_is_not_scored(speaker, tmp_path):

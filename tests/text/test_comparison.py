@@ -91,7 +91,9 @@ def test_a_model_equals_itself_and_swapping_or_reordering_changes_only_the_sign(
         ([1, 1, 1], [0, 0, 0], None, "unclear"),
         ([1] * 4 + [0] * 300, [0] * 304, None, "unclear"),
         ([9] + [0] * 30, [0] * 31, None, "unclear"),
-        ([8, 9, 7], [0, 1, 0], None, "better"),
+        # By chance, three rows all go one way once in four times.
+        ([8, 9, 7], [0, 1, 0], None, "unclear"),
+        ([8, 9, 7, 8, 9, 7], [0, 1, 0, 0, 1, 0], None, "better"),
         ([0] * 12, [1] * 12, None, "worse"),
         # Two speakers who gain alike are no proof, if their rows go both ways.
         ([5] * 20, [0, 9] * 10, ["a"] * 10 + ["b"] * 10, "unclear"),
@@ -107,6 +109,13 @@ def test_the_verdict_says_when_the_data_is_too_little(before, after, speakers, v
     assert found["verdict"] == verdict
     assert conclusion(found).startswith("Too little data to tell") == (verdict == "unclear")
     assert ("other voices" in conclusion(found)) == bool(speakers)
+
+
+def test_one_long_recording_can_tell_and_one_clip_cannot():
+    assert compared([120], [20], lengths=[1_000])["verdict"] == "better"
+    assert compared([25], [0], lengths=[25])["verdict"] == "unclear"
+    assert "too little data" in conclusion(compared([1, 2], [1, 2]))
+    assert "too little data" not in conclusion(compared([1] * 30, [1] * 30))
 
 
 def test_only_rows_that_both_have_are_compared():
