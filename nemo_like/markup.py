@@ -9,6 +9,8 @@ from typing import TypeAlias
 from markupsafe import Markup, escape
 
 from nemo_like.logging import printable
+from nemo_like.text.alignment import AlignedSpan
+from nemo_like.text.words import join_words, with_leading_space
 
 Content: TypeAlias = str | Iterable["Content"] | None
 
@@ -48,6 +50,24 @@ def shortened(text: str, limit: int) -> str:
 def speech(selector: str, content: Content, language: str | None) -> Markup:
     """A transcript. The language picks the right forms of characters that Japanese and Chinese share."""
     return tag(f"{selector}.speech", content, dir="auto", lang=language and language[:20])
+
+
+def marked_words(runs: Iterable[AlignedSpan], limit: int) -> Markup:
+    """A word diff of about `limit` characters at most: `del` was missed, and `ins` written in its place."""
+    parts: list[Content] = []
+    for run in runs:
+        if limit <= 0:
+            return join(parts, " …")
+        missed, written = join_words(run.reference), join_words(run.prediction)
+        if parts and with_leading_space(missed or written).startswith(" "):
+            parts.append(" ")
+        if run.is_correct:
+            parts.append(shortened(missed, limit))
+        else:
+            pairs = (("del", missed), ("ins", written))
+            parts += [tag(name, shortened(words, limit)) for name, words in pairs if words]
+        limit -= max(len(missed), len(written))
+    return join(parts)
 
 
 def table(selector: str, headings: Sequence[str], rows: Iterable[Sequence[Content]]) -> Markup:
