@@ -85,6 +85,7 @@ def users_folder(tmp_path, monkeypatch):
     for name, seconds in (("test", 0.41), ("general", 0.42), ("podcasts", 0.423)):
         rows = make_rows(tmp_path / name, 4, seconds=seconds)
         rows = [row | {"audio_filepath": f"{name}/{row['audio_filepath']}"} for row in rows]
+        rows = [row | {"speaker": name} for row in rows]
         write_rows(tmp_path / f"{name}.jsonl", rows)
     Path("calls.csv").write_text("Datei;Satz\n0.wav;yes\n")
     Path("terms.txt").write_text("go on\n")

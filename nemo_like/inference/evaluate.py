@@ -232,20 +232,26 @@ def saved_result(row: Row, saved: SavedResult) -> RowResult:
     return failed_if_partial(RowResult(row, clip, saved.outcome))
 
 
+def why_other_data(matches: Sequence[tuple[Row, SavedResult]]) -> str | None:
+    """What shows that a file's results are for other data, if anything does. `matches` are all its pairs."""
+    if not matches:
+        return "no row has the audio of any"
+    by_name = itertools.filterfalse(lambda match: is_known_match(*match), matches)
+    texts = filter(None, itertools.starmap(_both_references, by_name))
+    edits = [score_utterance(Utterance("", *both), "basic").counts("wer") for both in texts]
+    return "its rows have the same names, but other texts" if pooled_rate(edits) > _UNRELATED_TEXTS else None
+
+
 def _check_matches(
     file: ResultsFile, rows: Sequence[Row], matches: Sequence[tuple[Row, SavedResult]]
 ) -> dict[str, int]:
     """Refuses results for other data. Otherwise it warns of what does not fit, and counts that."""
-    by_name = [(row, saved) for row, saved in matches if not is_known_match(row, saved)]
-    texts = filter(None, itertools.starmap(_both_references, by_name))
-    edits = [score_utterance(Utterance("", *both), "basic").counts("wer") for both in texts]
-    if not matches or pooled_rate(edits) > _UNRELATED_TEXTS:
-        sign = "its rows have the same names, but other texts" if matches else "no row has the audio of any"
+    if sign := why_other_data(matches):
         raise InputError(
             f"{file.path} holds results for other data: {sign}. Compare {file.results[0].row.where} with "
             f"{rows[0].where}. Give the data that the results were made from, or evaluate the model again."
         )
-    if by_name:
+    if not all(itertools.starmap(is_known_match, matches)):
         notice(
             f"The results in {file.path} are paired with the rows by name: their audio cannot be compared."
         )

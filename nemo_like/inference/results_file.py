@@ -75,7 +75,7 @@ class ResultsFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         rows = list(json_rows(path))
-        read = [_as_result(row, path.absolute().parent) for row in rows]
+        read = [as_result(row, path.absolute().parent) for row in rows]
         self.results = [*filter(None, read)]
         if not self.results:
             raise InputError(
@@ -157,7 +157,8 @@ def is_known_match(row: Row, result: SavedResult) -> bool:
     return _Stretch(row).is_same_audio(result.stretch)
 
 
-def _as_result(row: Row, folder: Path) -> SavedResult | None:
+def as_result(row: Row, folder: Path) -> SavedResult | None:
+    """None if the row is no result. `folder` is that of its file."""
     fields, outcome = row.fields, None
     if isinstance(text := fields.get("pred_text"), str):
         language, warning = (str(fields.get(name) or "") for name in ("language", "warning"))
