@@ -158,6 +158,13 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     return text
 
 
+def text_or_file(text: str) -> str | Path:
+    """A name that looks like a file's counts as one even if it is missing, so that the mistake is told."""
+    is_name = "," not in text and text.lower().endswith((".txt", ".csv", ".tsv"))
+    # os.path.isfile, unlike Path's, does not raise on a text that is too long to be a name.
+    return Path(text) if is_name or os.path.isfile(text) else text  # noqa: PTH113
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(read_text(path, "utf-8"))

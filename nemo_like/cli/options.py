@@ -10,10 +10,10 @@ import inspect
 import os
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from nemo_like.errors import InputError
+from nemo_like.files import text_or_file
 from nemo_like.launcher import is_launched
 
 DATA_HELP = "a manifest, a table, a corpus folder, a folder of audio, Parquet or an hf:// id"
@@ -138,21 +138,14 @@ def decoding_keywords(arguments: argparse.Namespace, function: Callable[..., Any
     slots = named_values("--slot", arguments.slot, "pnc=no")
     if taken := slots.keys() & {*option_names, *inspect.signature(function).parameters}:
         raise InputError(f"--slot {min(taken)} names no prompt slot. Write NAME=VALUE, such as pnc=no.")
-    options = _given(arguments, option_names) | {"hotwords": [*map(_text_or_file, arguments.hotwords)]}
+    options = _given(arguments, option_names) | {"hotwords": [*map(text_or_file, arguments.hotwords)]}
     if arguments.prompt:
-        options["prompt"] = _text_or_file(arguments.prompt)
+        options["prompt"] = text_or_file(arguments.prompt)
     return slots | options | keywords(arguments, function)
 
 
 def _given(arguments: argparse.Namespace, names: set[str]) -> dict[str, Any]:
     return {name: value for name, value in vars(arguments).items() if name in names and value is not None}
-
-
-def _text_or_file(text: str) -> str | Path:
-    """A name that looks like a file's counts as one even if it is missing, so that the mistake is told."""
-    is_name = "," not in text and text.lower().endswith((".txt", ".csv", ".tsv"))
-    # os.path.isfile, unlike Path's, does not raise on a text that is too long to be a name.
-    return Path(text) if is_name or os.path.isfile(text) else text  # noqa: PTH113
 
 
 def source_of(arguments: argparse.Namespace, path: str) -> str | dict[str, Any]:

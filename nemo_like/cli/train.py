@@ -28,6 +28,9 @@ common settings (docs/settings.md lists them all):
   out=DIR                  the run's folder; the same command again continues the run
   data.val=DATA            picks the best model (default: 5% of data.train)
   data.test=DATA           scored once, at the end
+  data.test_share=0.1      or hold that share of data.train out as the test
+  data.text=FILE           terms or sentences to learn, with or without data.train (docs/no-transcripts.md)
+  teacher.pretrained=MODEL labels the rows of data.train that have no text
   data.language=CODE       for rows that name none (default: detected)
   data.batch_duration=S    padded seconds in a batch; lower it if memory runs out
   data.replay=DATA         real speech for the model to keep, or none (default: our own; docs/keeping.md)
@@ -155,9 +158,20 @@ def _ranking(reports: dict[str, dict[str, Any] | None]) -> Iterator[str]:
         return math.inf if value is None else value
 
     metrics = {report["metric"] for report in reports.values() if report}
-    metric = metrics.pop() if len(metrics) == 1 else "wer"
+    # Against a teacher's labels, the figure is an agreement, and the highest is the best.
+    usual = (
+        "agreement"
+        if any(report["validation"].get("measure") == "agreement" for report in reports.values() if report)
+        else "wer"
+    )
+    metric = metrics.pop() if len(metrics) == 1 else usual
+
+    def rank(item: tuple[str, dict[str, Any] | None]) -> float:
+        value = figure(item[1], "validation", metric)
+        return -value if metric.endswith("agreement") and math.isfinite(value) else value
+
     yield f"{'Validation ' + metric:>18} {'Test wer':>9}  Run"
-    for job, report in sorted(reports.items(), key=lambda item: figure(item[1], "validation", metric)):
+    for job, report in sorted(reports.items(), key=rank):
         own, test = (figure(report, *key) for key in (("validation", metric), ("test", "wer")))
         shown = [f"{value:.3f}" if math.isfinite(value) else "" for value in (own, test)]
         lost = f"  (worse at {', '.join(report['worse_at'])})" if report and report["worse_at"] else ""

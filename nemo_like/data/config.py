@@ -17,7 +17,7 @@ class DataSettings(Section):
         None,
         "The speech to learn from: a [source](data.md), or a list of them to [mix](mixing.md). "
         "A source is a path, or `{path, name, weight, pipeline, language, ...}`.",
-        null="required",
+        null="required, unless `data.text` is set",
         is_path=True,
         on_resume="kept",
     )
@@ -34,6 +34,28 @@ class DataSettings(Section):
         "It takes the same forms.",
         is_path=True,
         on_resume="kept",
+    )
+    test_share: float = setting(
+        0.0,
+        "The share of `data.train` that is [held out as a test set](training.md#a-test-set), in place of "
+        "`data.test`.",
+        at_least=0,
+        at_most=0.5,
+    )
+    text: str | None = setting(
+        None,
+        "A file of terms, sentences or running text, which is [spoken and trained on](no-transcripts.md).",
+        is_path=True,
+        on_resume="kept",
+    )
+    voices: list[str] = setting(
+        [],
+        "The voices that speak `data.text`. The last is kept for the test. With none, they are chosen by "
+        "language.",
+        on_resume="kept",
+    )
+    synthesizer: str = setting(
+        "piper", "What speaks `data.text`: `piper`, or one that you registered.", on_resume="kept"
     )
     language: str | None = setting(
         None,

@@ -7,7 +7,7 @@ all in one pass. That pass also gathers what else a run needs of every row, and 
 import hashlib
 import random
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -26,6 +26,7 @@ from nemo_like.data.cuts import (
     is_tokenized,
     slots_of,
     text_of,
+    text_origin,
     where_is,
     with_fields,
     with_slots,
@@ -35,7 +36,6 @@ from nemo_like.data.index import RowIndex, portable_line
 from nemo_like.data.loading import load_audio
 from nemo_like.data.overlap import AudioIndex, find_shared, sample_file
 from nemo_like.data.screening import excluding_filter, require_usable, screen
-from nemo_like.data.split import hold_out
 from nemo_like.errors import InputError, Problem
 from nemo_like.files import read_json, to_json, write_json
 from nemo_like.logging import Progress, counted, is_first_process, notice, warn
@@ -52,7 +52,10 @@ _MIN_AGREEMENT = 2 / 3
 # A larger corpus has its audio checked as its batches are loaded, since its run may read only some of it.
 _MAX_SECONDS_DECODED_AHEAD = 20 * 3_600
 # `num_tokens` is 0 for a row that is not used. `copy` is a hash of its audio, under any file name.
-_COLUMNS = np.dtype([("num_tokens", "i4"), ("num_targets", "i4"), ("copy", "u8")])
+_COLUMNS = np.dtype([("num_tokens", "i4"), ("num_targets", "i4"), ("copy", "u8"), ("origin", "i1")])
+_ORIGINS = ("own", "label", "mended")
+# Among the filters, this one leaves out a teacher's labels that were dropped and have not been corrected.
+_DROPPED_LABELS = "dropped_labels"
 _FILTERS = ("min_duration", "max_duration", "min_tokens_per_second", "max_tokens_per_second")
 _DIGESTS = ("all", "text", "audio")
 
@@ -152,7 +155,7 @@ class Corpus:
             if any(indexed.source.spec.pipeline == "timestamped" for indexed in index.sources):
                 _require_time_tokens(model, self.window_seconds)
         self.is_detected = is_detected or not language
-        self.language = language or _main_language(index, model, detect_languages)
+        self.language = language or main_language(index, model, detect_languages)
         self.in_language = _DefaultLanguage(model.prompt, self.language, self.is_detected)
         self.index = index.map(self.in_language)
 
@@ -182,10 +185,16 @@ class Corpus:
         """How many of these sorted rows each source has."""
         return np.diff(np.searchsorted(numbers, self.index.starts)).tolist()
 
+    def with_origin(self, numbers: np.ndarray, *origins: str) -> np.ndarray:
+        """Those of the usable rows `numbers` whose `text_origin` is one of `origins`."""
+        return numbers[np.isin(self._columns["origin"][numbers], [*map(_ORIGINS.index, origins)])]
+
     def screen(self, row: Row) -> Tokens | str:
         """The row's tokens, or the setting that leaves it out. Raises InputError if it is unusable."""
         if row.cut is None:
             raise InputError(row.problem)
+        if text_origin(row.cut) == "dropped":
+            return _DROPPED_LABELS
         if setting := excluding_filter(self._training, "duration", row.cut.duration):
             return setting
         tokens = screen(row.cut, self._model, for_training=self._training is not None)
@@ -221,7 +230,8 @@ class Corpus:
             digested["text"] += repr(sequence).encode()
             digested["audio"] += audio.digest()
             copy = int.from_bytes(audio.digest()[:8])
-            columns[place] = (len(sequence), len(sequence) - len(tokens.prompt), copy)
+            origin = _ORIGINS.index(text_origin(cut))
+            columns[place] = (len(sequence), len(sequence) - len(tokens.prompt), copy, origin)
         return columns, stats, digested
 
     def _screen_all(self) -> _Screened:
@@ -256,7 +266,7 @@ class Corpus:
         prompt = [type(model.prompt).__name__, model.prompt.settings()]
         filters = self._training and [getattr(self._training, name) for name in _FILTERS]
         rules = [filters, self._screens_ahead, {name: one.key for name, one in self._scored.items()}]
-        key = ["screening", self.index.key, tokenizer, limits, prompt, self.language, rules]
+        key = ["screening", _COLUMNS.names, self.index.key, tokenizer, limits, prompt, self.language, rules]
         return load(cached_folder(key, save, lambda folder: len(load(folder).columns) == len(self.index)))
 
     def _report_left_out(self) -> None:
@@ -267,8 +277,11 @@ class Corpus:
         if len(problems) > _NUM_WARNINGS:
             notice(f"{self.setting}: {counted(len(problems) - _NUM_WARNINGS, 'more row')} skipped.")
         for setting, count in self.stats.filtered.items():
-            why = " whose audio it has too" * (setting in self._scored)
-            notice(f"{self.setting}: {setting} leaves out {counted(count, 'row')}{why}.")
+            rows, why = counted(count, "row"), " whose audio it has too" * (setting in self._scored)
+            if setting == _DROPPED_LABELS:
+                notice(f"{self.setting}: left out {rows} with a label that is dropped until it is corrected.")
+            else:
+                notice(f"{self.setting}: {setting} leaves out {rows}{why}.")
         self.count_skipped(problems)
         shared = " and ".join(setting for setting in self._scored if setting in self.stats.filtered)
         for source, count in zip(self.index.sources, self.counts(self.usable), strict=True):
@@ -291,12 +304,7 @@ class Corpus:
         """
         self.num_read += num_read
         self.skipped |= {problem.where: problem for problem in problems}
-        if len(self.skipped) > _MAX_UNUSABLE_FRACTION * self.num_read:
-            raise InputError(
-                f"{len(self.skipped):,} of the {counted(self.num_read, 'row')} in {self.setting} cannot be "
-                f"used, which is over {_MAX_UNUSABLE_FRACTION:.0%}. Mend or remove them. "
-                f"The first is {next(iter(self.skipped.values()))}"
-            )
+        require_few_skipped(self.setting, self.skipped.values(), self.num_read)
 
     def note_skipped_elsewhere(self, problems: Iterable[Problem]) -> None:
         """Keeps for the report the streamed rows that another rank or an earlier start skipped."""
@@ -310,25 +318,6 @@ class Corpus:
     def filtered(self) -> dict[str, int]:
         """How many rows each setting has left out."""
         return dict(self.stats.filtered | Counter(self._filtered_from_stream.values()))
-
-    def hold_out(self, seed: int) -> tuple[np.ndarray, np.ndarray, str]:
-        """Divides the usable rows into training and validation rows, and names the unit that it held out."""
-        if streamed := [source.name for source in self.index.sources if source.is_streamed]:
-            raise InputError(
-                f"The source {streamed[0]} is sequential, so none can be held out. Set data.val."
-            )
-        sources, rows = self.original.sources, self.usable
-        for timed in (indexed for indexed in sources if indexed.source.spec.pipeline == "timestamped"):
-            others = (other.column("clip") for other in sources if other is not timed)
-            if any(np.intersect1d(timed.column("clip"), clips).any() for clips in others):
-                raise InputError(
-                    f"The source {timed.name} packs clips into windows that another source has too, so rows "
-                    "held out of one would be trained on through the other. Set data.val."
-                )
-        if len(rows) < 2:
-            raise InputError("data.train has one row, so none can be held out. Add rows, or set data.val.")
-        held, unit = hold_out(self.index.column("speaker")[rows], self.index.column("recording")[rows], seed)
-        return np.delete(rows, held), rows[held], unit
 
     def overlap_column(self, kind: str) -> np.ndarray:
         """Each row's key of a kind that `find_shared` compares."""
@@ -349,6 +338,14 @@ class Corpus:
                     yield portable_line(self[number])
                 else:  # The common case, a hundred times as fast.
                     yield line[:-1] + ending
+
+
+def require_few_skipped(setting: str, skipped: Collection[Problem], num_read: int) -> None:
+    if len(skipped) > _MAX_UNUSABLE_FRACTION * num_read:
+        raise InputError(
+            f"{len(skipped):,} of the {counted(num_read, 'row')} in {setting} cannot be used, which is over "
+            f"{_MAX_UNUSABLE_FRACTION:.0%}. Mend or remove them. The first is {next(iter(skipped))}"
+        )
 
 
 def _require_time_tokens(model: Model, seconds: float) -> None:
@@ -379,7 +376,7 @@ class _DefaultLanguage:
         return replace(row, cut=with_fields(row.cut, **{DETECTED_FIELD: True})) if self.is_detected else row
 
 
-def _main_language(index: RowIndex, model: Model, detect_languages: LanguageDetector) -> str | None:
+def main_language(index: RowIndex, model: Model, detect_languages: LanguageDetector) -> str | None:
     """The language of the rows that name none: the model's own, or what most of a sample of them speak."""
     if model.prompt.language_probe is None:
         return None
@@ -415,7 +412,9 @@ def _main_language(index: RowIndex, model: Model, detect_languages: LanguageDete
     return language
 
 
-def warn_of_overlap(train: Corpus, train_rows: np.ndarray, scored: Corpus, scored_rows: np.ndarray) -> None:
+def warn_of_overlap(
+    train: Corpus, train_rows: np.ndarray, scored: Corpus, scored_rows: np.ndarray, setting: str
+) -> None:
     """Says what the scored rows share with the training rows. `scored` is `train` if rows were held out."""
 
     def trained_on(kind: str) -> np.ndarray:
@@ -433,7 +432,7 @@ def warn_of_overlap(train: Corpus, train_rows: np.ndarray, scored: Corpus, score
         if is_shared.any()
     ]
     if found and is_first_process():
-        setting, noun = ("data.test", "test") if scored.setting == "data.test" else ("data.val", "validation")
+        noun = "test" if setting == "data.test" else "validation"
         warn(
             f"some of the {counted(len(scored_rows), f'{noun} row')} are like training rows, which flatters "
             f"the model. They share: {'; '.join(found)}. For figures that hold for new speech, give a "

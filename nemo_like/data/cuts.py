@@ -11,7 +11,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from lhotse import AudioSource, SupervisionSegment
 from lhotse.cut import Cut, MixedCut
@@ -25,6 +25,8 @@ WHERE_FIELD = "nemo_like_where"
 # Marks a cut whose language a model detected, which has no say in how its text is scored.
 DETECTED_FIELD = "nemo_like_detected"
 _STYLED_FIELD = "nemo_like_styled"
+# The fields of a row that a teacher labelled: what it wrote, how sure it was, and any reason not to use it.
+TEACHER_TEXT, CONFIDENCE, DROPPED = "teacher_text", "confidence", "dropped"
 TOKEN_FIELDS = ("input_ids", "context_ids", "answer_ids")
 _MIXED_CUT_FIELDS = {field.name for field in dataclasses.fields(MixedCut)}
 _MEMBER = re.compile(r"(.+)#bytes=(\d+)\+(\d+)", re.DOTALL)
@@ -120,6 +122,23 @@ def text_of(cut: Cut) -> str | None:
     """The cut's transcript. None when it has none, which is not the same as an empty one."""
     texts = [supervision.text for supervision in in_time_order(cut) if supervision.text is not None]
     return "".join(with_leading_space(composed(text).strip()) for text in texts).strip() if texts else None
+
+
+def text_origin(cut: Cut) -> Literal["own", "label", "dropped", "mended"]:
+    """Whether its text is the user's, a teacher's label, one not to be used, or one that was corrected."""
+    if not cut.supervisions:
+        return "own"
+    first = in_time_order(cut)[0]
+    fields = custom_fields(cut) | (first.custom or {})
+    if _is_blank(fields.get(TEACHER_TEXT)):
+        return "own"
+    if composed(str(fields[TEACHER_TEXT])).split() != composed(first.text or "").split():
+        return "mended"
+    return "dropped" if fields.get(DROPPED) else "label"
+
+
+def is_from_teacher(cut: Cut) -> bool:
+    return text_origin(cut) != "own"
 
 
 def without_text(cut: Cut) -> Cut:

@@ -170,7 +170,11 @@ class SourceIndex(ABC):
         if not is_timed and not (self.column("is_divisible") & (self.column("duration") > max_seconds)).any():
             return self
         rows = into_windows((row for span in self.spans() for row in self.rows(*span)), max_seconds, is_timed)
-        origin = None if self.key is None else [self.key, max_seconds, is_timed]
+        return self.with_rows(rows, max_seconds, is_timed)
+
+    def with_rows(self, rows: Iterable[Row], *how: object) -> "SourceIndex":
+        """The same source with other rows. `how` is plain values that fix them, given these rows."""
+        origin = None if self.key is None else [self.key, *how]
         if isinstance(self, _InMemory):
             return _InMemory(self.source, self.name, self.is_streamed, origin, list(rows))
         chunks = map(_Chunk, chunked(rows, ROWS_PER_CHUNK))

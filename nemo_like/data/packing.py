@@ -25,6 +25,7 @@ from nemo_like.data.cuts import (
     is_tokenized,
     slots_of,
     text_of,
+    text_origin,
     where_is,
     with_fields,
 )
@@ -142,6 +143,7 @@ def _can_pack(cuts: list[Cut], new: Cut, max_seconds: float) -> bool:
     )
     return (
         all(old_slots.get(name) == new_slots.get(name) for name in _PROMPT_FIELDS)
+        and text_origin(cuts[-1]) == text_origin(new)
         and cuts[-1].sampling_rate == new.sampling_rate
         and cuts[-1].num_channels == new.num_channels
         and seconds + new.duration <= max_seconds - 0.01

@@ -401,11 +401,7 @@ def _text_faults(cut: Cut, sound: AudioStats | None) -> Iterator[_Fault]:
         return
     if not text:
         is_audible = sound is not None and sound.swing >= _SILENCE
-        if (
-            sound
-            and is_audible
-            and _speech_seconds(VoiceActivityDetector().speech(sound.start)) >= _MIN_SPEECH_SECONDS
-        ):
+        if sound and is_audible and has_speech(sound.start):
             yield (
                 "missing_text",
                 "its text is empty, but someone speaks. Add the transcript, or remove the row.",
@@ -439,6 +435,11 @@ def _num_letters(cut: Cut) -> float:
     count = len(_LETTER.findall(spoken)) + len(_SYLLABLE.findall(spoken))
     source, target = (language_code(slots_of(cut)[name]) for name in ("source_lang", "target_lang"))
     return count / (1 if target in (None, source) else _TRANSLATION_ALLOWANCE)
+
+
+def has_speech(samples: np.ndarray) -> bool:
+    """Whether someone speaks, so that an empty text cannot be right."""
+    return _speech_seconds(VoiceActivityDetector().speech(samples)) >= _MIN_SPEECH_SECONDS
 
 
 def _speech_seconds(speech: np.ndarray) -> float:

@@ -13,7 +13,8 @@ from functools import partial
 from typing import Any
 
 from nemo_like.logging import notice
-from nemo_like.text.metrics import score
+from nemo_like.text.metrics import row_interval, score
+from nemo_like.training.agreement import describe_rate
 from nemo_like.training.checkpoint import BestModelCheckpoint
 from nemo_like.training.retention import (
     FinalEvaluator,
@@ -127,7 +128,8 @@ class ModelSelector:
         self._note(step, alpha, general=general and general["after"]["wer"], worse_at=worse_at)
         if step and self._settings.validation.guard and validation.utterances:
             outcome = f"worse at {list_regressions(worse_at)}" if worse_at else "nothing lost"
-            notice(f"Step {step} at {alpha:.0%}: validation WER {validation.scores['wer']:.2f}%, {outcome}.")
+            rate = describe_rate(validation.scores, self._evaluator.data.corpora.val.measure)
+            notice(f"Step {step} at {alpha:.0%}: {rate}, {outcome}.")
         return retention
 
     def _note(self, step: int, alpha: float, **figures: Any) -> dict[str, Any]:
@@ -139,7 +141,7 @@ class ModelSelector:
 
 def preferred_step(history: Sequence[dict[str, Any]], best: dict[str, Any], rate: str) -> int:
     """The step of the `best` scores, unless a later one has a lower loss and is worse only by chance."""
-    low, high = best[f"{rate}_interval"]
+    low, high = row_interval(best, rate)
     limit = best[rate] + (high - low) / 4  # One standard error.
     rivals = [
         scores

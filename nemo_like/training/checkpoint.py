@@ -20,6 +20,7 @@ from nemo_like.formats import native, peft
 from nemo_like.logging import is_first_process, notice, warn
 from nemo_like.model import Adapter, Model
 from nemo_like.text.metrics import Utterance, score
+from nemo_like.training.agreement import AGREEMENT, describe_rate
 from nemo_like.training.config import Settings
 from nemo_like.training.module import SpeechModule
 from nemo_like.training.run_folder import RunFolder
@@ -171,7 +172,9 @@ class BestModelCheckpoint(Callback):
         label = f"Step {scores['step']}" if scores["step"] else "Starting model"
         if self._is_student:
             return f"{label}: {scores['wer']:.2f}% of the words differ from the teacher's"
-        text = f"{label}: validation WER {scores['wer']:.2f}%"
+        text = f"{label}: {describe_rate(scores, scores.get('measure', 'wer'))}"
+        if scores.get("measure") == AGREEMENT:
+            return text if scores["loss"] is None else f"{text}, loss {scores['loss']:.3f}"
         for window, wer in scores["wer_by_window"].items():
             if window != scores["window"]:
                 text += f" with the {scores['window']} window ({wer:.2f}% with {window})"

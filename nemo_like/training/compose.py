@@ -97,7 +97,7 @@ class Command:
 
     def _for_hydra(self, layer: Overrides) -> list[str]:
         if isinstance(layer, Mapping):
-            overrides = [f"{key}={_literal(value)}" for key, value in flatten(layer)]
+            overrides = [f"{key}={literal(value)}" for key, value in flatten(layer)]
         else:
             overrides = [layer] if isinstance(layer, str) else list(layer)
         _warn_of_repeats(overrides)
@@ -180,20 +180,20 @@ def _hydra_override(override: str, groups: Mapping[str, list[str]]) -> str:
         value = "[]" if value == "null" else f"[{value}]"
     if key in PATH_KEYS and not is_grammar:
         # Hydra's grammar refuses spaces, commas, brackets and letters beyond ASCII unless they are quoted.
-        value = _literal(value)
+        value = literal(value)
     return f"++{key}={value}"
 
 
-def _literal(value: Any) -> str:
+def literal(value: Any) -> str:
     """A Python value in Hydra's override grammar."""
     if isinstance(value, DictConfig | ListConfig):
         value = OmegaConf.to_container(value, resolve=True)
     if isinstance(value, str | os.PathLike):
         return QuotedString(os.fspath(value), Quote.single).with_quotes()
     if isinstance(value, Mapping):
-        return "{" + ",".join(f"{key}:{_literal(item)}" for key, item in value.items()) + "}"
+        return "{" + ",".join(f"{key}:{literal(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ",".join(map(_literal, value)) + "]"
+        return "[" + ",".join(map(literal, value)) + "]"
     if isinstance(value, int | float | None):
         return json.dumps(value)
     raise InputError(f"A setting cannot be a {type(value).__name__}. Give a path, text, a number or a list.")
@@ -249,7 +249,7 @@ def _compose(overrides: list[str], folders: Sequence[Path]) -> DictConfig:
     GlobalHydra.instance().clear()
     try:
         with initialize_config_dir(str(conf_folder()), version_base="1.3"):
-            searched = _literal([f"file://{folder}" for folder in folders])
+            searched = literal([f"file://{folder}" for folder in folders])
             return compose("config", [f"hydra.searchpath={searched}", *overrides])
     finally:
         GlobalHydra.instance().hydra = callers

@@ -408,16 +408,38 @@ class LoggerSettings(Section):
 
 @dataclass
 class TeacherSettings(Section):
-    """The starting model as a teacher, which labels speech for the run."""
+    """The models that label speech for the run: the starting one, and any other that it is to learn from."""
 
     prefix = "teacher."
 
+    pretrained: str | None = setting(
+        None,
+        "A [model](inference.md#models) of any family that [labels the rows with no text]"
+        "(no-transcripts.md#from-audio). The replay is still labelled by the starting model.",
+        null="every row of `data.train` needs text",
+        is_path=True,
+        on_resume="kept",
+    )
+    hotwords: Any = setting(
+        None,
+        "Terms for that teacher to prefer, as `--hotwords` takes them: a file, or terms with commas between.",
+        is_path=True,
+        on_resume="kept",
+    )
+    beam: int = setting(4, "The width of that teacher's search.", at_most=64, **_COUNT)
+    min_confidence: float = setting(
+        0.37,
+        "A label of that teacher is dropped as doubtful if the geometric mean of its tokens' probabilities "
+        "is lower.",
+        **_FRACTION,
+    )
     labels_train: bool = setting(
-        False, "Whether the teacher's labels replace the text of `data.train`. `recipe=short_window` sets it."
+        False,
+        "Whether the starting model's labels replace the text of `data.train`, as in `recipe=short_window`.",
     )
     max_hours: float = setting(
         10.0,
-        "The most speech that the teacher labels for one setting, such as `data.replay`. More is sampled "
+        "The most speech that a teacher labels for one setting, such as `data.replay`. More is sampled "
         "down to this. Of a sequential source, only the first 5,000 rows are read.",
         at_least=0.001,
     )

@@ -11,6 +11,7 @@ from nemo_like.training.config import (
     Settings,
     TrainerSettings,
 )
+from nemo_like.training.corpora import TWO_TEST_SETS
 
 
 def finalize(settings: Settings) -> None:
@@ -18,6 +19,7 @@ def finalize(settings: Settings) -> None:
     _apply_fast_dev_run(settings)
     _check_required(settings)
     _check_model(settings)
+    _check_data(settings)
     _check_trainer(settings)
     _turn_off_retention(settings)
     if settings.scheduler.options and not settings.scheduler._target_:
@@ -41,7 +43,7 @@ def _apply_fast_dev_run(settings: Settings) -> None:
 def _check_required(settings: Settings) -> None:
     required = {
         "model.pretrained=openai/whisper-tiny": settings.model.pretrained or settings.model.encoder,
-        "data.train=train.jsonl": settings.data.train,
+        "data.train=train.jsonl": settings.data.train or settings.data.text,
         "out=run": settings.out or settings.trainer.get("fast_dev_run") or None,
     }
     if missing := [example for example, value in required.items() if value in (None, "", [])]:
@@ -70,6 +72,26 @@ def _check_model(settings: Settings) -> None:
         )
     if is_distilled and model.add_languages:
         raise InputError("The teacher cannot label a language that it lacks. Remove model.add_languages.")
+
+
+def _check_data(settings: Settings) -> None:
+    data, teacher = settings.data, settings.teacher
+    if teacher.hotwords and not teacher.pretrained:
+        raise InputError("teacher.hotwords steers a teacher. Set teacher.pretrained, or remove it.")
+    given = {
+        "teacher.pretrained": teacher.pretrained,
+        "data.text": data.text,
+        "data.test_share": data.test_share,
+    }
+    if teacher.labels_train and (names := [name for name, value in given.items() if value]):
+        raise InputError(
+            f"recipe=short_window learns from the starting model's text for each clip. Remove {names[0]}."
+        )
+    if data.test and data.test_share:
+        raise InputError(TWO_TEST_SETS)
+    needs_audio = {"data.test_share": data.test_share, "model.add_languages": settings.model.add_languages}
+    if not data.train and (names := [name for name, value in needs_audio.items() if value]):
+        raise InputError(f"{names[0]} needs recordings. Set data.train, or remove it.")
 
 
 def _check_trainer(settings: Settings) -> None:

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from nemo_like.data.augment import Augmentation
 from nemo_like.data.config import DataSettings
-from nemo_like.data.corpus import Corpus, warn_of_overlap, warn_of_validating_on
+from nemo_like.data.corpus import Corpus
 from nemo_like.data.index import RowIndex, Sources
 from nemo_like.data.loader import BatchDataset, SampledBatch, make_loader
 from nemo_like.data.overlap import AudioIndex
@@ -47,6 +47,7 @@ from nemo_like.text.languages import resolve_language
 from nemo_like.text.tokenizer import BpeDropout
 from nemo_like.training import ranks
 from nemo_like.training.config import TeacherSettings
+from nemo_like.training.corpora import Corpora, Subset, SyntheticSpeech
 from nemo_like.training.distill.dataset import DistillationDataset
 from nemo_like.training.distill.distillation import Distillation
 from nemo_like.training.distill.labels import LabelStore, PseudoLabels
@@ -64,6 +65,12 @@ class RunContext:
     labels: Path | None = None
     # With adapters, gives the starting model on a device as the same weights with the adapters off.
     switched_off: Callable[[torch.device], Model] | None = None
+    # Starts any ranks that are not yet running, when there is labelling to divide.
+    start_ranks: Callable[[], None] | None = None
+    # The spoken `data.text`.
+    synthetic: SyntheticSpeech | None = None
+    # Whether `language` is what a teacher detected.
+    is_language_detected: bool = False
     # Whether the starting model was given languages that it cannot label.
     adds_languages: bool = False
     # Whether sources are read as a run of format 3 read them.
@@ -85,7 +92,7 @@ class SpeechDataModule(LightningDataModule):
     def __init__(
         self,
         model: Model,
-        train: Sources | RowIndex,
+        train: Sources | RowIndex | None,
         val: Sources | RowIndex | None = None,
         test: Sources | RowIndex | None = None,
         *,
@@ -100,6 +107,8 @@ class SpeechDataModule(LightningDataModule):
         self.settings = DataSettings(train=train, val=val, test=test, **settings)
         require_at_least("seed", seed, 0)
         self._model, self._seed, self._context = model, seed, context or RunContext()
+        if self.settings.text and self._context.synthetic is None:
+            raise InputError("SpeechDataModule does not speak text. Use nemo_like.train with data.text.")
         given = self.settings.language
         self._given_language = given and resolve_language(given, model.prompt.languages, "data.language")
         self._is_read = False
@@ -139,7 +148,7 @@ class SpeechDataModule(LightningDataModule):
         self.distillation = Distillation(
             settings,
             context.teacher,
-            LabelStore(model, device, context.labels, context.switched_off),
+            LabelStore(model, device, context.labels, context.switched_off, context.start_ranks),
             self._open,
             adds_languages=context.adds_languages,
             seed=self._seed,
@@ -182,32 +191,22 @@ class SpeechDataModule(LightningDataModule):
             val: RowIndex | None = RowIndex.open("data.val", val_cuts, settings.codec)
         else:
             train, val = self._open("train"), self._open("val")
-        if train is None:
-            raise InputError("data.train has no rows. Give a manifest or a folder of audio.")
-
-        corpus_of = partial(Corpus, model=self._model, detect_languages=distillation.store.detect_languages)
-        self.train_corpus = self.val_corpus = corpus_of(
-            train, language=self._given_language, training=settings, scored=scored
+        self.corpora = corpora = Corpora(
+            partial(Corpus, model=self._model, detect_languages=distillation.store.detect_languages),
+            settings,
+            {"train": train, "val": val, "test": test},
+            self._context.synthetic,
+            scored,
+            language=self._given_language,
+            is_detected=self._context.is_language_detected,
+            seed=self._seed,
         )
-        self.language, self.train_rows = self.train_corpus.language, self.train_corpus.usable
-        scored_corpus_of = partial(
-            corpus_of, language=self.language, is_detected=self.train_corpus.is_detected
-        )
-        self.held_out_by: str | None = None
-        if val is None:
-            self.train_rows, self.val_rows, self.held_out_by = self.train_corpus.hold_out(self._seed)
-        else:
-            self.val_corpus = scored_corpus_of(val)
-            self.val_rows = self.val_corpus.usable
-            warn_of_validating_on(scored, self.val_corpus)
-        warn_of_overlap(self.train_corpus, self.train_rows, self.val_corpus, self.val_rows)
-        self.test_corpus = None if test is None else scored_corpus_of(test)
-        if self.test_corpus is not None:
-            warn_of_overlap(self.train_corpus, self.train_rows, self.test_corpus, self.test_corpus.usable)
-        distillation.refuse_overlap(
-            (self.val_corpus[row] for row in self.val_rows.tolist()),
-            "the rows held out of data.train (or set data.val)" if self.held_out_by else "data.val",
-        )
+        self.train_corpus, self.train_rows = corpora.train.corpus, corpora.train.rows
+        self.val_corpus, self.val_rows = corpora.val.corpus, corpora.val.rows
+        self.language, self.held_out_by = self.train_corpus.language, corpora.val.held_out_by
+        held = "the rows held out of data.train (or set data.{})"
+        distillation.refuse_overlap(corpora.val, held.format("val") if self.held_out_by else "data.val")
+        distillation.refuse_overlap(corpora.held_out.get("test", ()), held.format("test"))
 
     def _restyle(self) -> None:
         """Settles how the text is written for training, and so for the validation loss."""
@@ -247,8 +246,7 @@ class SpeechDataModule(LightningDataModule):
 
     def input_files(self) -> Iterator[PathLike]:
         yield from filter(None, [self.settings.noise])
-        corpora = filter(None, (self.train_corpus, self.val_corpus, self.test_corpus))
-        for index in {*(corpus.original for corpus in corpora), *self.distillation.indexes()}:
+        for index in {*(corpus.original for corpus in self.corpora.distinct), *self.distillation.indexes()}:
             yield from (path for one in index.sources for path in source_files(one.source, ()))
 
     # Training batches
@@ -338,7 +336,7 @@ class SpeechDataModule(LightningDataModule):
             return batch
         trainer = self.trainer
         if trainer is not None and (trainer.testing or trainer.predicting):
-            self._require_test().count_skipped(batch.skipped)
+            self._require_test().corpus.count_skipped(batch.skipped)
             return batch
         corpus = self.train_corpus if trainer is None or trainer.training else self.val_corpus
         corpus.count_skipped(batch.skipped)
@@ -354,14 +352,14 @@ class SpeechDataModule(LightningDataModule):
         return self._scoring_loader(self.val_corpus, self._val_indices(self._scoring_batch_size))
 
     def test_dataloader(self) -> DataLoader:
-        corpus = self._require_test()
-        batches = self._by_length(corpus, corpus.usable, self._scoring_batch_size)
-        return self._scoring_loader(corpus, [*map(BatchIndices, batches)])
+        test = self._require_test()
+        batches = self._by_length(test.corpus, test.rows, self._scoring_batch_size)
+        return self._scoring_loader(test.corpus, [*map(BatchIndices, batches)])
 
     def predict_dataloader(self) -> DataLoader:
         """The usable rows of `test`, in their order."""
-        corpus, size = self._require_test(), self._scoring_batch_size
-        return self._scoring_loader(corpus, [*map(BatchIndices, chunked(corpus.usable.tolist(), size))])
+        test, size = self._require_test(), self._scoring_batch_size
+        return self._scoring_loader(test.corpus, [*map(BatchIndices, chunked(test.rows.tolist(), size))])
 
     def val_batches(self, most: int) -> list[SampledBatch]:
         """An even sample of the validation batches, whatever the rank and the device."""
@@ -369,11 +367,11 @@ class SpeechDataModule(LightningDataModule):
         batches = self._val_indices(default_batch_size(self._model))
         return [dataset[indices] for indices in batches[:: math.ceil(len(batches) / most)]]
 
-    def _require_test(self) -> Corpus:
+    def _require_test(self) -> Subset:
         self._read()
-        if self.test_corpus is None:
+        if self.corpora.test is None:
             raise InputError("This SpeechDataModule has nothing to test or predict. Give it test=DATA.")
-        return self.test_corpus
+        return self.corpora.test
 
     def release_teacher(self) -> None:
         """Frees any model that restyles as rows are loaded. After it, only validation rows can be."""

@@ -6,7 +6,7 @@ and its starting model. A command continues the run only if it gives the same id
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -19,6 +19,7 @@ from nemo_like.logging import clock, counted
 from nemo_like.model import Model
 from nemo_like.training.compose import TARGET, Command, flatten
 from nemo_like.training.config import KEPT_KEYS, Settings, on_resume
+from nemo_like.training.corpora import Subset
 from nemo_like.training.datamodule import SpeechDataModule
 
 LENGTH_SETTINGS = ("trainer.max_epochs", "trainer.max_steps")
@@ -52,33 +53,37 @@ def _model_digest(model: Model) -> str:
     return digest.hexdigest()
 
 
-def _summary(corpus: Corpus, held_out: np.ndarray | None) -> dict[str, Any]:
+def _summary(corpus: Corpus, held_out: Sequence[Subset]) -> dict[str, Any]:
     """The parts of a corpus's identity, so that a refusal can say which of them changed."""
     specs = [part.source.spec for part in corpus.index.sources]
     seconds = corpus.index.column("duration")[corpus.usable].sum()
+    places = [place for one in held_out for place in np.searchsorted(corpus.usable, one.rows).tolist()]
     return {
         "size": f"{counted(len(corpus.usable), 'usable row')} ({clock(float(seconds))})",
         "text": corpus.digests["text"],
         "audio": corpus.digests["audio"],
         "counts": corpus.counts(corpus.usable),
-        "held_out": None
-        if held_out is None
-        else digest_of(np.searchsorted(corpus.usable, held_out).tolist()),
+        "held_out": digest_of(places) if held_out else None,
         "weights": [spec.weight for spec in specs] if any(spec.weight for spec in specs) else None,
     }
 
 
-def identify(settings: Settings, model: Model, data: SpeechDataModule) -> dict[str, Any]:
-    """The identity of a run, as run.json stores it. `model` is the starting one."""
-    held_out, noise = data.val_rows if data.held_out_by else None, [cut.duration for cut in data.noise_cuts]
+def identify(settings: Settings, model: Model, data: SpeechDataModule, teacher: str | None) -> dict[str, Any]:
+    """The identity of a run, as run.json stores it. `model` is the starting one, and `teacher` a digest."""
+    held_out, test, noise = (
+        data.corpora.held_out,
+        data.corpora.test,
+        [cut.duration for cut in data.noise_cuts],
+    )
     corpora = {
         "data.train": data.train_corpus,
-        "data.val": None if data.held_out_by else data.val_corpus,
-        "data.test": data.test_corpus,
+        "data.val": None if "val" in held_out else data.val_corpus,
+        "data.test": None if test is None or "test" in held_out else test.corpus,
     }
     contents = {name: corpus and corpus.digests["all"] for name, corpus in corpora.items()}
     # Random weights differ between processors, and the settings already fix them.
     contents["model.pretrained"] = _model_digest(model) if settings.model.pretrained else None
+    contents["teacher"] = teacher
     contents["data.replay"] = None if data.replay is None else data.replay.speech.digest()
     contents["data.noise"] = digest_of([round(seconds, 2) for seconds in noise]) if noise else None
     values = dict(flatten(asdict(settings)))
@@ -88,7 +93,7 @@ def identify(settings: Settings, model: Model, data: SpeechDataModule) -> dict[s
         "contents": contents,
         "teacher_prompts": data.distillation.prompts(),
         "summaries": {
-            name: _summary(corpus, held_out if name == "data.train" else None)
+            name: _summary(corpus, [*held_out.values()] if name == "data.train" else [])
             for name, corpus in corpora.items()
             if corpus is not None
         },

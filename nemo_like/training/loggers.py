@@ -175,7 +175,7 @@ class ThroughputMonitor(Callback):
 
 
 def _is_validation(row: Mapping[str, Any]) -> bool:
-    return "val_wer" in row
+    return "val_wer" in row or "val_agreement" in row
 
 
 class ResumableCSVLogger(CSVLogger):
@@ -358,10 +358,11 @@ class ResumableWandbLogger(WandbLogger):
         for name in ("validation", "test", "joined", "general"):
             entry = report.get(name) or {}
             is_against_teacher = name == "validation" and report["verdict"] == "taught"
-            measure = entry.get("measure", "drift" if is_against_teacher else "wer")
+            measure = "drift" if is_against_teacher else entry.get("measure", "wer")
             for moment in ("before", "after"):
-                if (wer := (entry.get(moment) or {}).get("wer")) is not None:
-                    summary[f"{name}_{measure}_{moment}"] = wer
+                scores = entry.get(moment) or {}
+                if (rate := scores.get(measure, scores.get("wer"))) is not None:
+                    summary[f"{name}_{measure}_{moment}"] = rate
 
     def close(self, *, has_failed: bool) -> None:
         if self._run is not None:

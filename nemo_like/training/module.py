@@ -18,7 +18,6 @@ from omegaconf import OmegaConf
 from torch import Tensor
 
 from nemo_like.api import load
-from nemo_like.data.corpus import Corpus
 from nemo_like.data.dataset import PromptedAudioToTextMiniBatch
 from nemo_like.devices import without_cudnn_attention
 from nemo_like.errors import InputError
@@ -27,6 +26,7 @@ from nemo_like.model import Model
 from nemo_like.nn.cpu.training import optimize_for_cpu_training
 from nemo_like.training import parallelize, ranks
 from nemo_like.training.config import SchedulerSettings, from_module_keywords, to_module_keywords
+from nemo_like.training.corpora import Subset
 from nemo_like.training.datamodule import SpeechDataModule
 from nemo_like.training.lora import LoraTraining, frozen, hold_frozen_statistics, names_to_freeze
 from nemo_like.training.objective import (
@@ -298,7 +298,7 @@ class SpeechModule(LightningModule):
         self._validator.add(self._decoded, batch)
 
     def on_validation_epoch_end(self) -> None:
-        self.last_validation = self._finish_decoding(self._data.val_corpus if self._data else None)
+        self.last_validation = self._finish_decoding(self._data.corpora.val if self._data else None)
         scores = self.last_validation.scores
         self.model.window = scores["window"]
         self.log_dict(logged_figures(scores), prog_bar=True, logger=self._feeds_loggers)
@@ -312,7 +312,7 @@ class SpeechModule(LightningModule):
         self._validator.add(self._decoded, batch)
 
     def on_test_epoch_end(self) -> None:
-        scores = self._finish_decoding(self._data.test_corpus if self._data else None).scores
+        scores = self._finish_decoding(self._data.corpora.test if self._data else None).scores
         self.log_dict(logged_figures(scores, "test"))
 
     def on_predict_epoch_start(self) -> None:
@@ -340,9 +340,9 @@ class SpeechModule(LightningModule):
             return self.lora.adapted(self.model, self.lora.latest, self.device)
         return model_on(self.device, self.model)
 
-    def _finish_decoding(self, corpus: Corpus | None) -> Validation:
+    def _finish_decoding(self, subset: Subset | None) -> Validation:
         self._decoded = self.model
-        return self._validator.finish(self.trainer, corpus)
+        return self._validator.finish(self.trainer, subset)
 
     def _sync_suppressed_tokens(self) -> None:
         """Of a stream, each rank has met only the text of its own shards."""

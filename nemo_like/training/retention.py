@@ -7,7 +7,6 @@ have harmed: general speech, other languages, and the user's own clips joined.
 import dataclasses
 import itertools
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -30,6 +29,7 @@ from nemo_like.inference.results import Statistics, Transcript
 from nemo_like.inference.transcribe import transcribe_clips
 from nemo_like.model import Model
 from nemo_like.nn.sparse_window import cheapest_like
+from nemo_like.text.comparison import ErrorCounts, clear_rise
 from nemo_like.text.metrics import Utterance, count_errors, percent, score, words_of
 from nemo_like.text.style import is_bare
 from nemo_like.text.words import with_leading_space
@@ -50,9 +50,6 @@ _PAUSE = SAMPLE_RATE // 4
 _ALLOWANCE, _WIDE_ALLOWANCE = 1.0, 3.0
 # Stock models too end a window early now and then.
 _EARLY_ENDS_ALLOWED = 2
-# Errors come in bursts, of up to about this many words.
-_BURST = 3
-_STANDARD_ERRORS = 2.0
 _REPORTED_SCORES = ("wer", "wer_interval", "cer", "raw_wer", "written_wer", "num_utterances", "num_words")
 # What a model can be worse at: its name in report.json, and in a sentence.
 _REGRESSIONS = {
@@ -63,9 +60,6 @@ _REGRESSIONS = {
     "joined": "your clips joined",
     "as_written": "text as written",
 }
-
-# Each utterance's word errors and reference words, by its `where`.
-ErrorCounts = dict[str, tuple[int, int]]
 
 
 class FinalEvaluator:
@@ -259,8 +253,9 @@ class RetentionSuite:
     def _choose_dictations(self) -> dict[str, list[Row]]:
         """A few groups of validation rows, each under the name of the clip that joins them."""
         data, readable = self._evaluator.data, {utterance.where for utterance in self._first.utterances}
-        rows = (data.val_corpus[number] for number in data.val_rows.tolist())
-        groups = _dictations((row for row in rows if row.where in readable), self._evaluator.start)
+        groups = _dictations(
+            (row for row in data.corpora.val if row.where in readable), self._evaluator.start
+        )
         return {_joined_clip(group).where: group for group in itertools.islice(groups, _NUM_DICTATIONS)}
 
     def measure(self, model: Model | None, validation: Validation) -> Retention:
@@ -367,16 +362,6 @@ def _joined_clip(rows: Sequence[Row]) -> Clip:
 
     where = f"{rows[0].where} and {len(rows) - 1} more"
     return Clip(where, _joined_seconds(rows), load, slots_of(rows[0].cut))
-
-
-def clear_rise(before: ErrorCounts, after: ErrorCounts, allowance: float) -> float:
-    """The points by which the WER rose, if that is over `allowance` and more than chance, or else 0."""
-    # A loop can write any number of words, so an utterance's errors count only up to its length.
-    common = [where for where in before if where in after]
-    rises = [min(after[where]) - min(before[where]) for where in common]
-    points = percent(sum(rises), sum(before[where][1] for where in common))
-    chance = math.sqrt(sum(abs(rise) * min(abs(rise), _BURST) for rise in rises))
-    return points if points > allowance and sum(rises) > _STANDARD_ERRORS * chance else 0.0
 
 
 def with_written_wer(

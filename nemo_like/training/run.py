@@ -8,7 +8,6 @@ import dataclasses
 import itertools
 import tempfile
 import time
-from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -17,17 +16,15 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 
-from nemo_like.data.augment import Augmentation
-from nemo_like.data.index import RowIndex
 from nemo_like.data.sampler import GlobalBatchSize, TrainingLimits
 from nemo_like.errors import InputError
-from nemo_like.files import PathLike, read_json, require_version, write_json
-from nemo_like.formats.load import model_files
-from nemo_like.logging import clock, counted, is_first_process, notice, printable, warn
+from nemo_like.files import read_json, require_version, write_json
+from nemo_like.logging import is_first_process, notice, printable, warn
 from nemo_like.model import Model
-from nemo_like.training import ranks
+from nemo_like.training import ranks, summary
 from nemo_like.training import report as reporting
-from nemo_like.training.build_model import build_module, default_language, starting_model, warn_of_text_faults
+from nemo_like.training.announcement import announce
+from nemo_like.training.build_model import build_module, warn_of_text_faults
 from nemo_like.training.callbacks import Checkpointing, Stopping, ValidationSchedule, seconds_of
 from nemo_like.training.candidates import AdaptedCandidates, Candidates, WholeCandidates
 from nemo_like.training.checkpoint import AtomicCheckpointIO, BestModelCheckpoint
@@ -42,7 +39,6 @@ from nemo_like.training.compose import (
 )
 from nemo_like.training.config import Settings
 from nemo_like.training.datamodule import RunContext, SpeechDataModule
-from nemo_like.training.distill.replay import is_users_own
 from nemo_like.training.identity import differences, identify, inherited_settings, is_same_run
 from nemo_like.training.loggers import RunLoggers, ThroughputMonitor, require_logger
 from nemo_like.training.memory import MemoryFit, MemoryRelease, require_room
@@ -51,6 +47,7 @@ from nemo_like.training.peaks import StagePeaks
 from nemo_like.training.resume import ResumeOnAnyRanks
 from nemo_like.training.retention import FinalEvaluator, without_warnings
 from nemo_like.training.run_folder import RunFolder
+from nemo_like.training.sources import RunSources, source_defaults
 from nemo_like.training.trainer import TrainerBuilder, lightning_session
 
 # The default length: the steps to aim for, and the fewest and most passes over the data that may give them.
@@ -88,12 +85,14 @@ def train(
         folder.require_ours(overwrite=overwrite)
         run = _open_run(command, folder, overwrite=overwrite)
         if run.resumed is None:
-            folder.require_no_input(itertools.chain(as_paths(config), run.input_files()))
+            folder.require_no_input(
+                itertools.chain(as_paths(config), run.sources.input_files(), run.data.input_files())
+            )
         report = run.finished_report() or run.fit_and_report()
     if command.is_quick_trial:
         notice("trainer.fast_dev_run: training and validation work. Nothing was saved.")
     elif is_first_process():
-        print("\n".join(map(printable, reporting.describe(report, folder.path))), flush=True)
+        print("\n".join(map(printable, summary.describe(report, folder.path))), flush=True)
     return report
 
 
@@ -133,19 +132,31 @@ class _Run:
         if self.settings.model.pretrained and (self.settings.model.encoder or self.settings.model.decoder):
             warn("model.pretrained has its own sizes, so model.encoder and model.decoder are not used.")
 
-        self.is_unsifted = earlier is not None and earlier["is_unsifted"]
-        self.indexes = self._open_sources()
-        model = self.starting_model()
+        # Ranks that continue a run have its labels, so nothing is gained by starting them early.
+        self._start_ranks = self.builder.start_ranks if earlier is None else None
+        self.peaks = StagePeaks(self.device, "labelling")
+        self.sources = RunSources(
+            self.settings,
+            folder,
+            self.device,
+            earlier,
+            may_differ=overwrite,
+            refuse=self._another_run,
+            start_ranks=self._start_ranks,
+        )
+        model = self.sources.starting_model()
         self.module = build_module(model, self.settings)
         if self.module.lora is not None:
             self.module.lora.merges = False  # A run merges only into files.
         if earlier is None and not is_sharded and self.settings.data.probe_memory is not False:
             num_ranks, precision = self.builder.preview.world_size, str(self.builder.options["precision"])
             require_room(self.module, self.device, num_ranks, precision)
-        self.peaks = StagePeaks(self.device, "labelling")
+        self.sources.complete(model)
         self.data = self._read_data(model, labels=None if earlier is None else folder.labels)
 
-        self.identity = identify(self.settings, model, self.data) | {"is_unsifted": self.is_unsifted}
+        teacher = None if self.sources.teacher is None else self.sources.teacher.digest
+        self.identity = identify(self.settings, model, self.data, teacher)
+        self.identity["is_unsifted"] = self.sources.is_unsifted
         self.resumed = found
         if found is not None and overwrite:
             self.resumed = found if folder.has_state() and is_same_run(found, self.identity) else None
@@ -166,32 +177,10 @@ class _Run:
             self.settings.logger, folder, self.module, self.data, is_resumed=self.resumed is not None
         )
 
-    def _open_sources(self) -> dict[str, RowIndex]:
-        """They come before the model, which is slow to load, and whose tokenizer may be learnt from them."""
-        data, indexes = self.settings.data, {}
-        has_text = not self.settings.teacher.labels_train
-        Augmentation(data).require_noise_folder()
-        needs_text = {"train": has_text, "val": has_text, "test": True, "general": False, "replay": False}
-        for name, is_needed in needs_text.items():
-            sources = getattr(data, name)
-            if sources is None or (name == "replay" and not is_users_own(sources)):
-                continue
-            indexes[name] = index = RowIndex.open(
-                f"data.{name}", sources, data.codec, needs_text=is_needed, is_unsifted=self.is_unsifted
-            )
-            # Where no text is needed, a wrong path is taken for one recording that cannot be read.
-            if not is_needed and not index.column("duration").any() and (row := index[0]).problem:
-                raise InputError(f"data.{name} has no usable row. The first is {row.where}: {row.problem}")
-        return indexes
-
-    def starting_model(self) -> Model:
-        """A fresh copy, which is the same each time."""
-        rows = None if self.settings.teacher.labels_train else self.indexes["train"]
-        return starting_model(self.settings, rows)
-
     def _read_data(self, model: Model, labels: Path | None) -> SpeechDataModule:
         settings, is_new = self.settings, self.settings.model.pretrained is None
-        keywords = vars(settings.data) | self.indexes | {"language": default_language(settings)}
+        sources = self.sources
+        keywords = vars(settings.data) | sources.indexes | {"language": sources.language}
         if is_new and settings.data.speed_change is None:
             keywords["speed_change"] = _NEW_MODEL_SPEED_CHANGE
         context = RunContext(
@@ -200,7 +189,10 @@ class _Run:
             labels=labels,
             switched_off=None if self.module.lora is None else self.module.lora.switched_off,
             adds_languages=bool(settings.model.add_languages),
-            is_unsifted=self.is_unsifted,
+            start_ranks=self._start_ranks,
+            synthetic=sources.synthetic,
+            is_language_detected=sources.is_detected,
+            is_unsifted=sources.is_unsifted,
             limits=self._limits(
                 self.builder.options.get("max_epochs"), self.builder.options.get("max_steps")
             ),
@@ -234,11 +226,6 @@ class _Run:
             f"{self.folder.path} holds another run: {'; '.join(changes)}. "
             "Set out to a new folder, repeat that run's command to continue it, or add --overwrite."
         )
-
-    def input_files(self) -> Iterator[PathLike]:
-        for name in filter(None, (self.settings.model.pretrained, self.settings.model.tokenizer)):
-            yield from model_files(name)
-        yield from self.data.input_files()
 
     def finished_report(self) -> dict[str, Any] | None:
         """The report in the folder, unless the run has yet to finish, or is given more steps or time."""
@@ -294,7 +281,7 @@ class _Run:
             evaluator = FinalEvaluator(self.settings, self.module, self.data, self._candidates())
             # Only the first rank decodes again, to choose the model and to test it.
             evaluates = is_first and not self.builder.options.get("fast_dev_run")
-            report = reporting.finish_run(evaluator, self.best, folder, evaluates=evaluates)
+            report = reporting.finish_run(evaluator, self.best, folder, self.sources, evaluates=evaluates)
             report["stopped_by"] = stopped_by
             report["loading"] = self.monitor.profile() if self.settings.data.profile else None
             report["peak_memory_gb"] = self.peaks.by_stage()
@@ -308,7 +295,7 @@ class _Run:
     def _candidates(self) -> Candidates:
         if self.module.lora is not None:
             return AdaptedCandidates(self.best, self.device, self.module.lora)
-        load_start = without_warnings()(self.starting_model)  # They were given when the run began.
+        load_start = without_warnings()(self.sources.starting_model)  # They came when the run began.
         return WholeCandidates(self.best, self.device, self.module.model, load_start)
 
     def _fit(self) -> str | None:
@@ -377,7 +364,7 @@ class _Run:
         self.loggers.attach(trainer)
         if trainer.is_global_zero:
             self._start_folder(size, max_epochs, step)
-        self._announce(trainer)
+        announce(self.module, self.data, trainer, self.folder)
         if step is not None:
             notice(f"Continuing from step {step}.")
 
@@ -402,42 +389,12 @@ class _Run:
             folder.clear()
         folder.start(self.identity | kept, resolved)
         data.distillation.store.keep(folder.labels)
+        self.sources.keep(data.train_corpus)
         if step is None:
             self.loggers.start(resolved, step=-1, last_validated=-1)
         else:
             self.loggers.start(resolved, step=step, last_validated=self.best.history[-1]["step"])
-        if data.held_out_by:
-            folder.save_split(data.train_corpus, data.train_rows, data.val_rows)
-
-    def _announce(self, trainer: Trainer) -> None:
-        data, module, model = self.data, self.module, self.module.model
-        if self.settings.model.pretrained is None:
-            vocabulary = model.network.decoder.config.vocab_size
-            notice(f"A new model of {model.num_parameters:,} parameters and {vocabulary:,} tokens.")
-        rows = f"{counted(len(data.train_rows), 'row')} ({clock(data.train_durations.sum())} of audio)"
-        origin = f" held out by {data.held_out_by} ({self.folder.val_split})" if data.held_out_by else ""
-        notice(
-            f"Training on {'a stream' if data.is_sequential else rows}, "
-            f"validating on {len(data.val_rows):,}{origin}."
-        )
-        if len(sources := data.train_corpus.index.sources) > 1:
-            shares = (
-                f"{one.name} {share:.1%}" for one, share in zip(sources, data.source_shares, strict=True)
-            )
-            notice(f"Shares of the rows drawn: {', '.join(shares)}.")
-        if data.replay is not None:
-            seconds = sum(example.seconds for example in data.replay.labels)
-            notice(f"Replaying {counted(len(data.replay.labels), 'example')} ({clock(seconds)}) beside them.")
-        if (trained := module.num_trained_parameters) != model.num_parameters:
-            notice(f"Training {trained:,} parameters, {trained / model.num_parameters:.1%} of the model's.")
-        window = f"with the {module.window} window, " if len(model.network.encoder.windows) > 1 else ""
-        device = trainer.strategy.root_device
-        devices = device if trainer.world_size == 1 else f"{trainer.world_size} {device.type} ranks"
-        steps, seconds = counted(int(data.sampler.total_steps), "step"), data.sampler.size.batch_duration
-        notice(
-            f"{steps} of up to {seconds:g} s a batch, at a peak rate of {module.lr:g}, "
-            f"{window}on {devices} in {trainer.precision}."
-        )
+        folder.save_split(data.corpora)
 
     def _save_checkpoint(self, trainer: Trainer) -> None:
         if trainer.is_global_zero:
@@ -452,7 +409,10 @@ class _Run:
 
 def _settle_settings(command: Command, earlier: _Record | None) -> tuple[Settings, TrainerBuilder]:
     """The command's settings, over those that it inherits from an `earlier` one."""
-    settings = command.settings(None if earlier is None else inherited_settings(earlier, command))
+    inherited = {} if earlier is None else inherited_settings(earlier, command)
+    settings = command.settings(inherited)
+    if earlier is None and (defaults := source_defaults(settings)):
+        settings = command.settings(defaults)
     builder = TrainerBuilder(settings.trainer)
     if earlier is None:
         return settings, builder

@@ -10,12 +10,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import psutil
 from filelock import SoftFileLease, Timeout
 from omegaconf import OmegaConf
 
-from nemo_like.data.corpus import Corpus
 from nemo_like.errors import InputError
 from nemo_like.files import (
     PathLike,
@@ -33,6 +31,8 @@ from nemo_like.logging import notice
 from nemo_like.overwriting import Outputs
 from nemo_like.training.compose import flatten, read_config_file
 from nemo_like.training.config import KEPT_KEYS, Settings, on_resume
+from nemo_like.training.corpora import Corpora
+from nemo_like.training.distill.label_rows import MANIFEST_NAME
 from nemo_like.training.distill.labels import LABEL_FILES
 
 FORMAT_VERSION = 4
@@ -58,19 +58,22 @@ class RunFolder:
         self.adapter = path / "adapter"
         self.average = path / "average"
         self.labels = path / "labels"
+        self.teacher_labels = self.labels / "teacher.json"
+        self.label_manifest = path / MANIFEST_NAME
+        self.speech = path / "speech"
         self.last_checkpoint = path / "checkpoints" / "last.ckpt"
         self.previous_checkpoint = path / "checkpoints" / "previous.ckpt"
         self.best_models = path / "checkpoints" / "best"
         self.report = path / "report.json"
+        self.page = path / "report.html"
         self.metrics = path / "metrics.csv"
         self.wandb_run = path / "wandb.json"
-        self.val_split = path / "split" / "val.jsonl"
-        self._train_split = path / "split" / "train.jsonl"
+        self.splits = {name: path / "split" / f"{name}.jsonl" for name in ("train", "val", "test")}
         self._record = path / "run.json"
         self._config = path / "config.yaml"
         self._models = (self.model, self.adapter, self.average)
         # A run deletes from these as it goes.
-        self._subfolders = (*self._models, self.labels, self.best_models.parent, self.val_split.parent)
+        self._subfolders = (*self._models, self.labels, self.best_models.parent, path / "split")
         self._was_run = self._holds_run()
 
     def has_checkpoint(self) -> bool:
@@ -135,7 +138,8 @@ class RunFolder:
     def _own_files(self) -> list[Path]:
         """The files now here that have the name of one that a run writes."""
         files = [self.report, self.last_checkpoint, self.previous_checkpoint, self.metrics]
-        files += [self._train_split, self.val_split, self._config, self._record]
+        files += [*self._written_if_named(), *self.splits.values(), self.teacher_labels]
+        files += [self._config, self._record]
         if self._was_run:
             files.append(self.wandb_run)
         for folder in (*self._models, *self.best_models.glob("step-*")):
@@ -143,12 +147,26 @@ class RunFolder:
         files += [path for name in LABEL_FILES for path in self.labels.glob(f"*/{name}")]
         return [path for path in files if path.is_file()]
 
+    def _written_if_named(self) -> list[Path]:
+        """Only some runs write these, so in another run's folder they may be the user's own."""
+        files = [self.label_manifest] if self.teacher_labels.exists() else []
+        with suppress(InputError):
+            if self._record.is_file() and read_json(self._record).get("kept", {}).get("data.text"):
+                files += self.speech.glob("*")
+        return files
+
+    def require_free(self, path: Path) -> None:
+        """Refuses to put `label_manifest` or `speech` in the place of something that no run wrote."""
+        found = [*path.glob("*")] if path.is_dir() else [path] * path.exists()
+        if set(found) - set(self._written_if_named()):
+            raise InputError(f"{path} is not a run's, and this run would replace it. Move it, or change out.")
+
     def clear(self) -> None:
         """Removes what an earlier run left, and no other file."""
         for path in self._own_files():
             if path != self._record:  # `start` replaces it, so that the folder stays a run's.
                 path.unlink()
-        for folder in (*self._models, *self.best_models.glob("step-*"), *self.labels.glob("*")):
+        for folder in (*self._models, self.speech, *self.best_models.glob("step-*"), *self.labels.glob("*")):
             with suppress(OSError):
                 folder.rmdir()
 
@@ -173,10 +191,10 @@ class RunFolder:
         if not (record := read_json(self._record))["has_trained"]:
             write_json(self._record, record | {"has_trained": True})
 
-    def save_split(self, corpus: Corpus, train: np.ndarray, val: np.ndarray) -> None:
-        """Writes the corpus's rows of these numbers as two manifests."""
-        for path, rows in ((self._train_split, train), (self.val_split, val)):
-            write_lines(path, corpus.manifest_lines(rows))
+    def save_split(self, corpora: Corpora) -> None:
+        """Writes data.train as a manifest for each of its parts, if any rows were held out."""
+        for name, subset in ({"train": corpora.train} | corpora.held_out).items() if corpora.held_out else ():
+            write_lines(self.splits[name], subset.corpus.manifest_lines(subset.rows))
 
 
 def _migrate(record: dict[str, Any], config: Path) -> dict[str, Any]:
@@ -211,6 +229,10 @@ def _from_format_3(record: dict[str, Any], config: Path) -> dict[str, Any]:
         "model.dropout": None,
         "optim._target_": "torch.optim.AdamW",
         "scheduler.name": "linear",
+        "data.test_share": 0.0,
+        # Of no effect, since it has no teacher.pretrained.
+        "teacher.beam": 4,
+        "teacher.min_confidence": 0.37,
     }
     added = {"kept": kept, "teacher_prompts": {}, "has_trained": True, "is_unsifted": True}
     return record | added | {"format_version": 4, "settings": settings}

@@ -90,6 +90,13 @@ class TrainerBuilder:
         value = self.options.get(name)
         return getattr(self.preview, name) if isinstance(value, float) else value
 
+    def start_ranks(self) -> None:
+        """Has Lightning's launcher start the other ranks before `fit`, so that they share the labelling."""
+        launcher = self.preview.strategy.launcher
+        # A notebook's ranks are forked, and live only for one call.
+        if launcher is not None and not launcher.is_interactive_compatible:
+            launcher.launch(lambda: None)
+
     def build(self, **arguments: Any) -> Trainer:
         """One that never ends and may validate after any batch, so that the run's callbacks decide both."""
         passed = {key: value for key, value in self.options.items() if key not in _OWN_OPTIONS}

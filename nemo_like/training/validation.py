@@ -8,19 +8,20 @@ from typing import Any
 from lightning import Trainer
 
 from nemo_like.audio import SAMPLE_RATE
-from nemo_like.data.corpus import Corpus
 from nemo_like.data.cuts import slots_of, text_of, where_is
 from nemo_like.data.dataset import PromptedAudioToTextMiniBatch
 from nemo_like.errors import InputError, Problem, require_choice
 from nemo_like.inference.evaluate import as_utterance
-from nemo_like.inference.inputs import Clip
+from nemo_like.inference.inputs import Clip, speaker_of
 from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.results import Transcript
 from nemo_like.inference.transcribe import transcribe_clips
 from nemo_like.model import Model
-from nemo_like.text.metrics import Utterance, score
+from nemo_like.text.metrics import Utterance, row_interval, score
 from nemo_like.training import ranks
+from nemo_like.training.agreement import AGREEMENT, NAMES, as_agreement
 from nemo_like.training.config import METRICS, ModelSettings, ValidationSettings
+from nemo_like.training.corpora import Subset
 from nemo_like.training.objective import Objective, choosing_precision
 
 
@@ -28,7 +29,8 @@ from nemo_like.training.objective import Objective, choosing_precision
 class Validation:
     """The result of one validation, in the window that it chose."""
 
-    # The error rates, with `step`, `window`, `loss`, `wer_by_window` and any `sources`.
+    # The error rates, with `step`, `window`, `loss`, `wer_by_window` and any `sources`. There is a `measure`
+    # only if the references are a teacher's labels.
     scores: dict[str, Any]
     utterances: list[Utterance]
 
@@ -75,8 +77,8 @@ class Validator:
             utterances.append(as_utterance(model, clip, text, transcript))
         return utterances
 
-    def finish(self, trainer: Trainer, corpus: Corpus | None) -> Validation:
-        """Every rank must call it, and gets the same result. `corpus` names the batches' sources."""
+    def finish(self, trainer: Trainer, subset: Subset | None) -> Validation:
+        """Every rank must call it, and gets the same result. `subset` has the batches' rows."""
         metric, normalizer = self._settings.metric, self._settings.normalizer
         gathered = ranks.gather(trainer, self._tallies)
         totals = {window: _joined([rank[window] for rank in gathered]) for window in self._tallies}
@@ -90,7 +92,7 @@ class Validator:
         if metric == "loss" and not total.num_targets:
             raise InputError("Every validation row is too long to have a loss. Set validation.metric=wer.")
         loss = total.summed_loss / total.num_targets if total.num_targets else math.nan
-        names = [] if corpus is None else [source.name for source in corpus.index.sources]
+        names = [] if subset is None else [source.name for source in subset.corpus.index.sources]
         summary = {
             "step": trainer.global_step,
             "window": window,
@@ -98,6 +100,8 @@ class Validator:
             "wer_by_window": {name: figures["wer"] for name, figures in scores.items()},
             **by_source(total.utterances, total.sources, names, normalizer),
         }
+        if subset is not None and subset.measure == AGREEMENT:
+            summary["measure"] = AGREEMENT
         return Validation(summary | scores[window], total.utterances)
 
 
@@ -119,7 +123,9 @@ def transcribe_batch(
     clips = []
     for index, cut in enumerate(batch.cuts):
         audio = batch.audio[index, : batch.audio_lens[index]].float().cpu().numpy()
-        clips.append(Clip(where_is(cut), len(audio) / SAMPLE_RATE, audio.copy, slots_of(cut)))
+        clips.append(
+            Clip(where_is(cut), len(audio) / SAMPLE_RATE, audio.copy, slots_of(cut), speaker=speaker_of(cut))
+        )
     transcripts, options = [], DecodeOptions(window=window, precision=choosing_precision(model))
     for outcome in transcribe_clips(model, clips, options):
         if isinstance(outcome, Problem):
@@ -144,7 +150,7 @@ def choose_window(scores: dict[str, dict[str, Any]], metric: str) -> str:
     if len(scores) == 1:
         return next(iter(scores))
     rate = "wer" if metric == "loss" else metric
-    return "fit" if scores["fit"][rate] <= scores["full"][f"{rate}_interval"][1] else "full"
+    return "fit" if scores["fit"][rate] <= row_interval(scores["full"], rate)[1] else "full"
 
 
 def by_source(
@@ -161,9 +167,12 @@ def by_source(
 
 def logged_figures(scores: dict[str, Any], stage: str = "val") -> dict[str, float]:
     """The scores under the names that loggers get, such as `val_wer` and `val_wer/calls`."""
-    figures = {f"{stage}_{name}": scores[name] for name in METRICS if scores.get(name) is not None}
+    names = list(METRICS)
+    if scores.get("measure") == AGREEMENT:
+        scores, names = as_agreement(scores), [NAMES.get(name, name) for name in names]
+    figures = {f"{stage}_{name}": scores[name] for name in names if scores.get(name) is not None}
     for source, own in scores.get("sources", {}).items():
-        figures |= {f"{stage}_{name}/{source}": own[name] for name in ("wer", "cer")}
+        figures |= {f"{stage}_{name}/{source}": own[name] for name in names if name in own}
     return figures
 
 

@@ -127,7 +127,8 @@ def test_training_that_makes_things_worse_says_so_and_keeps_the_starting_model(l
         settings | changes | {"model.pretrained": settings["out"], "out": tmp_path / "run"}
     )
     assert report["verdict"] == "worse" and report["best_step"] == 0
-    assert "Training made the validation WER worse" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "Worse: validation WER goes from" in out and "the model kept is the starting one" in out
     assert same_weights(nemo_like.load(tmp_path / "run"), nemo_like.load(settings["out"]))
 
 

@@ -19,6 +19,7 @@ from nemo_like.data.cuts import (
     Row,
     composed,
     in_time_order,
+    is_from_teacher,
     is_tokenized,
     slots_of,
     text_of,
@@ -192,7 +193,7 @@ class Restyler:
 
     def __init__(self, corpus: Corpus, style: str, store: LabelStore) -> None:
         self._corpus, self._model, self._is_forced = corpus, store.model, style == "model"
-        # Pairs of a source's number and a language, whose rows are restyled.
+        # The kinds of row that are restyled: a source's number, a language, and whether a teacher wrote it.
         self._groups = set() if style == "as_written" else set(self._bare_groups())
         self._texts: dict[int, Texts] = {}
         self._store, self._is_ahead = store, True
@@ -218,21 +219,21 @@ class Restyler:
         is_plain = has_case(text := text_of(cut) or "") and model.prompt.plain_text(text, slots) == text
         return slots["target_lang"] if is_plain and slots["target_lang"] not in model.new_languages else None
 
-    def _bare_groups(self) -> Iterator[tuple[int, str]]:
-        """The sources and languages whose text is bare, to judge by a sample."""
+    def _bare_groups(self) -> Iterator[tuple[int, str, bool]]:
+        """The sources and languages whose text is bare, to judge by a sample. Labels are judged apart."""
         corpus = self._corpus
         for source, own in enumerate(np.split(corpus.usable, np.cumsum(corpus.counts(corpus.usable))[:-1])):
             texts = defaultdict(list)
             for place in random.Random(0).sample(range(len(own)), min(len(own), _NUM_SAMPLED)):
                 if language := self._language(cut := corpus[int(own[place])].cut):
-                    texts[language].append(text_of(cut) or "")
-            yield from ((source, code) for code in texts if self._is_forced or is_bare_corpus(texts[code]))
+                    texts[language, is_from_teacher(cut)].append(text_of(cut) or "")
+            yield from ((source, *kind) for kind in texts if self._is_forced or is_bare_corpus(texts[kind]))
 
     def _applies(self, source: int, cut: Cut) -> bool:
         language = self._language(cut)
         if self._is_forced:
             return language is not None
-        return (source, language) in self._groups and is_bare(text_of(cut) or "")
+        return (source, language, is_from_teacher(cut)) in self._groups and is_bare(text_of(cut) or "")
 
     def _label_ahead(self, store: LabelStore) -> dict[int, Texts]:
         corpus = self._corpus

@@ -29,7 +29,7 @@ class Span(NamedTuple):
     duration: float
 
 
-def _clips_of(durations: np.ndarray, max_seconds: float, budget: float, seed: int) -> list[Span]:
+def clips_of(durations: np.ndarray, max_seconds: float, budget: float, seed: int) -> list[Span]:
     """The rows in order, with long ones in equal parts. If they exceed `budget` seconds, a random sample."""
     counts = np.ceil(durations / max_seconds).astype(int)
     rows = np.repeat(np.arange(len(durations)), counts)
@@ -58,7 +58,7 @@ class UnlabelledSpeech:
             Problem(row.where, row.problem or "it has no sound. Remove it.")
             for row in (index[int(number)] for number in np.flatnonzero(durations <= 0))
         ]
-        self.clips = _clips_of(durations, model.max_seconds, 3_600 * max_hours, seed)
+        self.clips = clips_of(durations, model.max_seconds, 3_600 * max_hours, seed)
         if not self.clips:
             raise InputError(f"{self.setting} has no usable row. The first is {self.problems[0]}")
         if (taken := sum(clip.duration for clip in self.clips)) < durations.sum() - 1:

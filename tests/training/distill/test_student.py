@@ -6,8 +6,7 @@ from lhotse import CutSet, Recording
 
 import nemo_like
 from nemo_like import SpeechModule
-from nemo_like.training import report as reporting
-from nemo_like.training import retention
+from nemo_like.training import retention, summary
 from tests.helpers import OLD_TEXTS, RATE, same_weights, sound
 from tests.training.runs import last
 
@@ -33,7 +32,7 @@ def test_the_student_is_kept_however_far_it_is_from_its_teacher(train, taught, g
     assert report["general"]["measure"] == "drift" and report["general"]["after"]["wer"] > 5
     assert nemo_like.load(tmp_path / "run").window == "fit"
     assert same_weights(nemo_like.load(tmp_path / "run"), last(tmp_path / "run"))
-    assert any(line.startswith("Warning") for line in reporting.describe(report, tmp_path))
+    assert any(line.startswith("Warning") for line in summary.describe(report, tmp_path))
 
 
 def test_the_own_window_is_the_one_that_the_model_decodes_with(model):

@@ -14,7 +14,7 @@ from nemo_like.decoding.search import Hypothesis
 from nemo_like.training.distill import teacher
 from nemo_like.training.distill.examples import LoadedClip, crop_requests, replay_requests
 from nemo_like.training.distill.labels import PseudoLabels
-from nemo_like.training.distill.speech import Span, _clips_of
+from nemo_like.training.distill.speech import Span, clips_of
 from tests.helpers import (
     RATE,
     sound,
@@ -68,7 +68,7 @@ def test_blank_texts_and_unreadable_held_out_clips_do_no_harm(adapt, general, tm
 
 @given(st.lists(st.floats(0, 200), min_size=1, max_size=30), st.floats(60, 3_000), st.integers(0, 9))
 def test_clips_fit_the_window_and_the_budget_and_never_overlap(durations, budget, seed):
-    clips = _clips_of(np.array(durations), 30, budget, seed)
+    clips = clips_of(np.array(durations), 30, budget, seed)
     assert clips == sorted(clips) and all(0 < clip.duration <= 30 for clip in clips)
     assert min(sum(durations), budget - 30) - 1e-6 <= sum(clip.duration for clip in clips) <= budget + 1e-6
     for clip, following in zip(clips, [*clips[1:], None], strict=False):
