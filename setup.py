@@ -10,6 +10,7 @@ setup(
             "export/*.opus",
             "replay/*.jsonl",
             "replay/audio/*.opus",
+            "training/*.css",
             "viewer/static/*",
         ],
         "nemo_like.conf": ["**/*.yaml"],

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -211,29 +212,31 @@ class ResumableCSVLogger(CSVLogger):
             with writing(self._path), self._path.open("a", encoding="utf-8", newline="") as file:
                 file.write(_csv_line(map(row.get, self._columns)) + "\n")
         else:
-            self._rewrite([*self._read(), row])
+            self._rewrite([*read_metrics(self._path), row])
 
     def rewind(self, step: int, last_validated: int) -> None:
         """Drops the rows after a checkpoint's `step` and its last validation, since they will come again."""
-        rows = self._read()
+        rows = read_metrics(self._path)
         self._rewrite([r for r in rows if int(r["step"]) <= (last_validated if _is_validation(r) else step)])
 
     def sync(self) -> None:
         with writing(self._path), self._path.open("ab") as file:
             os.fsync(file.fileno())
 
-    def _read(self) -> list[dict[str, Any]]:
-        if not self._path.exists():
-            return []
-        # A kill can leave the last line short.
-        lines = self._path.read_text(encoding="utf-8-sig", errors="replace").split("\n")[:-1]
-        rows = (row for row in csv.DictReader(lines) if (row.get("step") or "").isdigit())
-        return [{name: value for name, value in row.items() if name and value} for row in rows]
-
     def _rewrite(self, rows: list[dict[str, Any]]) -> None:
         self._columns = list(dict.fromkeys(["step", *(name for row in rows for name in row)]))
         lines = (_csv_line(map(row.get, self._columns)) for row in rows)
         write_lines(self._path, [_csv_line(self._columns), *lines])
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """The rows of a metrics.csv, without their empty cells."""
+    if not path.exists():
+        return []
+    # A kill can leave the last line short.
+    lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")[:-1]
+    rows = (row for row in csv.DictReader(lines) if (row.get("step") or "").isdigit())
+    return [{name: value for name, value in row.items() if name and value} for row in rows]
 
 
 def _csv_line(cells: Iterable[Any]) -> str:

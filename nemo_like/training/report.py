@@ -172,22 +172,23 @@ def _paired(evaluator: FinalEvaluator, saved: BestModelCheckpoint, chosen: Candi
     return before, after
 
 
-def _changes(evaluator: FinalEvaluator, data: str, both: _Both) -> dict[str, Any] | None:
-    """The paired test on `data`, which is validation or test. None for a student against its own start."""
+def _changes(evaluator: FinalEvaluator, data: str, both: _Both) -> dict[str, Any]:
+    """The paired test on `data`, which is validation or test."""
     corpora, rate = evaluator.data.corpora, evaluator.module.metric.replace("loss", "wer")
-    if data == "validation" and evaluator.data.is_student:
-        return None
+    if data == "validation" and evaluator.data.is_student:  # Its references are the starting model's text.
+        start = [dataclasses.replace(one, prediction=one.reference) for one in both[1]]
+        drift = {"data": data, "measure": "drift", "verdict": "taught"}
+        return compare(start, both[1], evaluator.normalizer, rate) | drift
     measure = corpora.test.measure if data == "test" and corpora.test is not None else corpora.val.measure
     changes = compare(*both, evaluator.normalizer, rate) | {"data": data, "measure": measure}
     return changes_as_agreement(changes) if measure == AGREEMENT else changes
 
 
-def _examples(changes: dict[str, Any] | None) -> list[dict[str, str]]:
+def _examples(changes: dict[str, Any]) -> list[dict[str, str]]:
     """Short sentences that training improved, those that it got right first."""
-    rows = [] if changes is None else changes["mended"]["rows"]
     texts = (
         {name: row[name] for name in ("reference", "before", "after")}
-        for row in sorted(rows, key=lambda row: row["errors_after"] > 0)
+        for row in sorted(changes["mended"]["rows"], key=lambda row: row["errors_after"] > 0)
     )
     return [own for own in texts if max(map(len, own.values())) <= _MAX_EXAMPLE_CHARS][:_NUM_EXAMPLES]
 

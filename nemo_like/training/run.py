@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from nemo_like.data.sampler import GlobalBatchSize, TrainingLimits
 from nemo_like.errors import InputError
-from nemo_like.files import read_json, require_version, write_json
+from nemo_like.files import WriteError, read_json, require_version, write_json
 from nemo_like.logging import is_first_process, notice, printable, warn
 from nemo_like.model import Model
 from nemo_like.training import ranks, summary
@@ -44,6 +44,7 @@ from nemo_like.training.loggers import RunLoggers, ThroughputMonitor, require_lo
 from nemo_like.training.memory import MemoryFit, MemoryRelease, require_room
 from nemo_like.training.optim import require_optimizer
 from nemo_like.training.peaks import StagePeaks
+from nemo_like.training.report_page import write_page
 from nemo_like.training.resume import ResumeOnAnyRanks
 from nemo_like.training.retention import FinalEvaluator, without_warnings
 from nemo_like.training.run_folder import RunFolder
@@ -241,6 +242,9 @@ class _Run:
             return None
         limit = "max_time" if ran_out_of_time else "max_steps or max_epochs"
         notice(f"The run in {folder.path} has already finished. A larger {limit} extends it.")
+        if is_first_process() and not folder.page.exists():
+            with suppress(WriteError):  # A finished run may well be read-only.
+                write_page(report, folder)
         return report
 
     def _is_extended(self, record: _Record) -> bool:
@@ -289,6 +293,7 @@ class _Run:
             if is_first:
                 folder.lock.require_held()
                 write_json(folder.report, report)
+                write_page(report, folder)
                 self.loggers.summarize(report)
         return report
 

@@ -37,6 +37,8 @@ from nemo_like.training.distill.labels import LABEL_FILES
 
 FORMAT_VERSION = 4
 _OLDEST_VERSION = 3
+# How report.html begins. Earlier releases wrote none, so a file of that name may be the user's own.
+PAGE_START = '<!doctype html><html lang="en"><head><meta name="generator" content="nemo_like">'
 
 _LOCK_FILE = ".lock"
 _HEARTBEAT_SECONDS = 3.0
@@ -82,6 +84,11 @@ class RunFolder:
     def has_state(self) -> bool:
         """Whether there is a run to continue, or a finished one to report."""
         return self.has_checkpoint() or self.report.exists()
+
+    def has_own_page(self) -> bool:
+        with suppress(OSError), self.page.open("rb") as file:
+            return file.read(len(PAGE_START)) == PAGE_START.encode()
+        return False
 
     def _holds_run(self) -> bool:
         with suppress(InputError):  # Other programs write a run.json too, so its keys must be ours.
@@ -139,7 +146,7 @@ class RunFolder:
         """The files now here that have the name of one that a run writes."""
         files = [self.report, self.last_checkpoint, self.previous_checkpoint, self.metrics]
         files += [*self._written_if_named(), *self.splits.values(), self.teacher_labels]
-        files += [self._config, self._record]
+        files += [self._config, self._record, *[self.page] * self.has_own_page()]
         if self._was_run:
             files.append(self.wandb_run)
         for folder in (*self._models, *self.best_models.glob("step-*")):
@@ -183,6 +190,8 @@ class RunFolder:
                 shutil.rmtree(left) if left.is_dir() else left.unlink()
         # First, so that an extended run which is killed now does not pass for finished.
         self.report.unlink(missing_ok=True)
+        if self.has_own_page():
+            self.page.unlink()
         write_json(self._record, {"format_version": FORMAT_VERSION, **record})
         write_lines(self._config, OmegaConf.to_yaml(asdict(settings)).splitlines())
 

@@ -1,7 +1,7 @@
 """Puts report.json into tables and sentences, which the terminal and report.html both show."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,7 @@ _Row = tuple[str, str, dict[str, Any]]
 def describe(report: dict[str, Any], out: Path) -> Iterator[str]:
     """The lines that end a run in the terminal. `out` is the run's folder."""
     yield ""
-    yield from aligned(tables(report))
-    if report.get("terms"):
-        from nemo_like.training.term_report import describe_terms
-
-        yield from describe_terms(report["terms"], out / "speech")
+    yield from aligned(tables(report, out))
     source = "teacher" if (report.get("changes") or {}).get("measure") == AGREEMENT else "reference"
     for example in report["examples"]:
         yield ""
@@ -40,14 +36,14 @@ def describe(report: dict[str, Any], out: Path) -> Iterator[str]:
         yield from _loading(report["loading"])
     if report.get("teacher"):
         yield from mending_commands(report["teacher"], out)
-    yield f"The best model is in {out / 'model'}, and the report in {out / 'report.json'}. Next:"
+    yield f"The best model is in {out / 'model'}, and the report in {out / 'report.html'}. Next:"
     yield f"  {_next_command(report, out)}"
 
 
 # Tables
 
 
-def tables(report: dict[str, Any]) -> list[Table]:
+def tables(report: dict[str, Any], out: Path) -> list[Table]:
     """Figures against a teacher's labels have a table of their own, apart from the error rates."""
     learnt, kept = _learnt_rows(report), _kept_rows(report)
     agreed = [row for row in learnt + kept if row[2].get(AGREEMENT) is not None]
@@ -70,6 +66,10 @@ def tables(report: dict[str, Any]) -> list[Table]:
     found = [table for table in found if table.rows]
     for table in found[-1:]:
         table.notes.extend(_notes(report))
+    if report.get("terms"):
+        from nemo_like.training.term_report import term_table
+
+        found.append(term_table(report["terms"], out / "speech"))
     return found
 
 
@@ -147,9 +147,10 @@ def _own_general(report: dict[str, Any]) -> dict[str, Any] | None:
 
 def remarks(report: dict[str, Any], out: Path) -> Iterator[str]:
     """The verdict, and then all else that a user should know."""
-    if changes := report.get("changes"):
-        rate = _RATE_NAMES.get(changes["rate"], "agreement with the teacher")
-        yield conclusion(changes, f"{changes['data']} {rate}")
+    if (changes := report.get("changes")) and changes["measure"] != "drift":
+        yield conclusion(changes, compared_rate(changes))
+        if changes["data"] == "validation" and changes["measure"] == "wer" and report["best_step"]:
+            yield "Validation chose the model, and so flatters it. data.test or data.test_share does not."
     if not report["best_step"]:
         yield "No trained step did better on validation, so the model kept is the starting one."
         yield "Check that the texts match their audio, or try a lower optim.lr or more data."
@@ -162,6 +163,11 @@ def remarks(report: dict[str, Any], out: Path) -> Iterator[str]:
     yield from _on_recipes(report, out)
     if average := report["validation"].get("average"):
         yield f"The average of steps {', '.join(map(str, average['steps']))} is in {out / 'average'}."
+
+
+def compared_rate(changes: Mapping[str, Any]) -> str:
+    """What the verdict rests on, such as "test WER"."""
+    return f"{changes['data']} {_RATE_NAMES.get(changes['rate'], 'agreement with the teacher')}"
 
 
 def _on_regressions(report: dict[str, Any]) -> Iterator[str]:

@@ -8,7 +8,7 @@ from tests.helpers import sound, write_rows, write_wav
 
 @pytest.fixture
 def train(tiny, manifest, tmp_path):
-    def run(*overrides, out="run", model=(f"model.pretrained={tiny}", "model.decode_window=fit")):
+    def run(*overrides, out="run", model=(f"model.pretrained={tiny}", "model.decode_window=fit"), **keywords):
         common = [f"data.train={manifest}", "data.batch_duration=4", "trainer=cpu", "trainer.precision=32"]
         return nemo_like.train(
             "recipe=plain",
@@ -18,6 +18,7 @@ def train(tiny, manifest, tmp_path):
             "optim.lr=1e-3",
             *overrides,
             out=tmp_path / out,
+            **keywords,
         )
 
     return run

@@ -68,6 +68,7 @@ def test_a_run_learns_and_leaves_its_proof(learnt):
     assert [entry["step"] for entry in report["history"]] == [0, 66, 131]
     assert {str(path.relative_to(out)) for path in snapshot(out)} == {
         *("checkpoints/last.ckpt", "config.yaml", "metrics.csv", "report.json", "run.json"),
+        "report.html",
         *("model/model.safetensors", "model/nemo_like.json", "model/tokenizer.json"),
         *("split/train.jsonl", "split/val.jsonl", "checkpoints/previous.ckpt"),
         *(f"checkpoints/best/step-{n}/{file.name}" for n in (66, 131) for file in (out / "model").iterdir()),
