@@ -47,7 +47,10 @@ def difference_interval(rises: Counts, speakers: Speakers = ()) -> list[float]:
         return [0.0 - high, 0.0 - low]
     interval = _resampled(rises, speakers)
     if sum(rise != 0 for rise, _ in rises) >= ENOUGH_TO_RESAMPLE:
-        return interval
+        if interval[0] < interval[1]:
+            return interval
+        if total:  # Resampling finds no spread in rows that all changed alike.
+            return _widest(interval, _wilson_interval(total, length))
     by_sentence = 2 * math.sqrt(sum(rise**2 / max(size / _SENTENCE, 1) for rise, size in rises))
     margin = max(by_sentence, chance_margin(rise for rise, _ in rises))
     return _widest(interval, [percent(total - margin, length), percent(total + margin, length)])

@@ -77,7 +77,7 @@ def test_a_model_equals_itself_and_swapping_or_reordering_changes_only_the_sign(
 
     found = compared(before, after, speakers=speakers)
     low, high = found["difference_interval"]
-    assert low <= found["difference"] <= high
+    assert low <= found["difference"] <= high and (low < high or before == after)
     assert found["mended"]["num_words"] - found["broken"]["num_words"] == sum(before) - sum(after)
     swapped = compared(after[::-1], before[::-1], speakers=speakers[::-1])
     assert swapped["difference"] == -found["difference"]
@@ -109,6 +109,14 @@ def test_the_verdict_says_when_the_data_is_too_little(before, after, speakers, v
     assert found["verdict"] == verdict
     assert conclusion(found).startswith("Too little data to tell") == (verdict == "unclear")
     assert ("other voices" in conclusion(found)) == bool(speakers)
+
+
+def test_rows_that_all_changed_alike_still_leave_some_doubt():
+    assert compared([10] * 16, [0] * 16)["difference_interval"] == pytest.approx([-100, -97.66], abs=0.01)
+    low, high = compared([0, 1] * 12, [1, 0] * 12, speakers=[f"s{n // 2}" for n in range(24)])[
+        "difference_interval"
+    ]
+    assert low == -high < 0
 
 
 def test_one_long_recording_can_tell_and_one_clip_cannot():
