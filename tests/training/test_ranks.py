@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -264,6 +265,43 @@ def test_ranks_that_the_command_starts_itself_stop_together(common, tmp_path):
             first.kill()
     assert (tmp_path / "log").read_text().count("with a checkpoint") == 1
     assert not same_weights(last(tmp_path / "run"), nemo_like.load(tmp_path / "run"))
+
+
+# `train`, with a teacher that notes each batch that it labels, and holds it until both ranks have one.
+WAITING_TEACHER = """
+import os, pathlib, sys, time
+from nemo_like.cli import main
+from nemo_like.training.distill import teacher
+
+label_batch, notes = teacher._Teacher._label_batch, pathlib.Path(__file__).parent
+
+def noted(self, requests, contexts):
+    with (notes / f"{os.getpid()}.batches").open("a") as file:
+        print([(request.example.seconds, request.audio.sum()) for request in requests], file=file)
+    while len(list(notes.glob("*.batches"))) < 2:
+        time.sleep(0.01)
+    return label_batch(self, requests, contexts)
+
+teacher._Teacher._label_batch, teacher._Teacher._batch_size = noted, lambda *_: 2
+teacher._Teacher._try_sampled_window = lambda *_: None  # One task, which only one rank could take.
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def test_ranks_that_the_command_starts_itself_divide_the_labelling(common, taught, general, tmp_path):
+    (tmp_path / "train.py").write_text(WAITING_TEACHER)
+    common += [f"model.pretrained={taught}", f"data.replay={general}"]
+    common += ["trainer=ddp", "trainer.devices=2", "trainer.max_steps=1", f"out={tmp_path / 'run'}"]
+    environment = dict(os.environ, OMP_NUM_THREADS="1", NEMO_LIKE_CACHE=str(tmp_path / "cache"))
+    words = [sys.executable, tmp_path / "train.py", "train", *common]
+    with subprocess.Popen(words, env=environment, start_new_session=True) as first:
+        try:
+            assert first.wait(PATIENCE_SECONDS) == 0
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(first.pid, signal.SIGKILL)
+    one, other = (set(path.read_text().splitlines()) for path in tmp_path.glob("*.batches"))
+    assert one and other and not one & other
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from nemo_like.errors import InputError
+from nemo_like.export.runtime import task_of
 from nemo_like.export.sherpa.decoder import Cache, cross_cache, cross_shapes, decoder_step, has_looped
 from nemo_like.export.sherpa.graph import END, Graph
 from nemo_like.export.sherpa.runtime import Sherpa
@@ -50,11 +51,9 @@ class SherpaWhisper(Sherpa):
         ]
 
     def request(self, slots: Slots) -> dict[str, Any]:
-        prompt = self.model.prompt
-        if prompt.language_probe is None:
+        if self.model.prompt.language_probe is None:
             return {}
-        translates = self.model.tokenizer.token_id("<|translate|>") in prompt.encode(slots)
-        return {"language": slots["source_lang"], "task": "translate" if translates else "transcribe"}
+        return {"language": slots["source_lang"], "task": task_of(slots)}
 
     def tokens(self) -> Iterator[tuple[str, int]]:
         for token in range(self.model.network.decoder.config.vocab_size):
