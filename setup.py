@@ -10,6 +10,7 @@ setup(
             "export/*.opus",
             "replay/*.jsonl",
             "replay/audio/*.opus",
+            "text/carriers/*.txt",
             "training/*.css",
             "viewer/static/*",
         ],

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nemo_like.align import align
     from nemo_like.api import SpeechModel, evaluate, load, transcribe
+    from nemo_like.audio.synthesis import Synthesizer
     from nemo_like.audio.video import tile_images, video_steps
     from nemo_like.check.run import check
     from nemo_like.data.dataset import PromptedAudioToTextLhotseDataset, PromptedAudioToTextMiniBatch
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from nemo_like.formats.families import register_encoder, register_prompt_format
     from nemo_like.inference.results import Transcript
     from nemo_like.nn.encoder import Encoder
+    from nemo_like.registry import register_synthesizer
     from nemo_like.serve.run import serve
     from nemo_like.text.prompt import PromptFormat
     from nemo_like.text.tokenizer import IncrementalDecoder
@@ -39,6 +41,7 @@ __all__ = [
     "SpeechDataModule",
     "SpeechModel",
     "SpeechModule",
+    "Synthesizer",
     "Transcript",
     "align",
     "check",
@@ -48,6 +51,7 @@ __all__ = [
     "register_encoder",
     "register_prompt_format",
     "register_source",
+    "register_synthesizer",
     "serve",
     "shard",
     "tile_images",
@@ -69,6 +73,7 @@ _HOMES = {
     "SpeechDataModule": "training.datamodule",
     "SpeechModel": "api",
     "SpeechModule": "training.module",
+    "Synthesizer": "audio.synthesis",
     "Transcript": "inference.results",
     "align": "align",
     "check": "check.run",
@@ -78,6 +83,7 @@ _HOMES = {
     "register_encoder": "formats.families",
     "register_prompt_format": "formats.families",
     "register_source": "data.sources",
+    "register_synthesizer": "registry",
     "serve": "serve.run",
     "shard": "data.shard",
     "tile_images": "audio.video",

@@ -13,6 +13,8 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
+from nemo_like.audio.piper import Piper
+from nemo_like.audio.synthesis import Synthesizer
 from nemo_like.errors import InputError, first_line
 from nemo_like.model import Model
 from nemo_like.nn.encoder import Encoder
@@ -77,6 +79,15 @@ class Registry(dict[str, type[T]]):
     def name_of(self, instance: T) -> str:
         # By class name, so that an instance still saves after its class was defined again.
         return next(name for name, known in self.items() if known.__name__ == type(instance).__name__)
+
+
+SYNTHESIZERS = Registry("synthesiser", Synthesizer)
+SYNTHESIZERS.register("piper")(Piper)
+
+
+def register_synthesizer(name: str) -> Callable[[Class], Class]:
+    """A class decorator, after which `data.synthesizer=NAME` speaks `data.text` with that `Synthesizer`."""
+    return SYNTHESIZERS.register(name)
 
 
 class Family:

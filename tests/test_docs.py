@@ -14,6 +14,8 @@ import soundfile
 from PIL import Image
 
 import nemo_like
+from nemo_like.audio import piper
+from nemo_like.training import script
 from tests.export.stock_layouts import random_stock_whisper
 from tests.helpers import DEMO, ROOT, make_rows, read_jsonl, sound, write_rows, write_wav
 from tests.video_files import write_video
@@ -89,6 +91,10 @@ def users_folder(tmp_path, monkeypatch):
         write_rows(tmp_path / f"{name}.jsonl", rows)
     Path("calls.csv").write_text("Datei;Satz\n0.wav;yes\n")
     Path("terms.txt").write_text("go on\n")
+    # A few clips of it will do, in two voices, and in lists, since the small model takes few tokens.
+    monkeypatch.setattr(script, "CARRIERS_FOLDER", tmp_path)
+    monkeypatch.setattr(script, "_TERM_REPEATS", dict.fromkeys(script.PARTS, (4, 4, 4)))
+    monkeypatch.setattr(piper, "_NUM_VOICES", 2)
     write_wav(tmp_path / "noise/hum.wav", sound(1, seed=9))
     spoken = read_jsonl(DEMO / "test.jsonl")[0]
     samples, rate = soundfile.read(DEMO / spoken["audio_filepath"])

@@ -14,6 +14,7 @@ from nemo_like.training.checkpoint import BestModelCheckpoint
 from nemo_like.training.retention import FinalEvaluator, Retention, RetentionSuite, without_warnings
 from nemo_like.training.run_folder import RunFolder
 from nemo_like.training.sources import RunSources
+from nemo_like.training.term_report import TermTest
 
 FORMAT_VERSION = 1
 
@@ -123,11 +124,7 @@ def _choose_and_test(
     if test is not None:
         with without_warnings():
             old = evaluator.evaluate(evaluator.start, test.corpus, test.rows, "Testing the starting model")
-    terms = None
-    if sources.spoken is not None:
-        from nemo_like.training.term_report import TermTest
-
-        terms = TermTest(sources.spoken, evaluator.start)
+    terms = None if sources.spoken is None else TermTest(sources.spoken, evaluator.start)
     selector = ModelSelector(evaluator, suite, saved)
     chosen, retention = selector.choose()
     model = evaluator.candidates.model(chosen.step, alpha=chosen.alpha)

@@ -6,7 +6,7 @@ which can take hours, comes last, unless the model's vocabulary is to be learnt 
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -25,9 +25,7 @@ from nemo_like.training.distill.label_rows import describe_teacher, manifest_lin
 from nemo_like.training.distill.replay import is_users_own
 from nemo_like.training.distill.untranscribed import Teacher, hotwords_of, untranscribed_rows
 from nemo_like.training.run_folder import RunFolder
-
-if TYPE_CHECKING:
-    from nemo_like.training.spoken_text import SpokenText
+from nemo_like.training.spoken_text import DESCRIPTION_FILE, TEXT_ONLY_DEFAULTS, SpokenText, TextToSpeak
 
 # Beside sources that have weights, the spoken text gets this much of their sum.
 _SPOKEN_WEIGHT = 0.25
@@ -38,8 +36,6 @@ _TEACHER_DEFAULTS = {"optim.target_steps": 120}
 def source_defaults(settings: Settings) -> dict[str, Any]:
     """The defaults that suit where the text comes from. Recipes and the user's settings outrank them."""
     if settings.data.text and not settings.data.train:
-        from nemo_like.training.spoken_text import TEXT_ONLY_DEFAULTS
-
         return TEXT_ONLY_DEFAULTS
     return _TEACHER_DEFAULTS if settings.teacher.pretrained and settings.model.pretrained else {}
 
@@ -65,11 +61,7 @@ class RunSources:
         self._settings, self._folder, self._device, self._start_ranks = settings, folder, device, start_ranks
         self._earlier, self._refuse = None if may_differ else earlier, refuse
         self.is_unsifted = earlier is not None and earlier["is_unsifted"]
-        self._text = None
-        if settings.data.text:
-            from nemo_like.training.spoken_text import TextToSpeak
-
-            self._text = TextToSpeak(settings)
+        self._text = TextToSpeak(settings) if settings.data.text else None
         self.indexes = self._open()
         # For rows that name none, if it is known before the data module reads them.
         self.language, self.is_detected = default_language(settings), False
@@ -117,14 +109,23 @@ class RunSources:
         """Speaks the text and labels the audio, for the starting `model`."""
         teacher = self._open_teacher(model) if self._needs_teacher else None
         if self._text is not None:
-            self._folder.require_free(self._folder.speech)
-            kept = None if self._earlier is None else self._folder.speech
-            self.spoken = self._text.speak(model, recordings=self.indexes.get("train"), kept=kept)
+            self.spoken = self._speak(self._text, model)
             self.synthetic = self._open_spoken(self.spoken)
         if teacher is not None:
             self._label(teacher)
 
-    def _open_spoken(self, spoken: "SpokenText") -> SyntheticSpeech:
+    def _speak(self, text: TextToSpeak, model: Model) -> SpokenText:
+        """A run that continues has its own copy, which no other machine or release would speak again."""
+        self._folder.require_free(kept := self._folder.speech)
+        if self._earlier is not None and not self._earlier["kept"].get("data.text"):
+            raise self._refuse(["it has no data.text"])
+        if self._earlier is None or not (kept / DESCRIPTION_FILE).exists():
+            return text.speak(model, self.indexes.get("train"))
+        if not text.is_spoken_in(spoken := SpokenText(kept)):
+            raise self._refuse(["data.text or its voices changed"])
+        return spoken
+
+    def _open_spoken(self, spoken: SpokenText) -> SyntheticSpeech:
         own = self.indexes["train"].sources if "train" in self.indexes else []
         weight = _SPOKEN_WEIGHT * sum(one.source.spec.weight or 0 for one in own) or None
         if not own:

@@ -11,6 +11,7 @@ from nemo_like.training.agreement import AGREEMENT, NAMES
 from nemo_like.training.distill.label_rows import describe_teacher, mending_commands
 from nemo_like.training.retention import list_regressions
 from nemo_like.training.table import Table, aligned
+from nemo_like.training.term_report import term_table
 
 # Even a model as good as the starting one writes a few words in a hundred differently.
 _WORRYING_DRIFT = 5.0
@@ -67,8 +68,6 @@ def tables(report: dict[str, Any], out: Path) -> list[Table]:
     for table in found[-1:]:
         table.notes.extend(_notes(report))
     if report.get("terms"):
-        from nemo_like.training.term_report import term_table
-
         found.append(term_table(report["terms"], out / "speech"))
     return found
 
