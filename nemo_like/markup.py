@@ -3,6 +3,8 @@
 Every string is escaped unless it is `Markup` that came from here, so users' text always stays text.
 """
 
+import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
@@ -49,7 +51,16 @@ def shortened(text: str, limit: int) -> str:
 
 def speech(selector: str, content: Content, language: str | None) -> Markup:
     """A transcript. The language picks the right forms of characters that Japanese and Chinese share."""
-    return tag(f"{selector}.speech", content, dir="auto", lang=language and language[:20])
+    shown = join(content)
+    direction = writing_direction(shown.striptags())
+    return tag(f"{selector}.speech", shown, dir=direction, lang=language and language[:20])
+
+
+def writing_direction(text: str) -> str:
+    """That of most of its first words. A browser goes by the first letter, which may be a foreign name's."""
+    kinds = Counter(unicodedata.bidirectional(word[0]) for word in text[:400].split())
+    balance = kinds["R"] + kinds["AL"] - kinds["L"]
+    return "rtl" if balance > 0 else "ltr" if balance < 0 else "auto"
 
 
 def marked_words(runs: Iterable[AlignedSpan], limit: int) -> Markup:

@@ -63,6 +63,11 @@ class TextStream(Iterator[str]):
     def language(self) -> str | None:
         return self._opened.language
 
+    @property
+    def warning(self) -> str | None:
+        """What is wrong with the file, such as that it is cut off."""
+        return self._opened.warning
+
     def __next__(self) -> str:
         piece = ""
         # Entered for each piece anew, so that the caller's own code runs with its gradients and precision.

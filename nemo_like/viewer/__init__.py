@@ -1,8 +1,12 @@
 """A web page for browsing, playing and mending a data set, and for seeing a model's mistakes on it.
 
-This file loads nothing heavy. `app` puts the page together from its tabs (`browse`, `metrics`, `mend`) and
-the `row` panel, and `server` serves it. The tabs get their `events` in order, keep their `state` on the
-server, and `render` HTML and `media` from a `dataset` with its `edits`, `predictions` and each `scan` of it.
+This file loads nothing heavy. `app` puts the page together from its tabs (`browse`, `metrics`, `mend`,
+`trial`) and the `row` panel, and `server` serves it. The tabs get their `events` in order, keep their `state`
+on the server, and `render` HTML and `media` from a `dataset` with its `edits`, `predictions` and each `scan`
+or `listing` of it.
+
+The editor and the keys are the browser's own, in static/, which starts at viewer.js. `editing` and
+`navigation` answer them, and a `bookmark` keeps the place and the unsaved typing.
 """
 
 import os

@@ -19,8 +19,8 @@ from nemo_like.audio.containers import open_container, sound_delay, video_stream
 from nemo_like.audio.video import open_frames
 from nemo_like.data.cuts import Row
 from nemo_like.logging import clock
+from nemo_like.markup import join, note, tag
 from nemo_like.viewer.reading import byte_cache
-from nemo_like.viewer.render import join, note, tag
 
 _MAX_BYTES = 256 * 2**20
 _TYPES = {"wav": "audio/wav", "jpeg": "image/jpeg", "png": "image/png"}

@@ -21,12 +21,13 @@ from nemo_like.data.cuts import TOKEN_FIELDS, WHERE_FIELD, Row, is_cut, leaves
 from nemo_like.errors import InputError
 from nemo_like.files import WriteError
 from nemo_like.logging import counted
+from nemo_like.markup import Content, join, note, tag
 from nemo_like.overwriting import Outputs
 from nemo_like.viewer.dataset import EditableDataset
 from nemo_like.viewer.edits import Edit
 from nemo_like.viewer.events import EventChannel, PageEvent, button, html_part
 from nemo_like.viewer.reading import digest_of, stored_cues
-from nemo_like.viewer.render import Content, action, clickable, join, note, problem, tag, text_cell
+from nemo_like.viewer.render import action, clickable, problem, text_cell
 from nemo_like.viewer.state import Drawing, Session, Steps
 
 _NUM_LISTED = 500

@@ -14,28 +14,15 @@ from markupsafe import Markup
 
 from nemo_like.data.cuts import Row
 from nemo_like.logging import counted
+from nemo_like.markup import Content, figure, join, note, shortened, speech, table, tag
 from nemo_like.text.metrics import percent
 from nemo_like.text.words import join_words
-from nemo_like.viewer.browse import BATCH_SIZE, MOST_BROKEN, MOST_MENDED, TopEntries, sort_orders
 from nemo_like.viewer.dataset import EditableDataset
 from nemo_like.viewer.events import EventChannel, PageEvent, html_part
+from nemo_like.viewer.listing import BATCH_SIZE, MOST_BROKEN, MOST_MENDED, TopEntries, sort_orders
 from nemo_like.viewer.predictions import Confusion, RowScorer, ScoredPrediction
 from nemo_like.viewer.reading import RowEntry
-from nemo_like.viewer.render import (
-    Content,
-    action,
-    figure,
-    join,
-    legend,
-    letter,
-    note,
-    problem,
-    row_table,
-    shortened,
-    speech,
-    table,
-    tag,
-)
+from nemo_like.viewer.render import action, legend, letter, problem, row_table
 from nemo_like.viewer.scan import Scan
 from nemo_like.viewer.state import Drawing, Session, Steps
 

@@ -29,7 +29,7 @@ _ROUTES = re.compile(
     r"/(|config|events|theme\.css|favicon\.ico|manifest\.json|(assets|static|svelte|media)/.+)"
     r"|/gradio_api/(info|app_id|upload|upload_progress)/?"
 )
-_FILE_ROUTE = "/gradio_api/file="
+FILE_ROUTE = "/gradio_api/file="
 _MAX_EVENT_BYTES = 8 * 2**20
 # The page loads nothing from another host, and no other site may frame it.
 _POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'self'"
@@ -92,8 +92,8 @@ class GuardMiddleware:
 
     def _refusal_of_target(self, request: Request) -> Response | None:
         path = request.scope["path"]
-        if path.startswith(_FILE_ROUTE):
-            is_known = _is_upload(path.removeprefix(_FILE_ROUTE), self._folder)
+        if path.startswith(FILE_ROUTE):
+            is_known = _is_upload(path.removeprefix(FILE_ROUTE), self._folder)
         else:
             is_known = bool(_ROUTES.fullmatch(path)) and "deep_link" not in request.query_params
         if not is_known:

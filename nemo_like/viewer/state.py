@@ -18,9 +18,10 @@ from cachetools import LRUCache
 
 from nemo_like.data.augment import Augmentation
 from nemo_like.errors import InputError
-from nemo_like.viewer.dataset import EditableDataset, RowEntry
+from nemo_like.viewer.dataset import EditableDataset
 from nemo_like.viewer.media import MediaCache
 from nemo_like.viewer.predictions import RowScorer
+from nemo_like.viewer.reading import RowEntry
 from nemo_like.viewer.render import problem
 from nemo_like.viewer.scan import Scan, explain
 
@@ -35,6 +36,8 @@ _MAX_SESSIONS = 32
 _NUM_CLICKABLE = 1_000
 # A page that has not asked for this long is closed or asleep. Its jobs stop, and start again if it wakes.
 _UNWATCHED_SECONDS = 10.0
+# Jobs that end this soon after each other are sent together, which spares a slow link a round trip.
+_GATHERING_SECONDS = 0.05
 # One count for all screens, so that a page can go on with a new one after its own was forgotten.
 _versions = itertools.count(1)
 
@@ -48,6 +51,8 @@ class Workspace:
     augmentation: Augmentation
     # Where mended manifests go.
     output_folder: Path
+    # What --language says is spoken.
+    language: str | None = None
     media: MediaCache = field(default_factory=MediaCache)
     _sessions: OrderedDict[str, "Session"] = field(default_factory=OrderedDict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
@@ -76,10 +81,13 @@ class Session:
         self.screen = Screen()
         # The scan behind each of the page's tabs, by the tab's name.
         self.scans: dict[str, Scan] = {}
+        # The key of the row in the panel.
+        self.selected: str | None = None
+        # The text that it last saved for each row.
+        self.saved: LRUCache[str, str] = LRUCache(_NUM_CLICKABLE)
         self.lock = threading.RLock()
         self._datasets = datasets
-        self._selected: str | None = None
-        self._shown: LRUCache[str, RowEntry] = LRUCache(_NUM_CLICKABLE)
+        self._shown: LRUCache[tuple[str, int], RowEntry] = LRUCache(_NUM_CLICKABLE)
         self._last_event = 0
 
     def accept(self, event_number: int) -> bool:
@@ -87,30 +95,27 @@ class Session:
         is_new, self._last_event = event_number > self._last_event, max(event_number, self._last_event)
         return is_new
 
-    def select(self, key: str) -> None:
-        self._selected = key
-
-    def has_moved_on(self, key: str) -> bool:
-        """Whether another row than `key` has been selected."""
-        return self._selected not in (key, None)
-
     def remember(self, dataset: EditableDataset, entries: Iterable[RowEntry]) -> None:
         """Call it with rows that are about to be shown."""
         with self.lock:
-            self._shown.update((dataset.key(entry), entry) for entry in entries)
+            self._shown.update(((dataset.key(entry), dataset.generation), entry) for entry in entries)
 
     def find(self, key: str) -> tuple[EditableDataset, RowEntry]:
-        """The row that the page calls `key`."""
-        index = key.partition(":")[0]
-        if not (index.isdecimal() and int(index) < len(self._datasets)):
-            raise InputError("Select a row first.")
-        dataset = self._datasets[int(index)]
+        """The row that the page calls `key`, where it is now."""
+        dataset = self.dataset_of(key)
+        dataset.refresh()
         with self.lock:
-            entry = self._shown.get(key)
+            entry = self._shown.get((key, dataset.generation))
         if entry is None:
             entry = dataset.find(key)
             self.remember(dataset, [entry])
         return dataset, entry
+
+    def dataset_of(self, key: str) -> EditableDataset:
+        index = key.partition(":")[0]
+        if not (index.isdecimal() and int(index) < len(self._datasets)):
+            raise InputError("Select a row first.")
+        return self._datasets[int(index)]
 
 
 @dataclass(eq=False)
@@ -131,7 +136,7 @@ class ScreenChanges:
 
 
 class Screen:
-    """The server's copy of what one browser tab should show.
+    """What one browser tab should show, and has not yet fetched.
 
     A part is drawn only by the newest job that has claimed it, so a slow job cannot cover a later one's work.
     """
@@ -147,7 +152,17 @@ class Screen:
         """Draws in a thread, until it has ended or lost all its parts. An error is shown in the first."""
         with self._changed:
             self._owners |= dict.fromkeys(parts, job := _Job(parts, draw))
+            # What the page has not yet fetched of them would reach it after the event that outdates it.
+            self._contents = {name: kept for name, kept in self._contents.items() if name not in parts}
             self._start(job)
+
+    def put(self, part: str, content: str) -> None:
+        """Draws one part at once."""
+        with self._changed:
+            self._owners.pop(part, None)
+            self._version = next(_versions)
+            self._contents[part] = (self._version, content)
+            self._changed.notify_all()
 
     def is_drawing(self, part: str) -> bool:
         return part in self._owners
@@ -159,7 +174,9 @@ class Screen:
             for job in set(self._owners.values()) - set(self._threads):
                 self._start(job)
             self._changed.wait_for(lambda: self._version > seen or not self._owners, seconds)
-            parts = {name: content for name, (version, content) in self._contents.items() if version > seen}
+            self._changed.wait_for(lambda: not self._owners, _GATHERING_SECONDS)
+            self._contents = {name: kept for name, kept in self._contents.items() if kept[0] > seen}
+            parts = {name: content for name, (_, content) in self._contents.items()}
             return ScreenChanges(parts, max(self._version, seen), bool(self._owners))
 
     def close(self) -> list[threading.Thread]:

@@ -1,4 +1,6 @@
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -33,6 +35,8 @@ def browser():
 def visit(browser):
     """Opens a browser tab on a viewer. The test fails if a page asks another host for anything."""
     drivers = []
+    # Or it would open where an earlier test left off.
+    shutil.rmtree(Path(os.environ["XDG_DATA_HOME"], "nemo_like", "bookmarks"), ignore_errors=True)
 
     def open_tab(viewer):
         drivers.append(Driver(browser.new_page(), viewer.url))

@@ -2,6 +2,7 @@
 
 import io
 import re
+from contextlib import contextmanager
 
 import soundfile
 from playwright.sync_api import expect
@@ -14,9 +15,18 @@ class Driver:
         self.page, self.url, self.foreign_requests = page, url, []
         page.on("request", self._note)
         self.position, self.panel = page.locator("#position"), page.locator("#panel")
+        self.notices = page.locator("#dock .notices")
         self.editor = page.locator("#editor textarea")
         page.goto(url)
-        expect(self.position).to_contain_text(re.compile("Rows 1–|failed"))
+        self._wait_for_start()
+
+    def _wait_for_start(self):
+        expect(self.position).to_contain_text(re.compile(r"\d–\d|No rows|failed"))
+        expect(self.page.get_by_label("Keys typed ahead")).to_be_hidden()
+
+    def reload(self):
+        self.page.reload()
+        self._wait_for_start()
 
     def _note(self, request):
         if request.url.startswith("http") and not request.url.startswith(self.url.partition("?")[0]):
@@ -58,8 +68,36 @@ class Driver:
     def select(self, place, number, table="rows"):
         """Clicks the row at `place` in the table, and waits for the panel to show the row `number`."""
         self.rows(table).nth(place).locator("td").first.click()
-        expect(self.panel.locator("h2 > span")).to_have_text(f"Row {number:,}")
+        self.expect_open(number)
         expect(self.panel.locator(".fields")).to_be_visible()
+
+    def expect_open(self, number):
+        expect(self.panel.locator("h2 > span")).to_have_text(f"Row {number:,}")
+
+    def keys(self, *keys):
+        """Presses each key, and types each text that is given in a list."""
+        for key in keys:
+            self.page.keyboard.type(*key) if isinstance(key, list) else self.page.keyboard.press(key)
+
+    @contextmanager
+    def stalled(self):
+        """The slowest of links: no request gets through until the block ends."""
+        held = []
+        self.wait_until_idle()
+        self.page.route("**/events", lambda route: held.append(route))
+        yield
+        self.page.route("**/events", lambda route: route.continue_())
+        for route in held:
+            route.abort()
+        self.wait_until_idle()
+        self.page.unroute_all(behavior="wait")
+
+    def add_latency(self, milliseconds):
+        """To each request from now on."""
+        devtools = self.page.context.new_cdp_session(self.page)
+        devtools.send("Network.enable")
+        conditions = {"offline": False, "downloadThroughput": -1, "uploadThroughput": -1}
+        devtools.send("Network.emulateNetworkConditions", conditions | {"latency": milliseconds})
 
     def sound(self, kind="segment"):
         """The samples and rate that the player was given, once the browser has read them."""

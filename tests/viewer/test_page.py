@@ -178,7 +178,7 @@ def test_clicks_whose_answers_are_lost_count_once_each(viewer, visit):
     tab.expect_rows(range(11, 16))
     expect(tab.panel.locator("h2 > span")).to_have_text("Row 2")
     expect(tab.page.locator("body")).to_have_attribute("data-notice", "")
-    expect(tab.page.locator("tr.selected, .stale")).to_have_count(0)
+    expect(tab.page.locator("tr.selected")).to_have_count(0)
     tab.press("Reset")
     expect(tab.page.locator("tr.selected td:first-child")).to_have_text(["2"])
 

@@ -3,6 +3,7 @@
 import html
 import itertools
 import json
+import re
 import threading
 
 import av
@@ -14,11 +15,11 @@ import nemo_like
 from nemo_like.data.dataset import tokenize
 from nemo_like.data.sources import read_rows
 from nemo_like.inference.stream import TextStream
+from nemo_like.markup import join
 from nemo_like.viewer import browse, row
 from nemo_like.viewer.predictions import RowScorer
-from nemo_like.viewer.render import join
 from tests.codec_models import make_codec, own_decoding, random_codes
-from tests.helpers import RATE, make_rows, sound, write_rows
+from tests.helpers import RATE, make_rows, sound, write_rows, write_wav
 from tests.viewer.driver import TIMEOUT_MS
 
 CODES = random_codes(12)
@@ -102,8 +103,8 @@ def test_a_prediction_that_another_job_makes_while_a_part_is_drawn_reaches_it(
     module, name = (browse, "row_table") if part == "rows" else (row, "_predictions_view")
     draw, prepare = getattr(module, name), RowScorer.prepare
 
-    def overtaken(scorer, dataset, entries):
-        drawn = draw(scorer, dataset, entries)
+    def overtaken(scorer, dataset, *rest):
+        drawn = draw(scorer, dataset, *rest)
         prepare(scorer, dataset, [dataset.entry(1, dataset.record_at(1))])
         return drawn
 
@@ -198,9 +199,54 @@ def test_uploaded_and_recorded_audio_is_transcribed(served, tab, tmp_path, monke
     upload.set_input_files(tmp_path / "noise.wav")
     expect(view.locator(".problem")).to_contain_text("The file is damaged or is not audio")
 
-    tab.page.locator("#own-audio").get_by_label("Record audio").click()
-    expect(view).to_be_empty()
     tab.press("Record")
-    expect(tab.page.locator("#own-audio .timestamps")).to_contain_text("0:01")
+    expect(view).to_be_empty()
+    expect(tab.page.locator("#own-voice .timestamps")).to_contain_text("0:01")
     tab.press("Stop")
     expect(view).to_contain_text("Done.")
+
+
+def write_encoded(path, codec):
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, 48_000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(sound(1, rate=48_000)[None], format="flt", layout="mono")
+        frame.sample_rate, frame.pts = 48_000, 0
+        container.mux([*stream.encode(frame), *stream.encode()])
+    return path
+
+
+def test_try_takes_webm_and_mp4_in_the_language_given_and_says_that_a_file_is_cut_off(
+    served, visit, tmp_path
+):
+    _, folder, model, _ = served
+    cut_off = write_wav(tmp_path / "cut.wav", sound(3))
+    cut_off.write_bytes(cut_off.read_bytes()[: cut_off.stat().st_size // 3])
+    manifest = write_rows(folder / "one.jsonl", [{"audio_filepath": "0.wav", "text": "ok"}])
+    with nemo_like.view(manifest, model=model, language="German", port=0, block=False) as viewer:
+        tab = visit(viewer)
+        tab.open_tab("Try")
+        view = tab.page.locator("#tried")
+        for path in (
+            write_encoded(tmp_path / "a.webm", "libopus"),
+            write_encoded(tmp_path / "a #1.mp4", "aac"),
+            cut_off,
+        ):
+            tab.page.locator("#own-audio input[type=file]").set_input_files(path)
+            expect(view).to_contain_text("Done. Language: de.")
+            expect(view.locator(".written")).to_have_text(spelt("".join(model.stream(path, language="de"))))
+            expect(view.locator("audio")).to_have_js_property("readyState", 4)
+            warnings = [re.compile(r"the file is cut off at 1\.0 s")] * (path == cut_off)
+            expect(view.locator(".problem")).to_have_text(warnings)
+            tab.page.locator("#own-audio").get_by_label("Clear").click()
+            expect(view).to_be_empty()
+
+
+def test_mistakes_says_that_it_is_reading_before_its_first_batch(tab, monkeypatch):
+    is_released, prepare = threading.Event(), RowScorer.prepare
+    monkeypatch.setattr(
+        RowScorer, "prepare", lambda *given: is_released.wait(TIMEOUT_MS / 1000) and prepare(*given)
+    )
+    tab.open_tab("Mistakes")
+    expect(tab.page.locator("#mistakes")).to_contain_text("Transcribing the first rows")
+    is_released.set()
+    expect(tab.page.locator("#mistakes")).to_contain_text("WER")

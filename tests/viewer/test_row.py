@@ -1,7 +1,8 @@
 import numpy as np
 
 from nemo_like.data.sources import read_rows
-from nemo_like.viewer.row import EXAMPLE_AUGMENTATION, choose_augmentation, playable_audio
+from nemo_like.viewer.row import playable_audio
+from nemo_like.viewer.training_view import EXAMPLE_AUGMENTATION, choose_augmentation
 from tests.helpers import sound, write_rows, write_wav
 
 

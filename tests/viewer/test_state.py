@@ -71,3 +71,17 @@ def test_a_job_stops_while_no_page_watches_and_starts_again_when_one_does(monkey
         join(screen)
     assert drawn == [0]
     assert settled(screen) == {"a": "2"}
+
+
+def test_what_a_page_has_not_fetched_is_not_sent_once_a_newer_job_has_claimed_it():
+    screen, may_go = Screen(), threading.Event()
+
+    def steps():
+        may_go.wait()
+        yield {"a": "new"}
+
+    screen.put("a", "old")
+    screen.show(["a"], steps)
+    assert screen.changes(0, 0).parts == {}
+    may_go.set()
+    assert settled(screen) == {"a": "new"}

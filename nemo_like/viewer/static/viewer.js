@@ -1,121 +1,371 @@
-// The browser's side of events.py. It numbers the page's events, sends each until it is answered, and draws
-// the parts of the page that the answer holds. The page has one of these, as `window.viewer`.
+// The page has one of these, as `window.viewer`. It draws what the server sends, opens rows, carries out the
+// commands of the keys and buttons, and keeps the place.
+//
+// A command takes effect in the page at once, and then tells the server which row it means and what it wants.
+// So nothing depends on when an answer comes.
 class Viewer {
-    // Whether the server has more to draw.
-    isBusy = false;
-    #serverId;
-    #clicked = '';
-    #session = crypto.getRandomValues(new Uint32Array(4)).join('-');
-    #seen = 0;
-    #numEvents = 0;
-    #unanswered = [];
-    #request = null;
-    #selected = null;
+    // The name of the button that was last clicked in an `html_part`.
+    clicked = '';
+    // As in bookmark.py. It is null until the server has said where to start.
+    #place = null;
+    #placeName;
+    #keptPlace = '';
+    #generations = new Map();
     #contents = {};
-    #drawers = {
-        editor(text) {
-            const box = document.querySelector('#editor textarea');
-            box.value = text;
-            box.dispatchEvent(new Event('input', {bubbles: true}));
+    #drawers = {};
+    #wantsSound = false;
+    #wantsScroll = false;
+    #message = '';
+    #notices = make('div.notices', {role: 'status'});
+    #route = new Route();
+    #link;
+    #edits;
+    #editor;
+    #keyboard;
+    #dock;
+
+    constructor(serverId, sourcesId, hasPredictions) {
+        this.#placeName = `nemo-like place ${sourcesId}`;
+        this.#link = new Link(serverId, (parts) => this.#draw(parts), () => this.#place?.view);
+        this.#edits = new Edits(this.#link, sourcesId, () => this.#drawEdits());
+        const hear = (cue) => this.#keyboard.queue(() => this.#hear(cue));
+        this.#editor = new Editor(this.#edits, (command) => this.run(command), hear, hasPredictions);
+        this.#keyboard = new Keyboard(this, this.#editor);
+        const legend = keyLegend(hasPredictions), root = document.documentElement;
+        this.#dock = make('div', {}, make('div.above', {}, this.#notices, this.#keyboard.box), legend);
+        new ResizeObserver(() => root.style.setProperty('--keys', `${legend.offsetHeight}px`)).observe(legend);
+    }
+
+    get isBusy() {
+        return this.#link.isBusy || this.#keyboard.isWaiting;
+    }
+
+    // What Gradio calls
+
+    // From each `html_part`, when its tab is first opened.
+    attach(name, element, props, trigger) {
+        const own = {heading: this.#editor.heading, editor: this.#editor.element, dock: this.#dock}[name];
+        if (own) return element.prepend(own);
+        this.#drawers[name] = (content) => { props.value = content; };
+        if (name in this.#contents) this.#draw({[name]: this.#contents[name]});
+        element.addEventListener('click', ({target}) => {
+            if (target.closest('tr[data-row]')) this.choose(target.closest('tr[data-row]'));
+            if (target.matches('button:enabled')) {
+                this.clicked = target.dataset.action;
+                trigger('click');
+            }
+        });
+    }
+
+    // When the page has loaded. Gives the values for Browse's controls.
+    async start() {
+        this.#edits.resend();
+        const details = {place: stored(() => JSON.parse(sessionStorage.getItem(this.#placeName)))};
+        const started = this.#link.ask({name: 'start', details}).then((place) => {
+            this.#place = place.problem ? {view: {}} : place;
+            this.#send('browse', {start: place.start ?? 0}, 'turn');
+        });
+        this.#keyboard.queue(async () => {
+            await this.#keyboard.wait(started);
+            await this.#resume(true);
+        });
+        await started;
+        return Object.values(this.#place.view);
+    }
+
+    // For each event of a control that `EventChannel.listen` was given.
+    onControl(name, labels, values, clicked) {
+        const controls = Object.fromEntries(labels.map((label, index) => [label, values[index]]));
+        this.#setView(controls, clicked === 'next' || clicked === 'previous');
+        this.#link.send({name, controls, clicked, details: {row: this.#editor.key}});
+    }
+
+    // For Reset. Gives the values for the filters.
+    reset(blank) {
+        this.#setView(blank, true);
+        this.#send('browse', {}, 'reset');
+        return Object.values(blank);
+    }
+
+    // The server
+
+    #send(name, details, clicked = '') {
+        this.#link.send({name, details, clicked});
+    }
+
+    // Keys wait for the reply, and are dropped if it is a problem.
+    async #ask(name, details) {
+        const reply = await this.#keyboard.wait(this.#link.ask({name, details}));
+        if (reply.problem) throw new Error(reply.problem);
+        if (reply.row) this.#edits.learn(reply.row);
+        return {...reply, key: reply.row?.key};
+    }
+
+    // The place
+
+    #setView(controls, isTurned) {
+        if (!this.#place) return;
+        const old = this.#place.view;
+        const view = Object.fromEntries(Object.keys(old).map((label) => [label, controls[label] ?? old[label]]));
+        if (isTurned || JSON.stringify(view) !== JSON.stringify(old)) {
+            this.#route.leave();
+            this.#keepPlace({view, follows: false});
+        }
+    }
+
+    #keepPlace(changes) {
+        const place = this.#place = {...this.#place, ...changes}, text = JSON.stringify(place);
+        if (text === this.#keptPlace) return;
+        this.#keptPlace = text;
+        stored(() => sessionStorage.setItem(this.#placeName, text));
+        this.#link.send({name: 'keep place', details: place, slot: 'place'});
+    }
+
+    // Finds the drafts' rows and the open one again, in a new page or after the source has been read anew.
+    async #resume(isNew) {
+        const {row, cue, follows} = this.#place;
+        const drafts = this.#link.ask({name: 'drafts'});
+        const found = row && this.#link.ask({name: 'rank', details: {row}});
+        const [{drafts: kept = [], problem}, reply] = await this.#keyboard.wait(Promise.all([drafts, found]));
+        this.#edits.adopt(kept, isNew);
+        this.say(problem ?? reply?.problem ?? '');
+        if (reply?.problem && !reply.isUnheard) this.#keepPlace({row: null});
+        if (!reply?.row || reply.row.key === this.#editor.key) return;
+        this.#edits.learn(reply.row);
+        if (follows) this.#route.startAt({key: reply.row.key, rank: reply.rank});
+        this.#open(reply.row.key, {cue, follows, plays: false});
+    }
+
+    // Opening rows
+
+    // For a row of any table.
+    choose(row) {
+        const {row: key, state} = row.dataset, start = this.#route.clicked(row);
+        this.#keyboard.queue(async () => {
+            this.say('');
+            this.#focusPanel();
+            if (state) this.#edits.learn(JSON.parse(state));
+            const known = await this.#known(key);
+            this.#route.startFrom(start);
+            this.#open(known, {follows: false});
+            this.#keepPlace({follows: !!start.stop});
+        }, {isFree: true});
+    }
+
+    // Makes sure that the row's state is known, and gives its key, which is new if the source has changed.
+    async #known(key) {
+        const state = document.querySelector(`tr[data-row="${key}"]`)?.dataset.state;
+        if (state) this.#edits.learn(JSON.parse(state));
+        return this.#edits.row(key) ? key : (await this.#ask('row', {row: key})).key;
+    }
+
+    async #step(direction) {
+        this.#route.pin(this.#editor.key);
+        const stop = await this.#route.step(direction, async (details) => {
+            const {key, rank} = await this.#ask('neighbour', details);
+            return {key, rank};
+        });
+        const key = await this.#known(stop.key), numCues = this.#edits.row(key).cues?.length;
+        const cue = numCues && this.#editor.isFocused ? (direction > 0 ? 0 : numCues - 1) : null;
+        this.#open(key, {cue, follows: !this.#route.isClosed});
+    }
+
+    // Opens a row that need not be on the page. `reply` is the server's.
+    #jump({key, rank, isListed = true}) {
+        this.#route.startAt({key, rank});
+        this.#open(key, {cue: this.#edits.row(key).cues ? 0 : null, follows: true});
+        this.#editor.focus(Infinity);
+        if (!isListed) this.say('Browse does not list this row with its present filter and order.');
+    }
+
+    #open(key, {cue = null, follows, plays = true}) {
+        const editor = this.#editor, wasFocused = editor.isFocused;
+        editor.open(key, cue);
+        if (wasFocused) editor.focus(Infinity);
+        if (editor.cue === null) document.querySelector('#panel').scrollTo(0, 0);
+        this.#draw({sound: '', frames: '', about: '', augmented: '', fields: ''});
+        [this.#wantsSound, this.#wantsScroll] = [plays, follows];
+        this.#keepPlace({row: key, cue: editor.cue, follows});
+        if (follows) this.#send('browse', {row: key}, 'follow');
+        this.#link.ask({name: 'show', details: {row: key, cue: editor.cue}})
+            .then(({row}) => row && this.#edits.learn(row));
+        this.#drawEdits();
+    }
+
+    // Plays a cue alone, or with null the whole row.
+    #hear(cue) {
+        this.#editor.chooseCue(cue);
+        if (this.#editor.isFocused && cue !== null) this.#editor.focus();
+        this.#draw({sound: ''});
+        this.#wantsSound = true;
+        this.#keepPlace({cue});
+        this.#send('hear', {row: this.#editor.key, cue});
+    }
+
+    #focusPanel() {
+        Object.assign(document.querySelector('#panel'), {tabIndex: -1}).focus({preventScroll: true});
+    }
+
+    // Commands
+
+    run(command) {
+        const isFree = command === 'go to' || command === 'write';
+        this.#keyboard.queue(() => {
+            this.say('');
+            if (this.#editor.key !== null || isFree || /^(enter|edit|up|down)$/.test(command)) {
+                return this.#commands[command]();
+            }
+        }, {isFree});
+    }
+
+    #commands = {
+        'enter': () => {
+            if (document.activeElement.closest('#go-to')) return this.#goTo(document.activeElement);
+            return this.#editor.isFocused ? this.#saveAndGo(1) : this.#commands.edit();
+        },
+        'back': () => this.#saveAndGo(-1),
+        'edit': async () => {
+            if (this.#editor.key === null) await this.#step(1);
+            this.#editor.focus();
+        },
+        'down': () => this.#arrow(1),
+        'up': () => this.#arrow(-1),
+        'next row': () => this.#step(1),
+        'previous row': () => this.#step(-1),
+        'play': () => {
+            const player = document.querySelector('#sound audio');
+            this.#wantsSound = true;
+            if (player?.paused) player.play().catch(() => {});
+            else player?.pause();
+        },
+        'save': () => {
+            this.#editing().save();
+            this.#editor.focus();
+        },
+        'exclude': () => this.#edits.save(this.#editing().key, {excluded: true}),
+        'include': () => this.#edits.save(this.#editing().key, {excluded: false}),
+        'undo': () => this.#editing().undo(),
+        'discard': () => this.#editor.discard(),
+        'take': async () => {
+            const editor = this.#editor;
+            if (editor.numCues && editor.cue === null) this.#hear(0);
+            const {texts} = await this.#ask('predictions', {row: editor.key, cue: editor.cue});
+            // B's, and A's if the box has B's already.
+            editor.replace(editor.box.value === texts.at(-1) ? texts[0] : texts.at(-1));
+        },
+        'go to': () => document.querySelector('#go-to input').select(),
+        'write': async () => {
+            document.querySelector('#edits-tab-button').click();
+            // Gradio draws a tab when it is first opened.
+            while (!document.querySelector('#write')) await new Promise(requestAnimationFrame);
+            document.querySelector('#write').click();
         },
     };
 
-    constructor(serverId) {
-        this.#serverId = serverId;
+    // The editor, for an edit that may change the open row's rank.
+    #editing() {
+        this.#route.pin(this.#editor.key);
+        return this.#editor;
     }
 
-    // Each `html_part` calls this with what Gradio gives it, when its tab is first opened.
-    attach(name, element, props, trigger) {
-        this.#drawers[name] = (content) => { props.value = content; };
-        if (name in this.#contents) this.#draw({[name]: this.#contents[name]});
-        element.addEventListener('click', (event) => this.#onClick(event, trigger));
-        element.addEventListener('keydown', (event) => this.#onKey(event, trigger));
+    async #goTo(box) {
+        if (!box.value.trim()) return this.#commands.edit();
+        document.querySelector('#browse-tab-button').click();
+        const reply = await this.#ask('go to', {query: box.value});
+        box.value = '';
+        this.#jump(reply);
     }
 
-    // Gradio calls this for each event that `EventChannel.listen` was given.
-    send(listener, values) {
-        const edited = this.#contents.edited ?? '';
-        this.#unanswered.push({number: ++this.#numEvents, listener, values, clicked: this.#clicked, edited});
-        this.#follow();
+    #saveAndGo(direction) {
+        if (this.#edits.drafts.has(this.#editor.key)) this.#editing().save();
+        return this.#go(direction);
     }
 
-    #onClick(event, trigger) {
-        const row = event.target.closest('tr[data-row]');
-        if (row) this.#select(row, trigger);
-        if (event.target.matches('button:enabled')) {
-            this.#clicked = event.target.dataset.action;
-            trigger('click');
+    // To the next cue, or else the next row.
+    async #go(direction) {
+        const editor = this.#editor, cue = (editor.cue ?? 0) + direction;
+        if (cue < 0 || cue >= editor.numCues) return this.#step(direction);
+        this.#hear(cue);
+        editor.focus(Infinity);
+    }
+
+    // In a box, the arrows go on to the next text as they would in one long document.
+    async #arrow(direction) {
+        const editor = this.#editor;
+        if (!editor.isFocused) {
+            this.#focusPanel();
+            await this.#step(direction);
+        } else if (editor.isAtEdge(direction)) {
+            await this.#go(direction);
+            if (direction < 0) editor.focus(0);
+        } else {
+            getSelection().modify('move', direction > 0 ? 'forward' : 'backward', 'line');
         }
     }
 
-    #onKey(event, trigger) {
-        const row = event.target.closest('tr[data-row]');
-        const next = row && {
-            Enter: row, ArrowDown: row.nextElementSibling, ArrowUp: row.previousElementSibling,
-        }[event.key];
-        if (next?.dataset.row) {
-            event.preventDefault();
-            next.focus();
-            this.#select(next, trigger);
-        }
-    }
+    // Drawing
 
-    #select(row, trigger) {
-        const key = row.dataset.row;
-        // The panel fades until its heading is drawn again, since a codec can take a while to load.
-        if (key !== this.#selected) document.querySelector('#sound :is(h2, p)')?.classList.add('stale');
-        document.querySelector('#panel').scrollTo(0, 0);
-        this.#clicked = this.#selected = key;
-        this.#markSelected();
-        trigger('select');
-    }
-
-    #markSelected() {
-        for (const row of document.querySelectorAll('tr[data-row]')) {
-            row.classList.toggle('selected', row.dataset.row === this.#selected);
-        }
+    say(message) {
+        this.#message = message;
+        this.#drawNotices();
     }
 
     #draw(parts) {
         Object.assign(this.#contents, parts);
-        if ('sound' in parts) document.querySelector('#sound .stale')?.classList.remove('stale');
         for (const [name, content] of Object.entries(parts)) this.#drawers[name]?.(content);
-        // Gradio draws in a microtask too, and would take the mark off.
-        queueMicrotask(() => this.#markSelected());
-    }
-
-    async #ask(signal) {
-        const body = JSON.stringify({
-            server: this.#serverId, session: this.#session, seen: this.#seen, events: this.#unanswered,
+        // Gradio draws in a microtask too.
+        queueMicrotask(() => {
+            if (parts.sound && this.#wantsSound) document.querySelector('#sound audio')?.play().catch(() => {});
+            if (parts.rows) this.#onTable(document.querySelector('#rows [data-start]')?.dataset);
+            this.#markRows();
         });
-        // Not against the page's whole address, since fetch refuses one that holds a password.
-        const url = new URL('events', location.origin + location.pathname);
-        try {
-            const reply = await fetch(url, {method: 'POST', body, signal});
-            if (reply.ok) return await reply.json();
-            if (reply.status < 500) return {refusal: await reply.text()};
-        } catch {}
-        return null;
     }
 
-    // Asks until no job is left. Only the newest request's answer is read, so an older one cannot undo it.
-    async #follow() {
-        this.#request?.abort();
-        const {signal} = this.#request = new AbortController();
-        this.isBusy = true;
-        while (this.isBusy && !signal.aborted) {
-            const answer = await this.#ask(signal);
-            if (signal.aborted) return;
-            const lost = 'The viewer does not answer. Check that it is still running.';
-            document.body.dataset.notice = answer ? answer.refusal ?? '' : lost;
-            if (!answer) {
-                await new Promise((done) => setTimeout(done, 1000));
-                continue;
+    #onTable(table) {
+        if (!table || !this.#place) return;
+        this.#route.isTableStale = false;
+        this.#keepPlace({start: Number(table.start)});
+        const [source] = Object.values(this.#place.view), known = this.#generations.get(source);
+        this.#generations.set(source, table.generation);
+        if (known && known !== table.generation) this.#keyboard.queue(() => this.#resume(false), {isFree: true});
+    }
+
+    #drawEdits() {
+        this.#editor.draw();
+        this.#drawNotices();
+        this.#markRows();
+    }
+
+    #markRows() {
+        const edits = this.#edits;
+        for (const row of document.querySelectorAll('tr[data-row]')) {
+            const key = row.dataset.row;
+            row.classList.toggle('selected', key === this.#editor.key);
+            row.classList.toggle('unsaved', edits.drafts.has(key) && !edits.isSaving(key));
+            if (this.#wantsScroll && key === this.#editor.key && row.closest('#rows')) {
+                this.#wantsScroll = false;
+                row.scrollIntoView({block: 'nearest'});
             }
-            this.#unanswered = [];
-            this.#seen = answer.version ?? this.#seen;
-            this.isBusy = answer.is_busy ?? false;
-            this.#draw(answer.parts ?? {});
+        }
+    }
+
+    // What is not saved in the other rows than the open one, whose editor says so itself.
+    #drawNotices() {
+        const {drafts, failures} = this.#edits;
+        const isListed = ([key]) => key !== this.#editor.key && !this.#edits.isSaving(key);
+        const button = ([key, {number}]) => makeButton('button.small', `Row ${number.toLocaleString('en')}`, () => {
+            this.#keyboard.queue(async () => this.#jump(await this.#ask('rank', {row: key})), {isFree: true});
+        });
+        const failed = [...failures].filter(isListed);
+        const unsaved = [...drafts].filter(isListed).filter(([key]) => !failures.has(key));
+        const lines = [
+            ...failed.map((row) => make('p.problem', {}, button(row), ` was not saved. ${row[1].message}`)),
+            unsaved.length && make('p.notice', {}, 'Typed but not saved: ', ...unsaved.map(button)),
+            this.#message && make('p.notice', {}, this.#message),
+        ].filter(Boolean);
+        // Not while they are the same, which would take a button away in the middle of a click.
+        if (lines.map((line) => line.textContent).join('') !== this.#notices.textContent) {
+            this.#notices.replaceChildren(...lines);
         }
     }
 }

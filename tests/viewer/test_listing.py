@@ -1,3 +1,4 @@
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -6,10 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nemo_like
-from nemo_like.viewer import browse
-from nemo_like.viewer.browse import Listing, Ranking, RowFilter, sort_orders
+from nemo_like.inference.options import DecodeOptions
+from nemo_like.viewer import listing
 from nemo_like.viewer.dataset import make_datasets, open_sources
-from nemo_like.viewer.predictions import RowScorer
+from nemo_like.viewer.listing import Listing, Ranking, RowFilter, sort_orders
+from nemo_like.viewer.predictions import RowScorer, open_predictors
 from tests.helpers import make_rows, write_rows, write_wav
 from tests.viewer.corpora import NUM_ROWS, dataset_of, entries_of, finished
 
@@ -24,7 +26,7 @@ def page(scan, start=0, size=100):
 def test_any_page_is_that_stretch_of_the_matches_however_little_is_remembered(shards, search, pages):
     matches = list(range(5, NUM_ROWS + 1, 5) if search else range(1, NUM_ROWS + 1))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(browse, "_NUM_REMEMBERED", 8)
+        patch.setattr(listing, "_NUM_REMEMBERED", 8)
         scan = Listing(shards, RowFilter(search))
     for start, size in pages:
         shown = page(scan, start, size)
@@ -76,7 +78,7 @@ def test_only_the_splits_that_are_named_are_offered(tmp_path):
 
 
 def test_a_ranking_keeps_only_the_leaders(shards, monkeypatch):
-    monkeypatch.setattr(browse, "_NUM_RANKED", 4)
+    monkeypatch.setattr(listing, "_NUM_RANKED", 4)
     assert page(Ranking(shards, RowFilter(), sort_orders(RowScorer())["Longest"], RowScorer())) == [
         2,
         5,
@@ -89,3 +91,40 @@ def test_a_ranking_keeps_only_the_leaders(shards, monkeypatch):
         12,
         15,
     ]
+
+
+@settings(max_examples=25)
+@given(st.sampled_from(["", "fox"]), st.lists(st.integers(1, 9), max_size=5), st.integers(1, 7))
+def test_it_turns_to_the_page_of_any_row_however_little_is_remembered(shards, search, fifths, size):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(listing, "_NUM_REMEMBERED", 8)
+        scan = Listing(shards, RowFilter(search))
+        scan.turn_to(0, size)
+        for number in (5 * fifth for fifth in fifths):
+            scan.turn_to_row(number)
+            assert number in [entry.number for entry in finished(scan).page()]
+            assert scan.page()[0].number == (scan.start + 1) * (5 if search else 1)
+
+
+@settings(max_examples=20, deadline=None)
+@given(st.lists(st.tuples(st.integers(0, 11), st.integers(0, 4)), max_size=8), st.sampled_from([2, 100]))
+def test_a_ranking_that_has_followed_edits_equals_a_new_one(tmp_path_factory, edits, num_ranked):
+    folder = tmp_path_factory.mktemp("ranked")
+    rows = make_rows(folder, 12, ["word " * (1 + index % 4) for index in range(12)])
+    results = write_rows(folder / "results.jsonl", [row | {"pred_text": "word"} for row in rows])
+    dataset, scorer = dataset_of(results), RowScorer(open_predictors([results], DecodeOptions(), None))
+    ranking = partial(Ranking, dataset, RowFilter(), sort_orders(scorer)["Most errors"], scorer)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(listing, "_NUM_RANKED", num_ranked)
+        kept = finished(ranking())
+        for index, num_words in edits:
+            dataset.correct(entries_of(dataset)[index], "word " * num_words)
+            assert page(kept) == page(ranking())
+
+
+def test_the_language_filter_knows_a_languages_other_names(tmp_path):
+    names = ["de", "DE", "de-AT", "German", "en"]
+    rows = [row | {"lang": name} for row, name in zip(make_rows(tmp_path, 5), names, strict=True)]
+    dataset = dataset_of(write_rows(tmp_path / "a.jsonl", rows))
+    for typed, numbers in (("de", [1, 2, 3, 4]), ("german", [1, 2, 3, 4]), ("de_at", [3]), ("none", [])):
+        assert page(Listing(dataset, RowFilter.parse("", "", "", typed, ""))) == numbers
