@@ -134,7 +134,7 @@ class EditableDataset:
     # Every edit goes through the methods below.
 
     def edit_at(self, number: int, record: Row) -> Edit | None:
-        return self.edits.get(number, lambda: self._reading.digest(record))
+        return self.edits.get(number, lambda: self._reading.hashes(record))
 
     def edit_of(self, entry: RowEntry) -> Edit:
         """A blank one if the row is as it was."""
@@ -143,7 +143,7 @@ class EditableDataset:
             present = self._present(entry)
         except InputError:
             return blank
-        return self.edits.get(present.number, lambda: present.digest) or blank
+        return self.edits.get(present.number, lambda: present.hashes) or blank
 
     def text_of(self, entry: RowEntry) -> str | None:
         """Its corrected text, or else the source's."""
@@ -170,14 +170,11 @@ class EditableDataset:
     def exclude(self, entry: RowEntry, excluded: bool = True) -> None:
         self._change(entry, None, excluded=excluded)
 
-    def undo(self, entry: RowEntry, *, seen: str | None = None) -> None:
-        self._change(entry, seen, text=None, excluded=False)
-
     def _change(self, entry: RowEntry, seen: str | None, **changes: str | bool | None) -> None:
         with self._lock:
             self.refresh()
             entry = self._present(entry, is_excluded=bool(changes.get("excluded")))
-            self.edits.change(_blank_of(entry), seen, **changes)
+            self.edits.change(_blank_of(entry), entry.hashes, seen, **changes)
 
     def keep_unplaced(self, key: str, text: str) -> None:
         """Keeps what was typed for a row that `find` no longer finds, among the edits that have no row."""

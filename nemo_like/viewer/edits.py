@@ -18,6 +18,7 @@ from pydantic import TypeAdapter, ValidationError
 from nemo_like.data.sources import SourceSpec
 from nemo_like.errors import InputError
 from nemo_like.files import WriteError, open_text, require_version, stamp, to_json, write_lines, writing
+from nemo_like.viewer.reading import RowHashes
 
 if TYPE_CHECKING:
     from nemo_like.viewer.outline import Outline
@@ -66,6 +67,10 @@ class Edit:
     # Whether it has no row because the source itself has been mended.
     is_taken_in: bool = False
 
+    def fits(self, row: RowHashes) -> bool:
+        """Whether its row had that content."""
+        return row.content == self.anchor.content if self.anchor else f"{row.digest:016x}" == self.digest
+
 
 class EditConflict(InputError):
     """Someone else has changed the row's text since the user saw it."""
@@ -109,15 +114,15 @@ class EditStore:
         """Those that the source has by now, as when a mended manifest was put in its place."""
         return [e for e in self._edits if e.lapsed_in == self.outline.stamp and e.is_taken_in]
 
-    def get(self, row: int, digest: Callable[[], str]) -> Edit | None:
+    def get(self, row: int, hashes: Callable[[], RowHashes]) -> Edit | None:
         """That row's edit. It may first have to read the whole source, once after each change to that."""
         if self._unsettled and (self._needs_outline or self.outline.read_briefly()):
             self.anchor()
-        if (edit := self._by_row.get(row)) is not None and edit.digest == digest():
+        if (edit := self._by_row.get(row)) is not None and edit.fits(hashes()):
             return edit
-        if self._unsettled and digest() in self._unsettled_digests:
+        if self._unsettled and f"{hashes().digest:016x}" in self._unsettled_digests:
             self._follow_rows()
-            return self.get(row, digest)
+            return self.get(row, hashes)
         return None
 
     # Following rows
@@ -198,16 +203,16 @@ class EditStore:
         except WriteError as error:
             raise InputError(f"The edit was not saved: {error} Or give another file with --edits.") from None
 
-    def change(self, blank: Edit, seen: str | None, **changes: str | bool | None) -> None:
+    def change(self, blank: Edit, hashes: RowHashes, seen: str | None, **changes: str | bool | None) -> None:
         """Saves a change to the row that `blank` names, unless its text is no longer the one `seen`."""
         is_complete = self.outline.read_briefly()
-        self.get(blank.row, lambda: blank.digest)  # Any long reading is done before the file is locked.
+        self.get(blank.row, lambda: hashes)  # Any long reading is done before the file is locked.
         with self._updating() as edits:
             if self._needs_outline:
                 edits[:] = self.outline.settle(edits)
                 self._adopt(list(edits))
             old = self._by_row.get(blank.row)
-            if old is not None and old.digest == blank.digest:
+            if old is not None and old.fits(hashes):
                 edits.remove(old)
                 blank = replace(blank, text=old.text, excluded=old.excluded)
             new = replace(blank, **changes)  # type: ignore[arg-type]

@@ -56,7 +56,7 @@ def write_mended(dataset: EditableDataset, path: Path) -> Generator[WriteProgres
     """Yields the counts as it goes. The file appears only when it is whole."""
     dataset.refresh(is_thorough=True)
     dataset.edits.anchor()
-    stamp, used = dataset.edits.outline.stamp, []
+    stamp, placed, used = dataset.edits.outline.stamp, dataset.edits.in_order(), []
     written, reported = WriteProgress(path), time.monotonic()
     with rows_file(Outputs("view"), path) as write:
         for number, record in dataset.records():
@@ -81,7 +81,9 @@ def write_mended(dataset: EditableDataset, path: Path) -> Generator[WriteProgres
             written.num_broken += row.cut is None
             written.num_corrected += text is not None
         dataset.require_unchanged(stamp)
-    written.num_unused_edits = len(dataset.edits.lapsed)
+    # A source on the Hub can change under the same stamp, which leaves an edit on a row that it does not fit.
+    unfitting = {edit.row for edit in placed} - {edit.row for edit in used}
+    written.num_unused_edits = len(dataset.edits.lapsed) + len(unfitting)
     if used:
         dataset.edits.note_written(used, path)
     written.is_done = True

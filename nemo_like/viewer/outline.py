@@ -5,6 +5,7 @@ are as many as before, and it still has a neighbour that it had. A row whose aud
 changed is known as the one newcomer among the rows that are like it, if its audio or its place agrees.
 """
 
+import heapq
 import math
 import threading
 import time
@@ -12,12 +13,13 @@ from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from nemo_like.data.cuts import Row
 from nemo_like.viewer.edits import Anchor, Edit, file_digest
-from nemo_like.viewer.reading import RowEntry, RowHashes, SourceReading, audio_hash, text_hash
+from nemo_like.viewer.reading import RowEntry, RowHashes, SourceReading, audio_hash, text_hash, written_path
 
 # Of processor time. It is enough for several thousand rows.
 _BRIEF_SECONDS = 0.3
@@ -139,10 +141,7 @@ class Outline:
     def has_in_place(self, edit: Edit) -> bool:
         """Whether the row at the edit's number has its content. It reads no further than that."""
         self._read_to(edit.row)
-        if not 1 <= edit.row <= len(self):
-            return False
-        row = self._row(edit.row)
-        return row.content == edit.anchor.content if edit.anchor else f"{row.digest:016x}" == edit.digest
+        return 1 <= edit.row <= len(self) and edit.fits(self._row(edit.row))
 
     def trusts_place(self, edit: Edit) -> bool:
         """Whether the same row at the same number must do as proof, since nothing more was ever known."""
@@ -173,8 +172,10 @@ class Outline:
         """Each edit on its row in this version. None if the row is gone, or might be another."""
         self.read_all()
         matches = [self._match(edit) for edit in edits]
+        is_unmended = any(e.anchor is None and e.text is not None and len(self._copies(e)) for e in edits)
         doubts = [
-            match and self._is_in_doubt(edit, match) for edit, match in zip(edits, matches, strict=True)
+            match and self._is_in_doubt(edit, match, is_unmended)
+            for edit, match in zip(edits, matches, strict=True)
         ]
         entries = self._reading.entries_at(
             {match.number for match, doubt in zip(matches, doubts, strict=True) if match and doubt}
@@ -227,13 +228,17 @@ class Outline:
                 return _Match(int(new[0]), likeness)
         return None
 
-    def _is_in_doubt(self, edit: Edit, match: _Match) -> bool:
-        """Whether it takes the row's audio, or a text that its record lacks, to be sure."""
-        is_corrected = edit.text is not None and edit.anchor is not None and edit.anchor.stamp != self.stamp
+    def _is_in_doubt(self, edit: Edit, match: _Match, is_unmended: bool) -> bool:
+        """Whether it takes the row's audio, its path, or a text that its record lacks, to be sure."""
+        if edit.anchor is None:
+            return edit.excluded and match.number != edit.row and not is_unmended
+        is_corrected = edit.text is not None and edit.anchor.stamp != self.stamp
         return match.likeness != _IDENTICAL or (is_corrected and not self._row(match.number).text)
 
     def _confirmed(self, edit: Edit, match: _Match, entry: RowEntry) -> Edit | None:
-        assert edit.anchor is not None
+        if edit.anchor is None:
+            # In a mended manifest, whose paths are absolute, this would be a copy of the excluded row.
+            return None if Path(written_path(entry.fields)).is_absolute() else edit
         has_text = bool(entry.hashes.text or entry.text)
         if not (entry.hashes.text or entry.problem) and text_hash(entry.text) != text_hash(edit.original):
             return None
@@ -255,7 +260,7 @@ class Outline:
         return len(self._rows_with(_LIKENESSES[1], shared)) > 0
 
     def suggestions(self, edit: Edit) -> list[Edit]:
-        """For an edit that has no row: the edit on each of the few rows that the user might mean."""
+        """For an edit that has no row: the edit on each of a few rows that may be meant, likeliest first."""
         if not self.is_complete:
             return []
         candidates = (
@@ -264,5 +269,7 @@ class Outline:
             self._rows_with(("text",), text_hash(edit.original)) if edit.original else (),
         )
         numbers = next((list(map(int, rows)) for rows in candidates if len(rows)), [])
-        nearest = sorted(numbers, key=lambda number: abs(number - edit.row))[:_NUM_SUGGESTED]
-        return [self._at(edit, number) for number in sorted(nearest)]
+        nearest = heapq.nsmallest(_NUM_SUGGESTED, numbers, key=lambda number: abs(number - edit.row))
+        if (anchor := edit.anchor) is not None:
+            nearest.sort(key=lambda number: -self._num_neighbours_kept(anchor, number))
+        return [self._at(edit, number) for number in nearest]

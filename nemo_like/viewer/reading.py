@@ -210,7 +210,7 @@ class SourceReading:
             content = _short_hash(name, rest)
         else:
             content = _short_hash(digest, rest if codec_rows.has_tokens(fields) else None)
-            folder, name = _folder_and_stem(self.source.folders[0], _audio_name(fields) or str(content))
+            folder, name = _folder_and_stem(self.source.folders[0], written_path(fields) or str(content))
         cues = [str(cue.get("text") or "") for cue in stored_cues(fields)]
         text = text_hash(" ".join(cues) if cues else str(fields.get("text") or ""))
         clip = _short_hash(name, offset or 0.0)
@@ -261,7 +261,8 @@ def audio_hash(path: str | None) -> int:
     return 0
 
 
-def _audio_name(fields: Mapping[str, Any]) -> str:
+def written_path(fields: Mapping[str, Any]) -> str:
+    """That of a row's audio, or else the row's id."""
     with suppress(LookupError, TypeError):
         return str(fields["recording"]["sources"][0]["source"])
     return str(fields.get("audio_filepath") or fields.get("id") or "")

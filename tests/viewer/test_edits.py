@@ -11,8 +11,12 @@ from nemo_like.data.loading import load_audio
 from nemo_like.data.sources import read_rows
 from nemo_like.errors import InputError
 from nemo_like.viewer.edits import Edit, EditConflict
+from nemo_like.viewer.reading import digest_of
 from tests.helpers import ROOT, make_rows, read_jsonl, sound, write_rows, write_wav
 from tests.viewer.corpora import dataset_of, entries_of, texts, write_out
+
+# Edits files as the first release saved them.
+RELEASED = ROOT / "tests" / "viewer" / "edits_1"
 
 
 def test_edits_follow_their_rows_when_the_manifest_changes_and_spare_a_copy(tmp_path):
@@ -70,8 +74,6 @@ def test_a_correction_that_was_not_seen_is_not_replaced_or_undone(manifest):
     for text in ("second", "yes"):
         with pytest.raises(EditConflict):
             other.correct(entry, text, seen="yes")
-    with pytest.raises(EditConflict):
-        other.undo(entry, seen="yes")
     other.correct(entry, "first", seen="yes")
     other.exclude(entry)
     assert other.text_of(entry) == "first"
@@ -90,10 +92,10 @@ def test_an_edit_that_cannot_be_saved_says_so_and_is_not_shown(manifest, tmp_pat
 
 def test_a_stored_edits_file_opens_and_a_newer_or_damaged_one_is_refused(tmp_path):
     manifest = write_rows(tmp_path / "data.jsonl", make_rows(tmp_path, 2))
-    path = shutil.copy(ROOT / "tests" / "viewer" / "edits_1.jsonl", tmp_path / "edits.jsonl")
+    path = shutil.copy(RELEASED / "manifest.jsonl", tmp_path / "edits.jsonl")
     assert texts(dataset_of(manifest, path)) == ["ja", None]
     # What the earlier release reads of each line is as it was.
-    stored = read_jsonl(ROOT / "tests" / "viewer" / "edits_1.jsonl")
+    stored = read_jsonl(RELEASED / "manifest.jsonl")
     assert [{name: line[name] for name in stored[0]} for line in read_jsonl(path)] == stored
     line = vars(Edit(1, "0", None)) | {"format_version": 1}
     for change, message in (({"format_version": 2}, "Upgrade"), ({"row": "one"}, "row 1 is not an edit")):
@@ -115,10 +117,35 @@ def test_an_earlier_releases_edits_follow_rows_that_have_no_copy(
 ):
     monkeypatch.setattr("nemo_like.viewer.outline._BRIEF_SECONDS", seconds)
     rows = dict(zip("abc", make_rows(tmp_path, 3), strict=True))
-    path = shutil.copy(ROOT / "tests" / "viewer" / "edits_1.jsonl", tmp_path / "edits.jsonl")
+    path = shutil.copy(RELEASED / "manifest.jsonl", tmp_path / "edits.jsonl")
     dataset = dataset_of(write_rows(tmp_path / "data.jsonl", [rows[name] for name in order]), path)
     assert texts(dataset) == expected
     assert (write_out(dataset, tmp_path).num_unused_edits, len(read_jsonl(path))) == (None not in expected, 2)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("folder", "f"), ("table", "a.csv")])
+def test_an_earlier_releases_edits_open_on_other_kinds_of_source(tmp_path, kind, name):
+    for number in range(3):
+        path = write_wav(tmp_path / "f" / f"{number}.wav", sound(0.05, number))
+        path.with_suffix(".txt").write_text(f"w {number}")
+    write_rows(tmp_path / "a.csv", ["Path,Sentence,speaker", *(f"f/{n}.wav,w {n},s" for n in range(3))])
+    path = shutil.copy(RELEASED / f"{kind}.jsonl", tmp_path / "edits.jsonl")
+    for _ in range(2):  # The first opening adds to the file.
+        assert texts(dataset_of(tmp_path / name, path)) == ["fix", "w 1", None]
+
+
+@pytest.mark.parametrize("is_mended", [True, False])
+def test_an_earlier_releases_exclusion_spares_the_copy_in_a_mended_manifest(tmp_path, is_mended):
+    a, b, c = (
+        row | {"audio_filepath": str(tmp_path / row["audio_filepath"])} for row in make_rows(tmp_path, 3)
+    )
+    old = [Edit(1, digest_of(a), "yes", "ja"), Edit(4, digest_of(b), "no", excluded=True)]
+    path = write_rows(tmp_path / "edits.jsonl", [vars(edit) | {"format_version": 1} for edit in old])
+    dataset = dataset_of(
+        write_rows(tmp_path / "a.jsonl", [a | {"text": "ja"} if is_mended else a, b, c]), path
+    )
+    assert texts(dataset) == ["ja", "no" if is_mended else None, "go on"]
+    assert any(edit.excluded for edit in dataset.edits.lapsed) == is_mended
 
 
 def test_the_new_manifest_keeps_broken_rows_and_replaces_no_file(tmp_path):

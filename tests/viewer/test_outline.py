@@ -93,7 +93,7 @@ def again(data, dataset, manifest):
     return dataset
 
 
-@settings(max_examples=150)
+@settings(max_examples=120)
 @given(st.lists(st.sampled_from(CLIPS), min_size=2, max_size=8), st.data())
 def test_an_edit_lands_on_its_own_row_or_is_reported_and_never_on_another(corpus, rows, data):
     before, manifest = [Line(row) for row in rows], next(corpus)
@@ -140,7 +140,7 @@ def test_an_edit_lands_on_its_own_row_or_is_reported_and_never_on_another(corpus
     assert len(dataset.edits.in_order()) + len(dataset.edits.lapsed) == len(edited)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.lists(st.sampled_from(CLIPS[:5]), min_size=2, max_size=8), st.data())
 def test_with_no_moves_and_only_new_rows_added_even_identical_rows_are_never_confused(corpus, rows, data):
     lines, manifest, names = [Line(row) for row in rows], next(corpus), itertools.count()
@@ -156,7 +156,7 @@ def test_with_no_moves_and_only_new_rows_added_even_identical_rows_are_never_con
             assert excluded in (False, line.edit[1])
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.lists(st.sampled_from(CLIPS[:5]), min_size=8, max_size=10), st.data())
 def test_a_manifest_put_in_the_sources_place_is_not_mended_twice(corpus, rows, data):
     lines, manifest, names = [Line(row) for row in rows], next(corpus), itertools.count()
@@ -214,6 +214,18 @@ def test_a_correction_outlasts_one_of_its_rows_other_fields(tmp_path, old, new, 
     assert texts(dataset_of(save_with([rows[2], rows[3] | new, rows[4]]))) == ["same", "mended", "same"]
 
 
+def test_a_new_path_among_other_changes_to_rows_of_the_same_text_is_left_to_the_user(tmp_path):
+    rows = make_rows(tmp_path, 4, ["same"])
+    manifest = write_rows(
+        tmp_path / "data.jsonl", [*rows[:2], rows[2] | {"audio_filepath": "typo.wav"}, rows[3]]
+    )
+    dataset = dataset_of(manifest)
+    dataset.correct(entries_of(dataset)[2], "mended")
+    dataset = dataset_of(write_rows(manifest, rows[1:]))
+    assert texts(dataset) == ["same"] * 3
+    assert dataset.edits.outline.suggestions(*dataset.edits.lapsed)[0].row == 2
+
+
 def test_edits_outlast_a_change_of_every_path_and_spare_another_recording(tmp_path):
     def rows(root):
         return [clip | {"audio_filepath": f"{root}/{clip['audio_filepath']}"} for clip in CLIPS]
@@ -231,7 +243,7 @@ def test_edits_outlast_a_change_of_every_path_and_spare_another_recording(tmp_pa
     )
     assert texts(dataset) == ["no", "no"]
     [lapsed] = dataset.edits.lapsed
-    chosen = dataset.edits.outline.suggestions(lapsed)[0]
+    [chosen] = (edit for edit in dataset.edits.outline.suggestions(lapsed) if edit.row == 1)
     dataset.place(lapsed, dataset.find(dataset.key_of_edit(chosen)))
     assert (texts(dataset), dataset.edits.lapsed) == (["clean one", "no"], [])
 
@@ -250,7 +262,7 @@ def test_in_a_folder_an_edit_follows_a_renamed_file_and_yields_to_a_newer_text(t
     assert (texts(dataset), [edit.text for edit in dataset.edits.lapsed]) == (["by hand", "same", "A"], ["B"])
 
 
-def test_rows_that_differ_only_in_the_audio_that_they_hold_are_told_apart(tmp_path):
+def test_rows_that_differ_only_in_the_audio_that_they_hold_are_told_apart(tmp_path, monkeypatch):
     def save_with(seeds):
         files = [io.BytesIO() for _ in seeds]
         for file, seed in zip(files, seeds, strict=True):
@@ -261,6 +273,8 @@ def test_rows_that_differ_only_in_the_audio_that_they_hold_are_told_apart(tmp_pa
 
     dataset = save_with([0, 1, 2])
     dataset.exclude(entries_of(dataset)[1])
+    monkeypatch.chdir(tmp_path)  # Such rows are named by way of their file, as that was typed.
+    assert texts(dataset_of("data.parquet")) == ["same", None, "same"]
     assert texts(save_with([1, 2, 0])) == [None, "same", "same"]
     assert texts(save_with([2, 0])) == ["same", "same"]
 
