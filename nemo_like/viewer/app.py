@@ -26,7 +26,7 @@ from nemo_like.viewer.events import EventChannel, html_part
 from nemo_like.viewer.mend import EditsTab
 from nemo_like.viewer.metrics import MetricsTab, MistakesScan, SummaryScan
 from nemo_like.viewer.navigation import Navigator
-from nemo_like.viewer.predictions import RowScorer, open_predictors, results_among
+from nemo_like.viewer.predictions import RowScorer, open_predictors
 from nemo_like.viewer.reading import digest_of
 from nemo_like.viewer.row import RowPanel
 from nemo_like.viewer.server import MAX_UPLOAD_BYTES
@@ -76,8 +76,10 @@ def open_workspace(
     augmentation = choose_augmentation(augment, paths)
     # Before the models, which are slow to load.
     sources = open_sources(data, language)
-    compared = compared or results_among(list(sources.values()))
-    scorer = RowScorer(open_predictors(compared, DecodeOptions(beam), device), normalizer)
+    predictors = open_predictors(
+        compared, DecodeOptions(beam), device, language=language, sources=list(sources.values())
+    )
+    scorer = RowScorer(predictors, normalizer)
     datasets = make_datasets(sources, edits, scorer.models[-1].model if scorer.models else None)
     return Workspace(datasets, scorer, augmentation, folder, language)
 
@@ -133,7 +135,7 @@ def _build_page(channel: EventChannel) -> gr.Blocks:
         listen_for_edits(channel)
         with gr.Row(elem_id="body"):
             with gr.Column(scale=8, min_width=0), gr.Tabs():
-                with gr.Tab("Browse", elem_id="browse-tab"):
+                with gr.Tab("Browse", elem_id="browse-tab") as browse_tab:
                     browse = BrowseTab(channel, source)
                 with gr.Tab("Summary") as summary_tab:
                     summary = MetricsTab("summary", channel, source, SummaryScan)
@@ -155,7 +157,7 @@ def _build_page(channel: EventChannel) -> gr.Blocks:
 
         Navigator(channel, browse)
         page.load(None, None, browse.controls, js="() => viewer.start()")
-        browse.listen(["edit"])
+        browse.listen(["edit", browse_tab.select])
         summary.listen([summary_tab.select])
         summary.listen([source.change], "refresh")
         edits.listen([edits_tab.select], anchors=True)

@@ -11,7 +11,7 @@ from nemo_like.logging import counted
 from nemo_like.markup import join, tag
 from nemo_like.viewer.events import EventChannel, PageEvent, button, html_part
 from nemo_like.viewer.listing import BATCH_SIZE, Listing, Ranking, RowFilter, sort_orders
-from nemo_like.viewer.render import action, legend, problem, row_table
+from nemo_like.viewer.render import action, doubts, legend, problem, row_table
 from nemo_like.viewer.scan import FINDING_FILTERS
 from nemo_like.viewer.state import Drawing, Session, Steps, Updates
 
@@ -129,7 +129,9 @@ class BrowseTab:
         if lapsed := len(dataset.edits.lapsed):
             lost = f"The source no longer has the row of {counted(lapsed, 'edit')}. See the Edits tab."
             table = join(problem(lost), table)
-        rows = tag("div", table, data_start=start, data_generation=listing.generation)
+        rows = tag(
+            "div", doubts(self._scorer, dataset), table, data_start=start, data_generation=listing.generation
+        )
         return {"position": position, "pager": pager, "rows": rows}
 
 

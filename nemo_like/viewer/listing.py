@@ -15,8 +15,9 @@ from nemo_like.data.cuts import Row
 from nemo_like.data.sources.segments import seconds_in
 from nemo_like.errors import InputError
 from nemo_like.text.languages import language_code
+from nemo_like.text.metrics import ScoredUtterance
 from nemo_like.viewer.dataset import EditableDataset
-from nemo_like.viewer.predictions import RowScorer, ScoredPrediction
+from nemo_like.viewer.predictions import RowScorer
 from nemo_like.viewer.reading import RowEntry
 from nemo_like.viewer.scan import Scan
 
@@ -224,7 +225,7 @@ class SortOrder:
     """Gives each row a score to rank it by. Higher scores come first, and None leaves a row out."""
 
     by_entry: Callable[[RowEntry], float | None] | None = None
-    by_scores: Callable[[list[ScoredPrediction]], float | None] | None = None
+    by_scores: Callable[[list[ScoredUtterance]], float | None] | None = None
 
 
 def sort_orders(scorer: RowScorer) -> dict[str, SortOrder]:
@@ -242,7 +243,7 @@ def sort_orders(scorer: RowScorer) -> dict[str, SortOrder]:
     return named
 
 
-def _gain(scores: list[ScoredPrediction], better: int) -> int | None:
+def _gain(scores: list[ScoredUtterance], better: int) -> int | None:
     """How many fewer errors the predictor `better` makes than the other, if any."""
     return max(scores[1 - better].num_errors - scores[better].num_errors, 0) or None
 

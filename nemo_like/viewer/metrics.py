@@ -15,14 +15,13 @@ from markupsafe import Markup
 from nemo_like.data.cuts import Row
 from nemo_like.logging import counted
 from nemo_like.markup import Content, figure, join, note, shortened, speech, table, tag
-from nemo_like.text.metrics import percent
-from nemo_like.text.words import join_words
+from nemo_like.text.metrics import Confusion, ScoredUtterance, Utterance, percent, score_translations
 from nemo_like.viewer.dataset import EditableDataset
 from nemo_like.viewer.events import EventChannel, PageEvent, html_part
 from nemo_like.viewer.listing import BATCH_SIZE, MOST_BROKEN, MOST_MENDED, TopEntries, sort_orders
-from nemo_like.viewer.predictions import Confusion, RowScorer, ScoredPrediction
+from nemo_like.viewer.predictions import RowScorer
 from nemo_like.viewer.reading import RowEntry
-from nemo_like.viewer.render import action, legend, letter, problem, row_table
+from nemo_like.viewer.render import action, doubts, legend, letter, problem, row_table
 from nemo_like.viewer.scan import Scan
 from nemo_like.viewer.state import Drawing, Session, Steps
 
@@ -213,12 +212,21 @@ class MistakeCounts:
     num_errors: int = 0
     num_words: int = 0
     confusions: Counter[Confusion] = field(default_factory=Counter)
+    translations: list[Utterance] = field(default_factory=list)
+    _translation_scores: dict[str, Any] = field(default_factory=dict)
 
     @property
     def wer(self) -> float:
         return percent(self.num_errors, self.num_words)
 
-    def add(self, scored: ScoredPrediction) -> None:
+    def translation_scores(self) -> dict[str, Any]:
+        if self._translation_scores.get("num_translations") != len(self.translations):
+            self._translation_scores = score_translations(self.translations)
+        return self._translation_scores
+
+    def add(self, scored: ScoredUtterance) -> None:
+        if scored.utterance.is_translation:
+            self.translations.append(scored.utterance)
         self.num_errors += scored.num_errors
         self.num_words += scored.num_words
         _count(self.confusions, scored.confusions)
@@ -231,11 +239,9 @@ class Improvements:
     num_rows: int = 0
     words: Counter[str] = field(default_factory=Counter)
 
-    def add(self, worse: ScoredPrediction, better: ScoredPrediction) -> None:
+    def add(self, worse: ScoredUtterance, better: ScoredUtterance) -> None:
         self.num_rows += better.num_errors < worse.num_errors
-        # They differ only if one model takes time tokens out of the text.
-        if (reference := worse.reference) == better.reference:
-            _count(self.words, Counter(_words_at(reference, worse.missed - better.missed)))
+        _count(self.words, Counter(better.words_mended(worse)))
 
 
 class MistakesScan(MetricScan):
@@ -286,8 +292,10 @@ class MistakesScan(MetricScan):
     def report(self, session: Session) -> Markup:
         num_unscored = self.num_counted - self.num_scored - self.num_excluded
         left_out = [f"{self.num_excluded:,} excluded"] * bool(self.num_excluded)
-        left_out += [f"{num_unscored:,} with no text or no prediction"] * bool(num_unscored)
+        left_out += [f"{num_unscored:,} with no text, no prediction or damaged audio"] * bool(num_unscored)
         basis = self._basis(f"Left out: {', and '.join(left_out)}." * bool(left_out))
+        if self.num_counted:
+            basis = join(basis, doubts(self.scorer, self.dataset))
         if not self.num_scored:
             return basis
         letters = [letter(index, self.scorer) for index in range(len(self.mistakes))]
@@ -298,6 +306,10 @@ class MistakesScan(MetricScan):
             )
             for counts, label in zip(self.mistakes, letters, strict=True)
         ]
+        # They go through all the translations again, so they wait for the end.
+        for counts, label in () if self.is_running else zip(self.mistakes, letters, strict=True):
+            if found := counts.translation_scores():
+                figures += [figure(f"{found[name.lower()]:.2f}", [label, name]) for name in ("BLEU", "chrF")]
         sections = [tag("div.columns", map(_confusions, self.mistakes, letters))]
         titles = {"Most errors": "Rows with the most errors"}
         if len(self.mistakes) == 2:
@@ -315,12 +327,6 @@ class MistakesScan(MetricScan):
                 sections.append(row_table(self.scorer, self.dataset, entries))
                 sections.append(note(f"For the rest, choose the order “{name}” under Browse."))
         return join(basis, legend(self.scorer), tag("div.figures", figures), sections)
-
-
-def _words_at(reference: list[str], places: set[int]) -> list[str]:
-    """A script with no spaces is scored by character, and its neighbouring characters are joined again."""
-    runs = itertools.groupby(enumerate(reference), key=lambda placed: placed[0] in places)
-    return [word for is_in, run in runs if is_in for word in join_words([word for _, word in run]).split()]
 
 
 def _count(counter: Counter, more: Counter) -> None:

@@ -166,3 +166,8 @@ def legend(scorer: RowScorer) -> Markup:
     )
     marks = tag("span.diff", tag("del", "missed"), " ", tag("ins", "written instead"))
     return tag("div.legend", names, marks) if scorer.predictors else Markup()
+
+
+def doubts(scorer: RowScorer, dataset: EditableDataset) -> Markup:
+    """Says which results may be for other data."""
+    return join(tag("p.problem", doubt) for doubt in scorer.doubts(dataset))
