@@ -42,6 +42,8 @@ ROWS_PER_CHUNK = 1_024
 _NUM_ROWS_OF_STREAM = 1_000
 # Speech that needs no text is only sampled from, so a huge sequential source is not read whole.
 _NUM_ROWS_OF_SPEECH = 5_000
+# Beside a teacher, one is still streamed whole if this share of its first rows have text.
+_MIN_TEXT_OF_STREAM = 0.9
 # Fewer than other chunks hold, since records may carry their audio.
 _RECORDS_PER_CHUNK = 256
 # A row with no cut has zeros. `is_divisible` says that it has several supervisions.
@@ -76,6 +78,7 @@ class RowIndex:
         *,
         needs_text: bool = True,
         is_unsifted: bool = False,
+        is_for_teacher: bool = False,
     ) -> "RowIndex":
         """Indexes each source. Only data.train streams a sequential one, and indexes just its start."""
         if isinstance(sources, RowIndex):
@@ -84,20 +87,13 @@ class RowIndex:
         if not listed:
             raise InputError(f"{setting} has no rows. Give a manifest or a folder of audio.")
         specs = [parse_source(source, setting) for source in listed]
-        specs = [
-            dataclasses.replace(spec, codec=spec.codec or codec, is_unsifted=is_unsifted) for spec in specs
-        ]
+        own: dict[str, Any] = {"is_unsifted": is_unsifted, "is_for_teacher": is_for_teacher}
+        specs = [dataclasses.replace(spec, codec=spec.codec or codec, **own) for spec in specs]
         opened = [source for spec in specs for source in _open_sources(spec, setting, needs_text)]
-        indexes = []
-        for source, name in zip(opened, _names(opened, setting), strict=True):
-            is_streamed = setting == "data.train" and source.is_sequential and needs_text
-            limit = _NUM_ROWS_OF_SPEECH if source.is_sequential and not needs_text else None
-            indexes.append(_index(source, name, is_streamed, _NUM_ROWS_OF_STREAM if is_streamed else limit))
-            if len(indexes[-1]) == limit:
-                notice(
-                    f"{setting}: the source {name} is sequential, so only its first {limit:,} rows are read."
-                )
-        return cls(setting, indexes)
+        names = _names(opened, setting)
+        return cls(
+            setting, [_index_for(setting, *pair, needs_text) for pair in zip(opened, names, strict=True)]
+        )
 
     def windowed(self, max_seconds: float) -> "RowIndex":
         """The rows that each source's pipeline makes of these, for a model that takes `max_seconds`."""
@@ -217,6 +213,21 @@ def _names(sources: Sequence[Source], setting: str) -> list[str]:
         name = f"{path.absolute().parent.name}/{stem}" if stems.count(stem) > 1 else stem
         names.append(source.spec.name or (f"{name} {len(names) + 1}" if name in names + given else name))
     return names
+
+
+def _index_for(setting: str, source: Source, name: str, needs_text: bool) -> SourceIndex:
+    """The whole source, or the start of a sequential one that is streamed or is to be labelled."""
+    if not source.is_sequential or (needs_text and setting != "data.train"):
+        return _index(source, name, False, None)
+    if needs_text:
+        start = _index(source, name, True, _NUM_ROWS_OF_STREAM)
+        has_text = start.column("sentence")[start.column("duration") > 0] != 0
+        if not source.spec.is_for_teacher or has_text.sum() >= _MIN_TEXT_OF_STREAM * len(has_text):
+            return start
+    index = _index(source, name, False, _NUM_ROWS_OF_SPEECH)
+    if len(index) == _NUM_ROWS_OF_SPEECH:
+        notice(f"{setting}: the source {name} is sequential, so only its first {len(index):,} rows are read.")
+    return index
 
 
 def _index(source: Source, name: str, is_streamed: bool, limit: int | None) -> SourceIndex:

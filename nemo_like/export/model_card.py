@@ -47,6 +47,12 @@ _DATA_NAMES = {
     "general": "General speech",
     "synthetic": "Synthetic general speech",
 }
+# Each measure's name, and the key of its figure.
+_MEASURES = {
+    "wer": ("WER", "wer"),
+    "drift": ("Drift from the starting model", "wer"),
+    "agreement": ("Agreement with the teacher", "agreement"),
+}
 # From these models' cards, which a cache filled by another tool seldom holds.
 _KNOWN_LICENCES = {
     "openai/whisper-tiny": "apache-2.0",
@@ -204,6 +210,7 @@ def model_card(
         settings = {key: value for key, value in settings.items() if not key.startswith(_SCRATCH_SETTINGS)}
     unused = ("model.lora.",) * (not settings.get("model.lora.rank"))
     unused += ("data.replay_ratio",) * (not report.get("replay_seconds"))
+    unused += ("teacher.beam", "teacher.min_confidence") * (not report.get("teacher"))
     settings = {key: value for key, value in settings.items() if not key.startswith(unused)}
     title = name.rpartition("/")[2] if name else "Speech-to-text model"
     listed = yaml.safe_dump(settings, sort_keys=False, default_flow_style=False).strip()
@@ -273,9 +280,9 @@ def _results(report: Mapping[str, Any]) -> Iterator[str]:
     yield "| Data | Utterances | Measure | Before | After | 95% interval |"
     yield "| --- | --- | --- | --- | --- | --- |"
     for data, measure, before, after in _measured(report):
-        label = "WER" if measure == "wer" else "Drift from the starting model"
-        interval = " to ".join(map(percent, after.get("wer_interval") or []))
-        rates = f"{percent(before.get('wer'))} | {percent(after['wer'])} | {interval}"
+        label, key = _MEASURES[measure]
+        interval = " to ".join(map(percent, after.get(f"{key}_interval") or []))
+        rates = f"{percent(before.get(key))} | {percent(after[key])} | {interval}"
         yield f"| {data} | {after.get('num_utterances', '')} | {label} | {rates} |"
     yield ""
     yield "Measured by nemo_like. The validation data also chose the model, so its figure flatters it."
@@ -292,10 +299,11 @@ def _measured(report: Mapping[str, Any]) -> Iterator[tuple[str, str, dict[str, A
     """The data's name, the measure, and the scores before and after."""
     for key, name in _DATA_NAMES.items():
         scores = report.get(key) or {}
+        usual = "drift" if key == "validation" and report.get("verdict") == "taught" else "wer"
+        measure, after = scores.get("measure", usual), scores.get("after") or {}
         # Where `general` is the synthetic speech, it has a row under that name.
-        if (scores.get("after") or {}).get("wer") is not None and not scores.get("is_synthetic"):
-            usual = "drift" if key == "validation" and report.get("verdict") == "taught" else "wer"
-            yield name, scores.get("measure", usual), scores.get("before") or {}, scores["after"]
+        if after.get(_MEASURES[measure][1]) is not None and not scores.get("is_synthetic"):
+            yield name, measure, scores.get("before") or {}, after
 
 
 def _training(report: Mapping[str, Any]) -> Iterator[str]:
@@ -303,6 +311,8 @@ def _training(report: Mapping[str, Any]) -> Iterator[str]:
     size = "a stream" if rows is None else counted(rows, "row")
     size = "labelled by the starting model" if report.get("verdict") == "taught" else size
     yield f"- Training data: {size}" + (f", {clock(seconds)} of audio." if seconds else ".")
+    if teacher := report.get("teacher"):
+        yield f"- Another model, the teacher, wrote the text of {counted(teacher['num_labels'], 'row')}."
     if seconds := report.get("replay_seconds"):
         yield f"- Replayed beside it: {clock(seconds)} of general speech, labelled by the starting model."
     if report.get("is_restyled"):

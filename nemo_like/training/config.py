@@ -194,7 +194,7 @@ class OptimSettings(Section):
         None,
         "With no `trainer.max_epochs` or `max_steps`, a run lasts enough whole epochs to reach this many "
         "steps: at least 2 epochs, or 10 from scratch.",
-        null="600, or 3,000 from scratch",
+        null="600, or 120 if a teacher labels most of the audio, or 3,000 from scratch",
         **_COUNT,
     )
     max_passes: int | None = setting(

@@ -54,6 +54,8 @@ from nemo_like.training.trainer import TrainerBuilder, lightning_session
 # The default length: the steps to aim for, and the fewest and most passes over the data that may give them.
 # A small corpus needs more passes to get enough steps, and overfits after too many.
 _FINE_TUNING_LENGTH = (600, 2, 10)
+# A teacher's mistakes are learnt by heart too, so a run on its labels is shorter than one on true text.
+_TAUGHT_LENGTH = (120, 2, 10)
 _NEW_MODEL_LENGTH = (3_000, 10, 100)
 _NEW_MODEL_SPEED_CHANGE = 0.15
 
@@ -207,7 +209,8 @@ class _Run:
 
     def _limits(self, max_epochs: int | None, max_steps: int | None) -> TrainingLimits:
         optim, is_new = self.settings.optim, self.settings.model.pretrained is None
-        target_steps, fewest, most = _NEW_MODEL_LENGTH if is_new else _FINE_TUNING_LENGTH
+        usual = _TAUGHT_LENGTH if self.sources.is_mostly_labelled else _FINE_TUNING_LENGTH
+        target_steps, fewest, most = _NEW_MODEL_LENGTH if is_new else usual
         return TrainingLimits(
             max_epochs=None if max_epochs == -1 else max_epochs,
             max_steps=None if max_steps == -1 else max_steps,

@@ -29,15 +29,13 @@ from nemo_like.training.spoken_text import DESCRIPTION_FILE, TEXT_ONLY_DEFAULTS,
 
 # Beside sources that have weights, the spoken text gets this much of their sum.
 _SPOKEN_WEIGHT = 0.25
-# A teacher's mistakes are learnt by heart too, so a run on its labels is shorter than one on true text.
-_TEACHER_DEFAULTS = {"optim.target_steps": 120}
 
 
 def source_defaults(settings: Settings) -> dict[str, Any]:
     """The defaults that suit where the text comes from. Recipes and the user's settings outrank them."""
     if settings.data.text and not settings.data.train:
         return TEXT_ONLY_DEFAULTS
-    return _TEACHER_DEFAULTS if settings.teacher.pretrained and settings.model.pretrained else {}
+    return {}
 
 
 class RunSources:
@@ -73,7 +71,7 @@ class RunSources:
     def _open(self) -> dict[str, RowIndex]:
         """They come before the model, which is slow to load, and whose tokenizer may be learnt from them."""
         data, teacher, indexes = self._settings.data, self._settings.teacher, {}
-        has_text = not (teacher.labels_train or teacher.pretrained)
+        has_text = not teacher.labels_train
         Augmentation(data).require_noise_folder()
         needs_text = {"train": has_text, "val": has_text, "test": True, "general": False, "replay": False}
         for name, is_needed in needs_text.items():
@@ -81,7 +79,12 @@ class RunSources:
             if sources is None or (name == "replay" and not is_users_own(sources)):
                 continue
             indexes[name] = index = RowIndex.open(
-                f"data.{name}", sources, data.codec, needs_text=is_needed, is_unsifted=self.is_unsifted
+                f"data.{name}",
+                sources,
+                data.codec,
+                needs_text=is_needed,
+                is_unsifted=self.is_unsifted,
+                is_for_teacher=bool(teacher.pretrained) and name in ("train", "val"),
             )
             # Where no text is needed, a wrong path is taken for one recording that cannot be read.
             if not is_needed and not index.column("duration").any() and (row := index[0]).problem:
@@ -157,6 +160,15 @@ class RunSources:
             self.language, self.is_detected = teacher.language, True
         if teacher.places:
             notice(describe_teacher(teacher.summary))
+
+    @property
+    def is_mostly_labelled(self) -> bool:
+        """Whether a teacher wrote the text of most of the audio in data.train."""
+        if self.teacher is None or not self.teacher.places:
+            return False
+        train = self.indexes["train"]
+        is_streamed = any(source.is_streamed for source in train.sources)
+        return not is_streamed and 2 * self.teacher.labelled_seconds > train.column("duration").sum()
 
     def input_files(self) -> Iterator[PathLike]:
         """Those that the data module does not know of."""

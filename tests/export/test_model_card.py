@@ -48,6 +48,15 @@ def test_a_runs_card_has_its_figures_and_none_of_its_paths_or_texts(tmp_path, in
         assert private not in card.content
 
 
+def test_agreement_with_a_teacher_is_not_called_wer(tmp_path):
+    scores = {"measure": "agreement", "before": {"agreement": 61.0}, "after": {"agreement": 78.5}}
+    teacher = {"pretrained": "/secret", "num_labels": 8}
+    run = copy_run(tmp_path / "run", "openai/whisper-tiny", validation=scores, test=None, teacher=teacher)
+    card = card_of(run, tmp_path / "out")
+    assert "Agreement with the teacher | 61.00% | 78.50%" in card.text and "text of 8 rows" in card.text
+    assert not card.data.eval_results and "WER" not in card.text and "secret" not in card.content
+
+
 def test_the_base_is_followed_through_earlier_runs_to_its_cached_card(tmp_path, monkeypatch):
     repo = tmp_path / "hub/models--someone--base"
     (repo / "snapshots/abc").mkdir(parents=True)

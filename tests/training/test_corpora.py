@@ -80,8 +80,8 @@ def test_a_dropped_label_is_not_packed_into_a_window_with_others(whisper_tiny, t
 
 
 def test_bare_text_is_restyled_among_a_teachers_labels(model, tmp_path):
-    rows = make_rows(tmp_path, 8, ["GO ON", "Go on."])
+    rows = make_rows(tmp_path, 12, ["GO ON", "Go on."])
     rows[1::2] = [row | {"teacher_text": row["text"]} for row in rows[1::2]]
     manifest = write_rows(tmp_path / "mixed.jsonl", rows)
-    texts = read_data(model, manifest, manifest, replay=None).train_style.texts(range(8))
-    assert [text is not None for text in texts] == [True, False] * 4
+    texts = read_data(model, manifest, manifest, replay=None).train_style.texts(range(12))
+    assert [text is not None for text in texts] == [True, False] * 6

@@ -64,6 +64,8 @@ class SourceSpec:
     # The rest is for our own commands to set.
     # Keeps every split of a listing, and empty .txt files: the viewer shows them, and format 3 runs had them.
     is_unsifted: bool = False
+    # A teacher will label the rows with no text, so a table needs no column of it, and a .txt may be empty.
+    is_for_teacher: bool = False
     # Takes the split that training would.
     makes_training_data: bool = False
 
@@ -77,7 +79,7 @@ class SourceSpec:
 
 Data: TypeAlias = PathLike | CutSet | Mapping[str, Any] | SourceSpec
 
-_OWN_KEYS = ("is_unsifted", "makes_training_data")
+_OWN_KEYS = ("is_unsifted", "is_for_teacher", "makes_training_data")
 _KEYS = [entry.name for entry in dataclasses.fields(SourceSpec) if entry.name not in _OWN_KEYS]
 
 
@@ -201,6 +203,7 @@ class Source:
     ) -> None:
         self.spec, self.with_text = spec, with_text
         self.for_training, self.for_validation = for_training, for_validation
+        self.needs_text = for_training and not spec.is_for_teacher
         self.path = Path("" if isinstance(spec.path, CutSet) else spec.path).expanduser()
         # Where relative audio paths start from. The first that has the file wins.
         self.folders = [self.path.absolute() if self.path.is_dir() else self.path.absolute().parent]

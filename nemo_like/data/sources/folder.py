@@ -135,7 +135,7 @@ class MediaFiles(Source):
         labels = parse_labels(text, str(plain[0])) if plain else None
         words = text.strip().strip("\ufeff\x1a").split() if labels is None else [cue.text for cue in labels]
         said = " ".join(words)
-        is_blank = bool(plain) and not said and not subtitles
+        is_blank = bool(plain) and not said and not subtitles and not self.spec.is_for_teacher
         if is_blank and not self.spec.is_unsifted:
             raise InputError(
                 f"{plain[0]} is empty, so it has no transcript. Write what is said in it, or list the "

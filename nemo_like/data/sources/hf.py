@@ -324,7 +324,7 @@ def _standard_names(source: Source, batch: Any, name: str) -> list[str]:
     if "language" not in columns and any("int" in str(schema.field(name).type) for name in languages):
         columns["language"] = None  # A class's number is no code.
     return standard_header(
-        name, schema.names, columns, with_text=source.with_text, needs_text=source.for_training
+        name, schema.names, columns, with_text=source.with_text, needs_text=source.needs_text
     )
 
 

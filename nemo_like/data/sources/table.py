@@ -161,7 +161,7 @@ class Table(Source):
             layout.names,
             columns,
             with_text=self.with_text,
-            needs_text=self.for_training,
+            needs_text=self.needs_text,
             needs_audio=own is None,
         )
         return names, own

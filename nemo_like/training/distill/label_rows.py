@@ -87,17 +87,14 @@ def manifest_lines(corpus: Corpus, places: list[int]) -> list[str]:
 
 def sources_after_mending(labelled: list[SourceSpec], others: list[SourceSpec]) -> list[dict[str, Any]]:
     """The next run's data.train. The first stands for the `labelled` sources, and lacks its path."""
-    mended = dataclasses.replace(
-        SourceSpec(""),
-        weight=sum(spec.weight or 0 for spec in labelled) or None,
-        codec=labelled[0].codec,
-    )
-    plain = vars(SourceSpec(""))
+    plain = SourceSpec("", is_for_teacher=True)
+    weight = sum(spec.weight or 0 for spec in labelled) or None
+    mended = dataclasses.replace(plain, weight=weight, codec=labelled[0].codec)
     return [
         {
             key: str(value) if key == "path" else value
             for key, value in vars(spec).items()
-            if value != plain[key]
+            if value != getattr(plain, key)
         }
         for spec in (mended, *others)
     ]

@@ -189,7 +189,10 @@ class Teacher:
         for (name, number), found in zip(self._places, self._labels, strict=True):
             by_row[name][number] += [found] if isinstance(found, str) else found
         indexes = {name: self._with_labels(name, by_row[name]) for name in self._indexes}
-        self.summary = self._summarize(by_row.get("train", {}))
+        labels = [label for own in by_row.get("train", {}).values() for label in own]
+        self.summary = self._summarize(labels)
+        # Dropped labels count, since they too are rows.
+        self.labelled_seconds = sum(one.duration for one in labels if isinstance(one, Label) and one.text)
         sources = indexes["train"].sources if "train" in indexes else []
         # The places among data.train's sources of those that have labels.
         self.places = [n for n, one in enumerate(sources) if one not in self._indexes["train"].sources]
@@ -276,9 +279,8 @@ class Teacher:
         reasons = (why_dropped(one, least) for one in labels if isinstance(one, Label))
         return dict(Counter(filter(None, reasons)).most_common())
 
-    def _summarize(self, by_row: Mapping[int, Sequence[Label | str]]) -> dict[str, Any]:
+    def _summarize(self, labels: Sequence[Label | str]) -> dict[str, Any]:
         """What report.json says of the labels of data.train."""
-        labels = [label for own in by_row.values() for label in own]
         kept = self._kept(labels)
         return {
             "pretrained": self._settings.pretrained,
@@ -296,7 +298,8 @@ class Teacher:
 def untranscribed_rows(index: RowIndex) -> list[int]:
     """The numbers of the readable rows whose text is missing or empty. A label that was erased is not one."""
     wordless = np.flatnonzero((index.column("sentence") == 0) & (index.column("duration") > 0)).tolist()
-    cuts = ((number, index[number].cut) for number in wordless)
+    # A stream has text, and skips the few rows that lack it.
+    cuts = ((n, index[n].cut) for n in wordless if not index.sources[index.source_of(n)].is_streamed)
     return [n for n, cut in cuts if not (text_of(cut) or is_tokenized(cut) or TEACHER_TEXT in slots_of(cut))]
 
 

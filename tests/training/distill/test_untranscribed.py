@@ -24,6 +24,7 @@ from nemo_like.inference.decode import WindowDecoder
 from nemo_like.training.distill import untranscribed
 from nemo_like.training.distill.transcriber import Transcriber
 from nemo_like.viewer.mend import mended_path, write_mended
+from tests.data.sequential import SequentialSource, write_sequential
 from tests.helpers import (
     DEMO,
     OLD_TEXTS,
@@ -78,7 +79,7 @@ def make_teacher(name, data, *overrides, language="en"):
     settings = compose_settings(
         {"model.pretrained": name, "teacher.pretrained": name, "data.train": "given", "out": "run"}, overrides
     )
-    index = RowIndex.open("data.train", data, None, needs_text=False)
+    index = RowIndex.open("data.train", data, None, is_for_teacher=True)
     return untranscribed.Teacher(
         settings,
         {"train": index},
@@ -173,6 +174,44 @@ def test_rows_with_text_keep_it_and_are_the_ones_scored(student, recordings, tmp
     settings = compose_settings(["model.pretrained=any", *shlex.split(command)[4:]])
     assert [source["weight"] for source in settings.data.train] == [3, 1]
     assert settings.data.train[1]["path"] == str(whole)
+
+
+@pytest.mark.parametrize(("num_with_text", "num_epochs"), [(8, 2), (12, 10)])
+def test_a_run_is_shorter_only_if_most_of_its_text_is_the_teachers(
+    student, recordings, tmp_path, at_step, monkeypatch, num_with_text, num_epochs
+):
+    monkeypatch.setattr("nemo_like.training.run._TAUGHT_LENGTH", (1, 2, 10))
+    for number in range(num_with_text):
+        (recordings / f"{number}.txt").write_text("mine")
+    at_step(1, crash)
+    with pytest.raises(ZeroDivisionError):
+        student("trainer.max_steps=-1")
+    assert f"max_epochs: {num_epochs}\n" in (tmp_path / "run/config.yaml").read_text()
+
+
+def untranscribed_in(data):
+    return untranscribed.untranscribed_rows(RowIndex.open("data.train", data, None, is_for_teacher=True))
+
+
+def test_every_way_of_lacking_text_is_labelled_and_no_text_is_passed_over(tmp_path, capsys):
+    make_rows(tmp_path, 3)
+    (tmp_path / "0.txt").write_text("mine")
+    (tmp_path / "1.txt").write_text("\n")
+    assert untranscribed_in(tmp_path) == [1, 2]
+    (table := tmp_path / "clips.csv").write_text("file_name,text\n0.wav,\n1.wav,mine\n2.wav\n")
+    assert untranscribed_in(table) == [0, 2]
+    table.write_text("file_name,what was said\n0.wav,mine\n")
+    assert untranscribed_in(table) == [0] and "no column of text among" in capsys.readouterr().err
+    table.write_text("0.wav,mine or,this one\n")
+    with pytest.raises(InputError, match="could each be the text"):
+        untranscribed_in(table)
+
+
+def test_a_sequential_source_is_streamed_whole_unless_it_needs_labels(tmp_path, monkeypatch):
+    shards = write_sequential(tmp_path)
+    assert RowIndex.open("data.train", shards, None, is_for_teacher=True).sources[0].is_streamed
+    monkeypatch.setattr(SequentialSource, "rows", lambda *_: [{"audio": shards.read_bytes()}])
+    assert untranscribed_in(shutil.copy(shards, tmp_path / "bare.sequential")) == [0, 1, 2, 3]
 
 
 def test_a_validation_set_is_labelled_only_if_it_has_no_text(student, tmp_path):
@@ -271,17 +310,17 @@ def test_cuts_keep_their_labels_through_a_manifest(taught, recordings, tmp_path)
 
 def test_a_long_recording_is_cut_at_its_pauses_and_hotwords_steer(tmp_path, monkeypatch):
     spoken = read_rows(DEMO / "test.jsonl", with_text=True)[:4]
-    audio = np.concatenate([np.pad(load_audio(row.cut), (0, 5 * RATE)) for row in spoken])
+    audio = np.concatenate([np.pad(load_audio(row.cut), (0, 9 * RATE)) for row in spoken])
     write_wav(tmp_path / "long/talk.wav", audio)
     rows = [{"audio_filepath": "talk.wav", "offset": 0.05, "speaker": "a"}]
     rows += [{"audio_filepath": "talk.wav", "offset": 4, "duration": 3, "text": ""}]
     rows += [{"audio_filepath": "talk.wav", "offset": 0, "duration": 4, "text": ""}]
-    monkeypatch.setattr(untranscribed, "_TASK_SECONDS", 20)
+    monkeypatch.setattr(untranscribed, "_TASK_SECONDS", 25)
     data, hotwords = write_rows(tmp_path / "long/rows.jsonl", rows), "teacher.hotwords=apixaban,ticagrelor"
     *pieces, silence, blank = rows_by("openai/whisper-tiny", data, hotwords, language=None)
     assert text_of(silence.cut) == "" and "daughter" in text_of(blank.cut)
     assert ["daughter" in text_of(row.cut) for row in pieces] == [True, True, False, False]
-    assert sum("apixaban" in text_of(row.cut).lower() for row in pieces) >= 3
+    assert ["ticagrelor" in text_of(row.cut).lower() for row in pieces] == [False, False, True, True]
     assert {text_origin(row.cut) for row in pieces} == {"label"}
     assert all(first.cut.end <= second.cut.start for first, second in pairwise(pieces))
     lines = [json.dumps(row.portable) for row in pieces]
