@@ -104,8 +104,9 @@ def test_a_wheel_holds_its_configs_and_trains(unpacked_wheel, tiny, manifest, tm
     settings += ["recipe=plain"]
     output = run(sys.executable, "-c", program, *settings, cwd=tmp_path, PYTHONPATH=str(unpacked_wheel))
     assert output.splitlines()[-1] == str(unpacked_wheel / "nemo_like/conf")
-    replay = [path.relative_to(ROOT) for path in (ROOT / "nemo_like/replay").rglob("*")]
-    assert replay and all((unpacked_wheel / path).exists() for path in replay)
+    for folder in ("nemo_like/replay", "nemo_like/viewer/static"):
+        files = [path.relative_to(ROOT) for path in (ROOT / folder).rglob("*")]
+        assert files and all((unpacked_wheel / path).exists() for path in files)
 
 
 def test_the_sweep(tiny, manifest, tmp_path):

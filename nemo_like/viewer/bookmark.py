@@ -13,6 +13,7 @@ from nemo_like.errors import InputError
 from nemo_like.files import read_json, require_version, write_json, writing
 from nemo_like.viewer.dataset import EditableDataset
 from nemo_like.viewer.edits import default_edits_path
+from nemo_like.viewer.listing import Rank
 from nemo_like.viewer.reading import digest_of
 
 FORMAT_VERSION = 1
@@ -37,6 +38,8 @@ class Place(BaseModel):
     row: str | None = None
     cue: int | None = None
     follows: bool = False
+    # The rank that the row had when it was opened, from which the keys go on.
+    rank: Rank | None = None
 
 
 class _Content(BaseModel):

@@ -16,7 +16,7 @@ from nemo_like.data.cuts import Row, in_time_order
 from nemo_like.data.loading import load_audio, load_channels
 from nemo_like.errors import InputError
 from nemo_like.logging import clock
-from nemo_like.markup import Content, join, note, shortened, speech, tag
+from nemo_like.markup import Content, join, note, shortened, speech, tag, writing_direction
 from nemo_like.viewer.dataset import EditableDataset
 from nemo_like.viewer.events import EventChannel, PageEvent, html_part
 from nemo_like.viewer.media import MediaCache, draw_frames, draw_spectrogram, draw_waveform
@@ -209,6 +209,7 @@ def _fields_view(entry: RowEntry) -> Markup:
     rows = []
     for name, value in list(fields.items())[:_MAX_FIELDS]:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-        rows.append(tag("tr", tag("th", shortened(name, 60)), tag("td", tag("bdi", shortened(text, 600)))))
+        cell = tag("td", shortened(text, 600), dir=writing_direction(text))
+        rows.append(tag("tr", tag("th", shortened(name, 60)), cell))
     more = note(f"And {len(fields) - _MAX_FIELDS:,} more.") if len(fields) > _MAX_FIELDS else None
     return join(tag("table.fields", tag("tbody", rows)), more)

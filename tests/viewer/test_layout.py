@@ -22,13 +22,7 @@ def viewer(browser, tmp_path_factory):
     folder = tmp_path_factory.mktemp("corpus")
     manifest, rows = write_corpus(folder)
     rows[1] |= {"text": PERSIAN, "lang": "fa"}
-    results = []
-    for run in ("first", "second"):
-        (folder / run / "test").mkdir(parents=True)
-        moved = [row | {"audio_filepath": str(folder / row["audio_filepath"])} for row in rows]
-        results.append(
-            write_results(folder / run / "test/results.jsonl", moved, {33: "nothing like it at all"})
-        )
+    results = [write_results(folder / f"{name}.jsonl", rows, {33: "nothing like it"}) for name in "ab"]
     with nemo_like.view(write_rows(manifest, rows), results=results, port=0, block=False) as viewer:
         yield viewer
 
@@ -51,6 +45,7 @@ def test_persian_starts_at_the_right_even_after_a_latin_word(tab):
         tab.rows().nth(1).locator(".text"),
         tab.rows().nth(1).locator(".diff"),
         tab.panel.locator(".written"),
+        tab.panel.locator(".fields td", has_text=PERSIAN),
     ):
         left, right = text.first.evaluate(MARGINS)
         assert left > 20 > right

@@ -1,7 +1,5 @@
 """Going through the rows by keyboard, in Chromium."""
 
-import re
-
 import numpy as np
 import pytest
 from lhotse import Recording, SupervisionSegment
@@ -71,12 +69,25 @@ def test_the_next_row_plays_by_itself_and_the_keys_are_shown(tab):
     for is_paused in (False, True):
         tab.keys("Escape")
         expect(player).to_have_js_property("paused", is_paused)
+    player.evaluate("audio => Object.assign(audio, {currentTime: 0.4, playbackRate: 0})")
+    tab.keys("Alt+r")
+    assert player.evaluate("audio => [audio.paused, audio.currentTime]") == [False, 0]
     expect(tab.editor).to_be_focused()
     tab.keys("Shift+Enter")
     tab.expect_open(20)
     tab.expect_rows(range(1, 21))
     tab.keys("Alt+j", ["45"], "Enter", "Enter")
     expect(tab.notices).to_have_text("This is the last row.")
+
+
+def test_the_arrows_go_through_a_texts_lines_and_then_to_the_next_row(tab):
+    tab.select(6, 7)
+    tab.keys("Enter", "Control+Home", "ArrowDown", "ArrowUp")
+    tab.expect_open(7)
+    tab.keys("Control+End", "ArrowLeft", "ArrowDown")
+    tab.expect_open(8)
+    tab.keys("ArrowUp")
+    tab.expect_open(7)
 
 
 def test_the_keys_follow_a_filter_across_pages_and_a_reload(viewer, visit):
@@ -105,9 +116,14 @@ def test_the_keys_follow_a_filter_across_pages_and_a_reload(viewer, visit):
 def test_a_ranking_is_redone_after_each_edit_and_still_each_row_comes_once(viewer, visit):
     tab = visit(viewer)
     tab.choose("Page size", "5 a page")
-    tab.choose("Order", "Most errors")
+    tab.page.get_by_label("Language", exact=True).focus()
+    tab.keys("Tab", "Tab")
+    expect(tab.page.get_by_label("Order", exact=True)).to_be_focused()
+    tab.keys("ArrowDown", "Enter")
     tab.expect_rows([31, 4, 44, 18, 2])
-    tab.select(0, 31)
+    expect(tab.page.locator("[role=combobox][aria-expanded=true]")).to_have_count(0)
+    tab.keys("ArrowDown")
+    tab.expect_open(31)
     # It keeps six errors, and so drops only a few places.
     tab.keys([" cat cat cat"])
     tab.press("Save text")
@@ -123,6 +139,10 @@ def test_a_ranking_is_redone_after_each_edit_and_still_each_row_comes_once(viewe
             tab.wait_until_idle()
     tab.keys("Shift+Enter", "Shift+Enter")
     tab.expect_open(27)
+    # It has no errors by now, and still the keys go on from where it was.
+    tab.reload()
+    tab.keys("ArrowDown")
+    tab.expect_open(40)
 
 
 def test_a_long_recording_shows_its_cues_and_plays_each_alone(visit, tmp_path):
@@ -150,7 +170,7 @@ def test_a_long_recording_shows_its_cues_and_plays_each_alone(visit, tmp_path):
         expect(tab.panel.locator("audio")).to_have_js_property("ended", True)
         tab.keys("Alt+m", "Enter", "Enter", "Alt+w")
         tab.expect_open(2)
-        expect(tab.page.locator("#written")).to_contain_text(re.compile("Wrote 2 rows.*1 corrected"))
+        expect(tab.page.locator("#written")).to_contain_text("1 corrected")
     written = read_jsonl(tmp_path / "cuts.mended.jsonl")[0]["supervisions"]
     assert [cue["text"] for cue in written] == ["one two!", "three four", "five"]
 

@@ -7,9 +7,13 @@ from playwright.sync_api import expect
 
 import nemo_like
 from nemo_like.errors import InputError
+from nemo_like.viewer.bookmark import Bookmark, Draft
 from nemo_like.viewer.dataset import EditableDataset
-from tests.helpers import write_rows
+from tests.helpers import read_jsonl, write_rows
 from tests.viewer.corpora import dataset_of, entries_of, write_corpus, write_results
+
+# False if the browser would ask before a reload.
+MAY_LEAVE = "dispatchEvent(new Event('beforeunload', {cancelable: true}))"
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +25,8 @@ def manifest(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def viewer(browser, manifest):
-    with nemo_like.view(manifest, results=manifest.with_name("results.jsonl"), port=0, block=False) as viewer:
+    results = manifest.with_name("results.jsonl")
+    with nemo_like.view(manifest, results=results, output=manifest.parent, port=0, block=False) as viewer:
         yield viewer
 
 
@@ -131,7 +136,9 @@ def test_keys_that_wait_for_a_row_do_what_they_would_have_done(tab, changes):
 def test_keys_for_a_row_that_does_not_come_land_on_no_other(tab, changes):
     tab.select(0, 1)
     with tab.stalled():
+        assert tab.page.evaluate(MAY_LEAVE)
         tab.keys("Alt+j", ["absent.wav"], "Enter", ["new words"], "Enter", "Alt+x")
+        assert not tab.page.evaluate(MAY_LEAVE)
     expect(tab.notices).to_contain_text(re.compile("No row has that.*were not used: new words"))
     expect(tab.editor).to_have_value(text(1))
     assert changes() == {}
@@ -161,6 +168,17 @@ def test_keys_that_type_are_no_commands_and_commands_work_in_any_layout(tab, cha
     tab.wait_until_idle()
     tab.expect_open(10)
     assert changes() == {10: True}
+
+
+def test_the_key_that_writes_saves_the_open_row_and_says_what_is_left_out(tab, manifest):
+    tab.select(16, 17)
+    tab.keys([" left"], "ArrowDown", [" last"], "Alt+w")
+    expect(tab.page.locator("#written")).to_contain_text("Wrote")
+    expect(tab.notices).to_contain_text(re.compile("Row 17.*lacks the typing that is not saved"))
+    written = {row["text"] for row in read_jsonl(manifest.with_name("data.mended.jsonl"))}
+    assert {text(17), f"{text(18)} last"} <= written
+    tab.press("Row 17")
+    tab.press("Discard typing")
 
 
 def test_a_failed_save_is_shown_and_can_be_made_again(tab, changes, monkeypatch):
@@ -236,3 +254,19 @@ def test_a_save_made_while_the_viewer_is_down_arrives_after_its_restart(visit, t
         expect(tab.rows().nth(1)).to_contain_text("excluded")
         tab.expect_open(2)
         expect(tab.notices).to_be_empty()
+
+
+def test_drafts_are_shared_among_viewers_and_a_newer_or_damaged_bookmark_is_left_alone(tmp_path):
+    dataset = dataset_of(write_rows(tmp_path / "data.jsonl", [{"audio_filepath": "a.wav"}]))
+    one, other, draft = Bookmark(dataset, 0), Bookmark(dataset, 3), Draft(number=1, text="é \ud83d", seen="")
+    one.keep_draft("0:a", draft)
+    other.keep_draft("3:b", draft)
+    assert one.drafts() == {"0:a": draft, "0:b": draft}
+    for stored, message in (
+        ({"format_version": 2}, "Upgrade"),
+        ({"format_version": 1, "drafts": 1}, "damaged"),
+    ):
+        write_rows(one.path, [stored])
+        with pytest.raises(InputError, match=message):
+            one.keep_draft("0:a", None)
+        assert read_jsonl(one.path) == [stored]

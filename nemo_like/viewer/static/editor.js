@@ -105,8 +105,10 @@ class Editor {
     chooseCue(cue) {
         this.cue = cue;
         this.fieldset.querySelector('.chosen')?.classList.remove('chosen');
-        if (cue !== null) this.box.parentElement.classList.add('chosen');
         this.draw();
+        if (cue === null) return;
+        this.box.parentElement.classList.add('chosen');
+        this.box.scrollIntoView({block: 'nearest'});
     }
 
     #fill(text) {
@@ -121,10 +123,13 @@ class Editor {
         if (place >= 0) this.box.setSelectionRange(place, place);
     }
 
-    // Whether the caret can go no further in that direction.
+    // Whether the caret is in the last line that way, as the text is wrapped. Only moving it tells.
     isAtEdge(direction) {
-        const {selectionStart: start, selectionEnd: end, value} = this.box;
-        return start === end && start === (direction > 0 ? value.length : 0);
+        const box = this.box, {selectionStart, selectionEnd, selectionDirection} = box;
+        getSelection().modify('move', direction > 0 ? 'forward' : 'backward', 'lineboundary');
+        const reached = box.selectionStart;
+        box.setSelectionRange(selectionStart, selectionEnd, selectionDirection);
+        return reached === (direction > 0 ? box.value.length : 0);
     }
 
     // As if it were typed, so that the browser's Undo takes it back.

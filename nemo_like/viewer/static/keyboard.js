@@ -1,6 +1,7 @@
 // Alt types letters on a Mac, where Control is free. The letters are none that a browser or a Mac's text boxes use.
 const IS_MAC = /Mac|iP/.test(navigator.platform);
 const CHORDS = {
+    r: ['replay', 'replay'],
     m: ['take', "model's text"],
     x: ['exclude', 'exclude'],
     i: ['include', 'include'],
@@ -8,6 +9,7 @@ const CHORDS = {
     j: ['go to', 'go to'],
     w: ['write', 'write manifest'],
 };
+const CHORD_KEY = IS_MAC ? 'Control' : 'Alt';
 const KEYS = {
     Enter: 'enter', Escape: 'play', F2: 'edit',
     ArrowDown: 'down', ArrowUp: 'up', PageDown: 'next row', PageUp: 'previous row',
@@ -20,7 +22,7 @@ function keyLegend(hasPredictions) {
     const chords = Object.entries(CHORDS).filter(([, [command]]) => hasPredictions || command !== 'take');
     const keys = [
         ['↓ ↑', 'rows'], ['Enter', 'edit, save and go on'], ['Esc', 'play'],
-        ...chords.map(([letter, [, meaning]]) => [`${IS_MAC ? 'Control' : 'Alt'}+${letter.toUpperCase()}`, meaning]),
+        ...chords.map(([letter, [, meaning]]) => [`${CHORD_KEY}+${letter.toUpperCase()}`, meaning]),
     ];
     return make('div.keys', {}, ...keys.map(([key, meaning]) => make('span', {}, make('kbd', {}, key), meaning)));
 }
@@ -71,7 +73,11 @@ class Keyboard {
     constructor(viewer, editor) {
         this.#viewer = viewer;
         this.#editor = editor;
-        document.addEventListener('keydown', (event) => this.#onKey(event));
+        document.addEventListener('keydown', (event) => this.#onKey(event), {capture: true});
+        // Keys that wait have no row yet, so no draft holds them.
+        addEventListener('beforeunload', (event) => {
+            if (this.#turns.some(({text}) => text)) event.preventDefault();
+        });
         const type = (text) => this.#queueEditing(() => document.execCommand('insertText', false, text), text);
         this.box.addEventListener('beforeinput', ({data, isComposing}) => {
             if (data && !isComposing) type(data);
@@ -142,7 +148,13 @@ class Keyboard {
         // Safari ends a composition before it reports the Enter that ended it.
         const isComposing = event.isComposing || event.keyCode === 229;
         const command = isComposing ? undefined : commandOf(event);
-        if (command && this.#isOurs(command, event)) {
+        const isOurs = command && this.#isOurs(command, event);
+        // A list of Gradio's opens at any key, even one that takes the focus away, and then stays open.
+        const leavesList = key === 'Tab' && target.role === 'combobox';
+        if (isOurs || leavesList) event.stopPropagation();
+        // One that scrolls would take the focus itself, just as it closes.
+        if (leavesList) document.querySelectorAll('ul[role=listbox]').forEach((list) => { list.tabIndex = -1; });
+        if (isOurs) {
             event.preventDefault();
             const row = !this.isWaiting && command === 'enter' && target.closest('tr[data-row]');
             // A key that is held down goes through the rows only as fast as they come, and edits none.
@@ -166,7 +178,7 @@ class Keyboard {
     // Whether the key means `command` where it was pressed, and is not that element's own.
     #isOurs(command, {target, altKey, ctrlKey}) {
         if (altKey || ctrlKey || command === 'edit' || target === this.box) return true;
-        if (target.matches('[role=listbox], [role=combobox], [aria-expanded], audio')) return false;
+        if (target.matches('[aria-expanded=true], [role=listbox]:not([aria-expanded]), audio')) return false;
         if (command === 'play') return true;
         const direction = {down: 1, up: -1}[command];
         if (this.#editor.isFocused) return !direction || this.#editor.isAtEdge(direction);

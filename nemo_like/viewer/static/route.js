@@ -18,6 +18,11 @@ class Route {
         return this.isTableStale ? [] : Route.#stopsOf(document.querySelectorAll('#rows tr[data-row]'));
     }
 
+    // That of the present stop.
+    get rank() {
+        return this.#stops[this.#index]?.rank ?? null;
+    }
+
     startAt(stop) {
         [this.#stops, this.#index, this.isClosed] = [stop?.rank ? [stop] : [], 0, false];
     }
@@ -49,7 +54,7 @@ class Route {
     async step(direction, ask) {
         if (!this.#stops[this.#index + direction]) {
             if (this.isClosed) throw new Error(`This is the ${direction > 0 ? 'last' : 'first'} row of the list.`);
-            const stops = this.#stops, rank = stops[this.#index]?.rank ?? null, passed = stops.map(({key}) => key);
+            const stops = this.#stops, rank = this.rank, passed = stops.map(({key}) => key);
             const stop = this.#nextListed(rank, direction, passed) ?? await ask({rank, direction, passed});
             // The user may have chosen another filter meanwhile.
             if (stops !== this.#stops) return stop;

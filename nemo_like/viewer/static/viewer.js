@@ -34,6 +34,7 @@ class Viewer {
         const legend = keyLegend(hasPredictions), root = document.documentElement;
         this.#dock = make('div', {}, make('div.above', {}, this.#notices, this.#keyboard.box), legend);
         new ResizeObserver(() => root.style.setProperty('--keys', `${legend.offsetHeight}px`)).observe(legend);
+        document.addEventListener('click', ({target}) => target.closest('#write') && this.#onWrite());
     }
 
     get isBusy() {
@@ -123,7 +124,7 @@ class Viewer {
 
     // Finds the drafts' rows and the open one again, in a new page or after the source has been read anew.
     async #resume(isNew) {
-        const {row, cue, follows} = this.#place;
+        const {row, cue, follows, rank} = this.#place;
         const drafts = this.#link.ask({name: 'drafts'});
         const found = row && this.#link.ask({name: 'rank', details: {row}});
         const [{drafts: kept = [], problem}, reply] = await this.#keyboard.wait(Promise.all([drafts, found]));
@@ -132,7 +133,8 @@ class Viewer {
         if (reply?.problem && !reply.isUnheard) this.#keepPlace({row: null});
         if (!reply?.row || reply.row.key === this.#editor.key) return;
         this.#edits.learn(reply.row);
-        if (follows) this.#route.startAt({key: reply.row.key, rank: reply.rank});
+        // The rank that it has by now may be that of a corrected row, past all those still to do.
+        if (follows) this.#route.startAt({key: reply.row.key, rank: (reply.row.key === row && rank) || reply.rank});
         this.#open(reply.row.key, {cue, follows, plays: false});
     }
 
@@ -185,7 +187,7 @@ class Viewer {
         if (editor.cue === null) document.querySelector('#panel').scrollTo(0, 0);
         this.#draw({sound: '', frames: '', about: '', augmented: '', fields: ''});
         [this.#wantsSound, this.#wantsScroll] = [plays, follows];
-        this.#keepPlace({row: key, cue: editor.cue, follows});
+        this.#keepPlace({row: key, cue: editor.cue, follows, rank: this.#route.rank});
         if (follows) this.#send('browse', {row: key}, 'follow');
         this.#link.ask({name: 'show', details: {row: key, cue: editor.cue}})
             .then(({row}) => row && this.#edits.learn(row));
@@ -200,6 +202,18 @@ class Viewer {
         this.#wantsSound = true;
         this.#keepPlace({cue});
         this.#send('hear', {row: this.#editor.key, cue});
+    }
+
+    get #player() {
+        return document.querySelector('#sound audio');
+    }
+
+    // Now, or when the sound has come. A browser plays nothing before a click or a key, and Esc does not count.
+    #play() {
+        this.#wantsSound = true;
+        this.#player?.play().catch(({name}) => {
+            if (name === 'NotAllowedError') this.say(`The browser held the sound back. Press ${CHORD_KEY}+R.`);
+        });
     }
 
     #focusPanel() {
@@ -232,11 +246,10 @@ class Viewer {
         'up': () => this.#arrow(-1),
         'next row': () => this.#step(1),
         'previous row': () => this.#step(-1),
-        'play': () => {
-            const player = document.querySelector('#sound audio');
-            this.#wantsSound = true;
-            if (player?.paused) player.play().catch(() => {});
-            else player?.pause();
+        'play': () => this.#player?.paused === false ? this.#player.pause() : this.#play(),
+        'replay': () => {
+            if (this.#player) this.#player.currentTime = 0;
+            this.#play();
         },
         'save': () => {
             this.#editing().save();
@@ -255,6 +268,7 @@ class Viewer {
         },
         'go to': () => document.querySelector('#go-to input').select(),
         'write': async () => {
+            this.#saveTyping();
             document.querySelector('#edits-tab-button').click();
             // Gradio draws a tab when it is first opened.
             while (!document.querySelector('#write')) await new Promise(requestAnimationFrame);
@@ -276,8 +290,17 @@ class Viewer {
         this.#jump(reply);
     }
 
-    #saveAndGo(direction) {
+    #saveTyping() {
         if (this.#edits.drafts.has(this.#editor.key)) this.#editing().save();
+    }
+
+    #onWrite() {
+        const edits = this.#edits, isUnsaved = [...edits.drafts.keys()].some((key) => !edits.isSaving(key));
+        this.say(isUnsaved ? 'This manifest lacks the typing that is not saved. Save that, and write it again.' : '');
+    }
+
+    #saveAndGo(direction) {
+        this.#saveTyping();
         return this.#go(direction);
     }
 
@@ -315,7 +338,7 @@ class Viewer {
         for (const [name, content] of Object.entries(parts)) this.#drawers[name]?.(content);
         // Gradio draws in a microtask too.
         queueMicrotask(() => {
-            if (parts.sound && this.#wantsSound) document.querySelector('#sound audio')?.play().catch(() => {});
+            if (parts.sound && this.#wantsSound) this.#play();
             if (parts.rows) this.#onTable(document.querySelector('#rows [data-start]')?.dataset);
             this.#markRows();
         });
