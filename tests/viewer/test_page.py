@@ -29,9 +29,12 @@ AFTER = {35: "the box took tablet n35x", 41: "the dog took table n41x", 7: f"<b>
 def viewer(browser, tmp_path_factory):
     folder = tmp_path_factory.mktemp("corpus")
     manifest, rows = write_corpus(folder)
-    results = [
-        write_results(folder / name, rows, wrong) for name, wrong in (("a.jsonl", BEFORE), ("b.jsonl", AFTER))
-    ]
+    results = [folder / run / "test" / "results.jsonl" for run in ("first", "second")]
+    for path, wrong in zip(results, (BEFORE, AFTER), strict=True):
+        path.parent.mkdir(parents=True)
+        write_results(
+            path, [row | {"audio_filepath": str(folder / row["audio_filepath"])} for row in rows], wrong
+        )
     other = write_rows(folder / "<i>other.jsonl", rows[20:23])
     with nemo_like.view([manifest, other], results=results, port=0, block=False) as viewer:
         yield viewer
@@ -194,6 +197,8 @@ def test_a_page_from_an_earlier_run_is_told_to_reload(tab):
 
 
 def test_two_results_show_what_was_mended_and_what_was_broken(tab):
+    names = ["first/test/results.jsonl", "second/test/results.jsonl"]
+    expect(tab.page.locator("#legend bdi")).to_have_text(names)
     tab.open_tab("Mistakes")
     view = tab.page.locator("#mistakes")
     expect(view).to_contain_text("Rests on all 45 rows.")
