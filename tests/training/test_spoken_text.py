@@ -59,6 +59,9 @@ def test_a_run_from_text_alone(from_text, taught, tmp_path, capsys):
         "synthetic"
     ]
     assert "is synthetic" in printed and "Not learnt: Ng" in printed
+    assert all(
+        part in (tmp_path / "run/report.html").read_text() for part in ("False alarms", "Not learnt: Ng")
+    )
     assert f"nemo-like view {tmp_path / 'run/speech/train.jsonl'}" in printed
 
     start, trained = (nemo_like.load(one).network.state_dict() for one in (taught, tmp_path / "run"))
