@@ -26,7 +26,8 @@ _ENGLISH = (
 _NUM_VOICES = 5
 # `high` is several times slower, and no better to learn from.
 _QUALITIES = ("medium", "low", "high", "x_low")
-_PACE = (0.8, 1.2)
+# A clip's length against the voice's own. People run their words together more than the voices do.
+_LENGTH = (0.7, 1.15)
 _OTHER_WAYS = "Name voices with data.voices, or register a synthesiser of your own (data.synthesizer)."
 
 # The ways to read each of the letters a, e, i, o and u in an English word that one has only seen written.
@@ -76,14 +77,18 @@ class Piper(Synthesizer):
 def _misread(word: str, generator: random.Random) -> str:
     if not (vowels := list(_VOWEL.finditer(word))):
         return word
-    chosen = generator.choice(vowels)
+    # Readers differ most on the stressed vowel, and least on a weak one in the last syllable.
+    weights = [3.0 if one[1] == "ˈ" else 2.0 for one in vowels]
+    if vowels[-1][2] in _WEAK_VOWELS and not vowels[-1][1]:
+        weights[-1] = 0.3
+    [chosen] = generator.choices(vowels, weights)
     (stress, vowel), before, after = chosen.groups(), word[: chosen.start()], word[chosen.end() :]
     if stress != "ˈ" and chosen is not vowels[-1] and generator.random() < 0.7:
         stress, before, after = "ˈ", before.replace("ˈ", ""), after.replace("ˈ", "")
         if vowel not in _WEAK_VOWELS and generator.random() < 0.5:
             return before + stress + vowel + after
     readings = (group for group in map(str.split, _VOWEL_READINGS) if vowel in group)
-    others = [other for other in itertools.chain(*readings) if other not in (vowel, *_WEAK_VOWELS)]
+    others = sorted(set(itertools.chain(*readings)) - {vowel, *_WEAK_VOWELS})
     if stress != "ˈ" and vowel not in _WEAK_VOWELS:
         others += ["ə"] * len(others)
     return before + stress + generator.choice(others or [vowel]) + after
@@ -114,7 +119,7 @@ class _Voice:
             # A start mark, a blank after each symbol, and an end mark.
             symbols = "_".join(["^", *(one for one in self.phonemize(text) if one in ids), "$"])
             tokens = [token for symbol in symbols for token in ids[symbol]]
-            length = usual["length_scale"] * generator.uniform(*_PACE)
+            length = usual["length_scale"] * generator.uniform(*_LENGTH)
             inputs = {
                 "input": np.array([tokens], np.int64),
                 "input_lengths": np.array([len(tokens)], np.int64),

@@ -75,7 +75,10 @@ class ModelSelector:
         if not self._best.step:
             yield self._best
             return
-        start_loss = self._evaluator.validation_loss(self._model(0)) if asked == "auto" else None
+        # Synthetic speech does not show what a blend costs real speech, so there it is a last resort.
+        has_real_speech = any((self._settings.data.train, self._settings.data.val))
+        goes_by_loss = asked == "auto" and has_real_speech
+        start_loss = self._evaluator.validation_loss(self._model(0)) if goes_by_loss else None
         for step in self._steps():
             if asked == "auto":
                 alphas, first = list(ALPHAS), preferred_alpha(partial(self._loss, step), start_loss)

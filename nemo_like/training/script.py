@@ -25,7 +25,7 @@ CARRIERS_FOLDER = Path(glossary_module.__file__).parent / "carriers"
 PARTS = ("train", "val", "test")
 
 # How often a term or a sentence is said: the total to aim for, and the fewest and most times for each.
-_TERM_REPEATS = {"train": (720, 24, 60), "val": (54, 1, 8), "test": (72, 3, 8)}
+_TERM_REPEATS = {"train": (720, 24, 60), "val": (36, 1, 8), "test": (72, 3, 8)}
 _SENTENCE_REPEATS = (400, 1, 12)
 _MAX_VAL_TERMS = 100
 # Of every ten carriers, one is kept for validation and one for the test.

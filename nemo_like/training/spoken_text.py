@@ -44,7 +44,12 @@ from nemo_like.training.script import PARTS, Line, Script, shipped_carriers, voc
 FORMAT_VERSION = 1
 DESCRIPTION_FILE = "speech.json"
 # The defaults of a run that has no recordings. An encoder would learn only what synthetic voices sound like.
-TEXT_ONLY_DEFAULTS: dict[str, Any] = {"model.freeze": ["encoder"], "optim.target_steps": 120}
+# Those are mastered long before real ones, so validating on them often would pick too early a step.
+TEXT_ONLY_DEFAULTS: dict[str, Any] = {
+    "model.freeze": ["encoder"],
+    "optim.target_steps": 120,
+    "trainer.val_check_interval": 1_000,
+}
 
 _CLIPS_PER_FOLDER = 150
 _MAX_SENTENCE_CHARS = 400

@@ -39,8 +39,8 @@ def from_text(taught, tmp_path, monkeypatch):
     def run(*overrides, text="Ng = ing\nyes\n", out="run"):
         (tmp_path / "terms.txt").write_text(text)
         common = {"model.pretrained": taught, "data.text": tmp_path / "terms.txt", "trainer.precision": 32}
-        voices = ["data.synthesizer=tones", "data.voices=[ann,bob,eve]", "data.replay=none", "model.blend=1"]
-        length = ["trainer.max_steps=4", "trainer.val_check_interval=4", "validation.metric=loss"]
+        voices = ["data.synthesizer=tones", "data.voices=[ann,bob,eve]", "data.replay=none"]
+        length = ["trainer.max_steps=4", "validation.metric=loss", "validation.guard=false"]
         return nemo_like.train(common, voices, length, "optim.lr=1e-3", *overrides, out=tmp_path / out)
 
     return run
@@ -66,7 +66,7 @@ def test_a_run_from_text_alone(from_text, taught, tmp_path, capsys):
 
     start, trained = (nemo_like.load(one).network.state_dict() for one in (taught, tmp_path / "run"))
     changed = {name.split(".")[0] for name in start if not start[name].equal(trained[name])}
-    assert changed == {"decoder"}
+    assert changed == {"decoder"} and [one["share"] for one in report["blend"]["tried"]] == [1]
 
 
 def test_a_run_resumes_exactly_from_its_own_speech(from_text, at_step, tmp_path):
