@@ -68,6 +68,9 @@ def _describe(arguments: argparse.Namespace, scores: dict[str, Any]) -> Iterator
     if not scores["num_utterances"]:
         yield f"Nothing was scored: {counted(scores['num_failed'], 'row')} failed."
         return
+    if count := scores["num_teacher_labels"]:
+        yield f"The references of {counted(count, 'row')} are a teacher's labels, which nobody has corrected."
+        yield "On those, the rates below are disagreement with the teacher, and not errors."
     yield from _describe_scores(scores)
     if "by" in scores:
         yield ""

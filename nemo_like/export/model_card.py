@@ -47,6 +47,7 @@ _DATA_NAMES = {
     "general": "General speech",
     "synthetic": "Synthetic general speech",
 }
+_WITH_SPOKEN_TEXT = " (all or partly synthetic)"
 # Each measure's name, and the key of its figure.
 _MEASURES = {
     "wer": ("WER", "wer"),
@@ -236,7 +237,7 @@ def _metadata(model: Model, provenance: Provenance, target: str, name: str) -> d
             "metrics": [{"type": key, "value": after[key]} for key in ("wer", "cer") if key in after],
         }
         for data, measure, _, after in _measured(provenance.report)
-        if measure == "wer"
+        if measure == "wer" and not data.endswith(_WITH_SPOKEN_TEXT)
     ]
     metadata = {
         "pipeline_tag": _TASK,
@@ -303,6 +304,7 @@ def _measured(report: Mapping[str, Any]) -> Iterator[tuple[str, str, dict[str, A
         measure, after = scores.get("measure", usual), scores.get("after") or {}
         # Where `general` is the synthetic speech, it has a row under that name.
         if after.get(_MEASURES[measure][1]) is not None and not scores.get("is_synthetic"):
+            name += _WITH_SPOKEN_TEXT * (bool(report.get("terms")) and key in ("validation", "joined"))
             yield name, measure, scores.get("before") or {}, after
 
 
@@ -313,6 +315,8 @@ def _training(report: Mapping[str, Any]) -> Iterator[str]:
     yield f"- Training data: {size}" + (f", {clock(seconds)} of audio." if seconds else ".")
     if teacher := report.get("teacher"):
         yield f"- Another model, the teacher, wrote the text of {counted(teacher['num_labels'], 'row')}."
+    if report.get("terms"):
+        yield "- All or part of it is synthetic speech, made from text, whose voices have their own licences."
     if seconds := report.get("replay_seconds"):
         yield f"- Replayed beside it: {clock(seconds)} of general speech, labelled by the starting model."
     if report.get("is_restyled"):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_like.data.cuts import DETECTED_FIELD, Row, slots_of, text_of
+from nemo_like.data.cuts import DETECTED_FIELD, Row, slots_of, text_of, text_origin
 from nemo_like.data.screening import require_reference
 from nemo_like.errors import InputError, Problem
 from nemo_like.inference.bulk import ALONE, Ranks, RowResult, transcribe_rows
@@ -108,12 +108,14 @@ def _evaluation(
     results: list[RowResult], utterances: Mapping[int, Utterance], normalizer: str, elapsed: float | None
 ) -> Evaluation:
     scored = {index: score_utterance(utterance, normalizer) for index, utterance in utterances.items()}
-    seconds = sum(described_cut(results[index].row).duration for index in scored)
+    cuts = [described_cut(results[index].row) for index in scored]
+    seconds = sum(cut.duration for cut in cuts)
     scores = {
         "format_version": FORMAT_VERSION,
         **pooled_scores(list(scored.values()), normalizer),
         "num_failed": len(results) - len(scored),
         "num_truncated": sum(getattr(result.outcome, "truncated", False) for result in results),
+        "num_teacher_labels": sum(text_origin(cut) in ("label", "dropped") for cut in cuts),
         "audio_seconds": round(seconds, 2),
         "rtfx": None if elapsed is None else round(seconds / elapsed, 2),
     }

@@ -57,6 +57,13 @@ def test_agreement_with_a_teacher_is_not_called_wer(tmp_path):
     assert not card.data.eval_results and "WER" not in card.text and "secret" not in card.content
 
 
+def test_figures_on_spoken_text_are_called_synthetic(tmp_path):
+    run = copy_run(tmp_path / "run", "openai/whisper-tiny", test=None, terms={"not_learnt": ["secret"]})
+    card = card_of(run, tmp_path / "out")
+    assert "| Validation data (all or partly synthetic) |" in card.text and "made from text" in card.text
+    assert not card.data.eval_results and "secret" not in card.content
+
+
 def test_the_base_is_followed_through_earlier_runs_to_its_cached_card(tmp_path, monkeypatch):
     repo = tmp_path / "hub/models--someone--base"
     (repo / "snapshots/abc").mkdir(parents=True)

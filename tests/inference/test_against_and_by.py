@@ -56,6 +56,12 @@ def saved(speaker, tmp_path_factory):
     return data, results, nemo_like.evaluate(speaker, data, output=results)
 
 
+def test_a_teachers_labels_are_not_passed_off_as_true_text(speaker, cli, tmp_path):
+    data = corpus(tmp_path, teacher_text="yes")  # The other six have been corrected.
+    assert nemo_like.evaluate(speaker, data, output=tmp_path / "results.jsonl")["num_teacher_labels"] == 2
+    assert "2 rows are a teacher's labels" in cli("evaluate", tmp_path / "results.jsonl")[1]
+
+
 def test_result_rows_carry_their_counts_and_score_again_alone(saved, tmp_path):
     data, results, scores = saved
     rows = read_jsonl(results)
