@@ -1,9 +1,10 @@
 """A web page for browsing, playing and mending a data set, and for seeing a model's mistakes on it.
 
-This file loads nothing heavy. `app` puts the page together from its tabs (`browse`, `metrics`, `mend`,
+This file loads nothing heavy. `app` puts the page together from its tabs (`browse`, `metrics`, `edits_tab`,
 `trial`) and the `row` panel, and `server` serves it. The tabs get their `events` in order, keep their `state`
 on the server, and `render` HTML and `media` from a `dataset` with its `edits`, `predictions` and each `scan`
-or `listing` of it.
+or `listing` of it. Each version of a source has a `reading`, and an `outline` in which edits find their rows.
+`mend` writes the new manifest.
 
 The editor and the keys are the browser's own, in static/, which starts at viewer.js. `editing` and
 `navigation` answer them, and a `bookmark` keeps the place and the unsaved typing.

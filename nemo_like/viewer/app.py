@@ -22,8 +22,8 @@ from nemo_like.text.normalizers import NORMALIZERS
 from nemo_like.viewer.browse import BrowseTab
 from nemo_like.viewer.dataset import make_datasets, open_sources
 from nemo_like.viewer.editing import listen_for_edits
+from nemo_like.viewer.edits_tab import EditsTab
 from nemo_like.viewer.events import EventChannel, html_part
-from nemo_like.viewer.mend import EditsTab
 from nemo_like.viewer.metrics import MetricsTab, MistakesScan, SummaryScan
 from nemo_like.viewer.navigation import Navigator
 from nemo_like.viewer.predictions import RowScorer, open_predictors
