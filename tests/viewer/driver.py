@@ -47,6 +47,14 @@ class Driver:
     def press(self, name):
         self.page.get_by_role("button", name=name, exact=True).click()
 
+    def double_click_slowly(self):
+        """Where the mouse is. The answer to the first click is drawn before the second."""
+        for count in (1, 2):
+            self.wait_until_idle()
+            self.page.mouse.down(click_count=count)
+            self.page.mouse.up(click_count=count)
+        self.wait_until_idle()
+
     def open_tab(self, name):
         self.page.get_by_role("tab", name=name).click()
 

@@ -128,6 +128,17 @@ def test_an_edit_that_lost_its_row_is_reported_and_can_be_given_to_one(tab, show
     assert texts_in(write(tab)) == ["mended", "three"]
 
 
+def test_a_double_click_on_forget_spares_the_edit_that_moves_up(tab, show, rows, folder):
+    show(rows)
+    correct(tab, 1, "unwanted")
+    correct(tab, 2, "wanted")
+    show(rows[2:])
+    tab.open_tab("Edits")
+    tab.page.get_by_role("button", name="Forget").first.hover()
+    tab.double_click_slowly()
+    assert texts_in(folder / "edits.jsonl") == ["wanted"]
+
+
 def test_a_second_viewer_writes_the_first_ones_edits_and_replaces_none_unseen(tab, show, rows, folder, visit):
     show(rows)
     options = {"edits": folder / "edits.jsonl", "output": folder, "port": 0, "block": False}

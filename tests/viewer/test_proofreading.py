@@ -157,7 +157,12 @@ def test_a_long_recording_shows_its_cues_and_plays_each_alone(visit, tmp_path):
     write_rows(results, [cut.to_dict() | {"pred_text": "One two, three four five."}])
     with nemo_like.view(manifest, results=results, output=tmp_path, port=0, block=False) as viewer:
         tab = visit(viewer)
-        tab.select(0, 1)
+        with tab.stalled():
+            tab.keys("ArrowDown", "F2", "Enter")
+        expect(tab.editor.nth(1)).to_be_focused()
+        # With no cue chosen, a key for the caret's cue would act on the first.
+        tab.press("Play all")
+        expect(tab.editor.nth(1)).not_to_be_focused()
         np.testing.assert_array_equal(tab.sound()[0], samples)
         times = tab.panel.locator("button.time")
         expect(times).to_have_text(["0:00.3 0:00.8", "0:01.0 0:02.3", "0:03.0 0:03.8"])

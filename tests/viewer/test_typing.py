@@ -111,11 +111,7 @@ def test_a_double_click_on_exclude_or_include_counts_once(tab, changes):
     tab.press("Save text")
     for name in ("Exclude row", "Include row"):
         tab.page.get_by_role("button", name=name).hover()
-        # The answer to the first click is drawn before the second.
-        for count in (1, 2):
-            tab.page.mouse.down(click_count=count)
-            tab.page.mouse.up(click_count=count)
-            tab.wait_until_idle()
+        tab.double_click_slowly()
         assert ("excluded" in tab.rows().nth(7).inner_text()) == (name == "Exclude row")
     assert changes() == {8: "kept"}
 

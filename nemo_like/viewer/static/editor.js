@@ -40,7 +40,7 @@ class Editor {
         // Each button has one meaning and one place, so the second click of a double click undoes nothing.
         const parts = this.#parts = {
             label: make('span'),
-            whole: makeButton('button.small', 'Play all', () => onCue(null)),
+            whole: button('Play all', 'play all', 'button.small'),
             exclude: button('Exclude row', 'exclude'),
             state: make('span.note', {role: 'status'}),
             discard: button('Discard typing', 'discard', 'button.small'),

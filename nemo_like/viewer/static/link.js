@@ -25,7 +25,7 @@ class Link {
     // is under way, and takes the place of an earlier event in that slot.
     send(event) {
         const earlier = event.slot && this.#unanswered.find(({slot}) => slot === event.slot);
-        if (earlier) this.#settle(earlier.number, {isReplaced: true});
+        if (earlier) this.#settle(earlier.number, {});
         this.#unanswered = this.#unanswered.filter((other) => other !== earlier);
         this.#unanswered.push({controls: this.#controls(), ...event, number: ++this.#numEvents});
         if (!event.slot || !this.isBusy) this.#follow();

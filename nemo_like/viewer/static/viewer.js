@@ -28,7 +28,8 @@ class Viewer {
         this.#placeName = `nemo-like place ${sourcesId}`;
         this.#link = new Link(serverId, (parts) => this.#draw(parts), () => this.#place?.view);
         this.#edits = new Edits(this.#link, sourcesId, () => this.#drawEdits());
-        const hear = (cue) => this.#keyboard.queue(() => this.#hear(cue));
+        // At once: behind keys that were typed ahead, it would take the caret back from the cue that they reach.
+        const hear = (cue) => this.#hear(cue);
         this.#editor = new Editor(this.#edits, (command) => this.run(command), hear, hasPredictions);
         this.#keyboard = new Keyboard(this, this.#editor);
         const legend = keyLegend(hasPredictions), root = document.documentElement;
@@ -49,9 +50,10 @@ class Viewer {
         if (own) return element.prepend(own);
         this.#drawers[name] = (content) => { props.value = content; };
         if (name in this.#contents) this.#draw({[name]: this.#contents[name]});
-        element.addEventListener('click', ({target}) => {
+        element.addEventListener('click', ({target, detail}) => {
             if (target.closest('tr[data-row]')) this.choose(target.closest('tr[data-row]'));
-            if (target.matches('button:enabled')) {
+            // The first click of a double click may have put another button under the mouse.
+            if (target.matches('button:enabled') && (detail < 2 || target.dataset.action === this.clicked)) {
                 this.clicked = target.dataset.action;
                 trigger('click');
             }
@@ -197,7 +199,7 @@ class Viewer {
     // Plays a cue alone, or with null the whole row.
     #hear(cue) {
         this.#editor.chooseCue(cue);
-        if (this.#editor.isFocused && cue !== null) this.#editor.focus();
+        if (this.#editor.isFocused) this.#editor.focus();
         this.#draw({sound: ''});
         this.#wantsSound = true;
         this.#keepPlace({cue});
@@ -250,6 +252,11 @@ class Viewer {
         'replay': () => {
             if (this.#player) this.#player.currentTime = 0;
             this.#play();
+        },
+        'play all': () => {
+            // The keys act on the chosen cue, so the caret may not stay in another.
+            this.#focusPanel();
+            this.#hear(null);
         },
         'save': () => {
             this.#editing().save();
