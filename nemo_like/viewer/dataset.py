@@ -176,9 +176,9 @@ class EditableDataset:
             entry = self._present(entry, is_excluded=bool(changes.get("excluded")))
             self.edits.change(_blank_of(entry), entry.hashes, seen, **changes)
 
-    def keep_unplaced(self, key: str, text: str) -> None:
+    def keep_unplaced(self, key: str, text: str, original: str) -> None:
         """Keeps what was typed for a row that `find` no longer finds, among the edits that have no row."""
-        self.edits.add_lapsed(dataclasses.replace(_blank_of_key(key), text=text))
+        self.edits.add_lapsed(dataclasses.replace(_blank_of_key(key), original=original, text=text))
 
     def place(self, lapsed: Edit, entry: RowEntry) -> None:
         """Gives an edit that has no row to the one that the user chose."""

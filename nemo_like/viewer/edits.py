@@ -51,7 +51,7 @@ class Anchor:
 class Edit:
     """What the user has changed in one row. Its fields are those of a line in the edits file."""
 
-    # The row's number from 1, and a hash of its fields.
+    # The row's number from 1, and a hash of its fields. Typing that was never saved has no hash.
     row: int
     digest: str
     original: str | None

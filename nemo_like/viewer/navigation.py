@@ -147,7 +147,7 @@ def _follow(session: Session, dataset: EditableDataset, key: str, draft: Draft) 
     try:
         entry = session.find(key)[1]
     except InputError:
-        dataset.keep_unplaced(key, draft.text)
+        dataset.keep_unplaced(key, draft.text, draft.seen)
         return None
     draft.number = entry.number
     return None if draft.text.strip() == (dataset.text_of(entry) or "").strip() else dataset.key(entry)

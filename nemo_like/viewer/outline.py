@@ -158,11 +158,11 @@ class Outline:
         own = file_digest(path) if has_moved and path.is_file() else ""
         edits = sorted(edits, key=lambda edit: (edit.lapsed_in is not None, not self.has_in_place(edit)))
         for edit, found in zip(edits, self.follow(edits), strict=True):
-            if found is None or found.row in taken or edit.written == own or edit.lapsed_in == self.stamp:
-                is_taken_in = edit.written == own or self._has_correction(edit)
-                settled.append(
-                    replace(edit, lapsed_in=self.stamp, is_taken_in=edit.is_taken_in or is_taken_in)
-                )
+            # Only the user gives a row to typing that was never saved.
+            is_withheld = edit.written == own or edit.lapsed_in == self.stamp or not edit.digest
+            if found is None or found.row in taken or is_withheld:
+                is_taken_in = edit.written == own or self._has_taken_in(edit)
+                settled.append(replace(edit, lapsed_in=self.stamp, is_taken_in=is_taken_in))
             else:
                 settled.append(found)
                 taken.add(found.row)
@@ -207,8 +207,11 @@ class Outline:
         # A row that has been away comes back only as it was. One that is like it may be a new recording.
         return None if edit.lapsed_in else self._newcomer(anchor)
 
+    def _are_as_many(self, anchor: Anchor, copies: np.ndarray) -> bool:
+        return (self._sum_of(copies) - anchor.content) % _MODULUS == anchor.groups[0][1]
+
     def _among_copies(self, edit: Edit, anchor: Anchor, copies: np.ndarray) -> _Match | None:
-        if (self._sum_of(copies) - anchor.content) % _MODULUS != anchor.groups[0][1]:
+        if not self._are_as_many(anchor, copies):
             return None
         if len(copies) == 1 and not edit.is_taken_in:
             return _Match(int(copies[0]))
@@ -248,13 +251,19 @@ class Outline:
             match.likeness == _IDENTICAL
             or audio == edit.anchor.audio != 0
             or (is_namesake and (kept == 2 or is_restored))
-            or (has_text and kept >= (1 if is_restored else 2))
+            or (has_text and is_restored and kept >= 1)
+            # An exclusion was for the old recording, and this may be one that was made to replace it.
+            or (has_text and kept == 2 and not edit.excluded)
         )
         return replace(edit, anchor=replace(edit.anchor, audio=audio)) if is_sure else None
 
-    def _has_correction(self, edit: Edit) -> bool:
-        """Whether its row is there with the corrected text."""
-        if edit.excluded or not edit.text or edit.anchor is None or len(edit.anchor.groups) < 3:
+    def _has_taken_in(self, edit: Edit) -> bool:
+        """Whether its row has the corrected text, or it was taken in before and the old row is not back."""
+        if edit.anchor is None or len(edit.anchor.groups) < 3:
+            return edit.is_taken_in
+        if edit.is_taken_in and not self._are_as_many(edit.anchor, self._copies(edit)):
+            return True
+        if edit.excluded or not edit.text:
             return False
         shared = edit.anchor.groups[1][0] ^ edit.anchor.groups[2][0] ^ edit.anchor.clip ^ text_hash(edit.text)
         return len(self._rows_with(_LIKENESSES[1], shared)) > 0

@@ -178,6 +178,39 @@ def test_a_manifest_put_in_the_sources_place_is_not_mended_twice(corpus, rows, d
     assert written_rows(write_out(dataset, manifest.parent)) == mended(lines, [line.edit for line in lines])
 
 
+def test_edits_that_the_source_took_in_and_lost_again_are_applied_or_reported(tmp_path):
+    rows = make_rows(tmp_path, 5, "abcde")
+    dataset = dataset_of(manifest := write_rows(tmp_path / "data.jsonl", rows))
+    dataset.correct(entries_of(dataset)[1], "B")
+    dataset.exclude(entries_of(dataset)[3])
+    write_out(dataset, tmp_path).path.replace(manifest)
+    dataset.refresh()
+    assert (texts(dataset), len(dataset.edits.taken_in)) == (["a", "B", "c", "e"], 2)
+    dataset = dataset_of(write_rows(manifest, rows[1:]))
+    assert (texts(dataset), dataset.edits.taken_in) == (["b", "c", None, "e"], [])
+    assert [edit.text for edit in dataset.edits.lapsed] == ["B"]
+
+
+def test_an_exclusion_does_not_pass_to_a_new_recording_of_its_text(tmp_path):
+    a, b, c, again = make_rows(tmp_path, 4, "abcb")
+    dataset = dataset_of(manifest := write_rows(tmp_path / "data.jsonl", [a, b, c]))
+    dataset.exclude(entries_of(dataset)[1])
+    dataset = dataset_of(write_rows(manifest, [a, again, c]))
+    assert (texts(dataset), len(dataset.edits.lapsed)) == (["a", "b", "c"], 1)
+
+
+def test_unsaved_typing_is_not_saved_by_the_return_of_its_row(tmp_path):
+    a, b = make_rows(tmp_path, 2, "ab")
+    dataset = dataset_of(manifest := write_rows(tmp_path / "data.jsonl", [a, b]))
+    key = dataset.key(entries_of(dataset)[1])
+    dataset_of(write_rows(manifest, [a])).keep_unplaced(key, "half a", "b")
+    dataset = dataset_of(write_rows(manifest, [b, a]))
+    assert texts(dataset) == ["b", "a"]
+    [typing] = dataset.edits.lapsed
+    dataset.place(typing, dataset.find(dataset.key_of_edit(*dataset.edits.outline.suggestions(typing))))
+    assert (typing.original, texts(dataset_of(manifest))) == ("b", ["half a", "a"])
+
+
 def test_an_edit_made_after_the_manifest_was_written_follows_its_row_into_it(tmp_path):
     dataset = dataset_of(manifest := write_rows(tmp_path / "data.jsonl", make_rows(tmp_path, 4, "aaaa")))
     dataset.exclude(entries_of(dataset)[0])
@@ -288,7 +321,7 @@ def test_a_row_that_is_still_on_a_page_is_followed_or_refused(tmp_path):
     dataset.correct(third, "C")
     with pytest.raises(InputError, match="row 4 is gone or cannot be told from another"):
         dataset.exclude(copy)
-    dataset.keep_unplaced(dataset.key(copy), "typed")
+    dataset.keep_unplaced(dataset.key(copy), "typed", "b")
     restarted = dataset_of(manifest)
     assert (texts(restarted), [edit.text for edit in restarted.edits.lapsed]) == (["b", "C"], ["typed"])
     assert restarted.find(dataset.key(third)).number == 2
