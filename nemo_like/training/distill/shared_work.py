@@ -29,9 +29,15 @@ class SharedWork:
     def __init__(self, key: object, start_ranks: Callable[[], None] | None = None) -> None:
         self._folder, self._start_ranks = cached_folder(["tasks", key], lambda _: None), start_ranks
 
+    def is_done(self, task: object) -> bool:
+        return self._path(task).exists()
+
+    def _path(self, task: object) -> Path:
+        return self._folder / f"{digest_of(task)}.pt"
+
     def map(self, work: Callable[[Task], Result], tasks: Sequence[Task]) -> Iterator[tuple[Task, Result]]:
         """Each task with its result, in any order. Both are plain values, and a result may hold tensors."""
-        left = [(task, self._folder / f"{digest_of(task)}.pt") for task in tasks]
+        left = [(task, self._path(task)) for task in tasks]
         if self._start_ranks is not None and sum(not path.exists() for _, path in left) > 1:
             self._start_ranks()
         for waits in (False, True):

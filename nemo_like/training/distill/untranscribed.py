@@ -217,10 +217,13 @@ class Teacher:
 
         decoding = [model.window, model.suppressed_tokens, model.suppressed_first_tokens]
         shared = SharedWork(["transcripts", _REVISION, self._key, decoding], self._start_ranks)
-        with Progress("The teacher is labelling", len(stretches)) as progress:
-            for task, results in shared.map(work, list(_tasks(stretches))):
+        tasks = list(_tasks(stretches))
+        # They take no time, and would spoil the estimate of the time left.
+        cached = {name for task in tasks if shared.is_done(task) for name in task}
+        with Progress("The teacher is labelling", len(stretches), done=len(cached)) as progress:
+            for task, results in shared.map(work, tasks):
                 found |= dict(zip(task, map(_as_labels, results), strict=True))
-                progress.advance(len(task))
+                progress.advance(len(set(task) - cached))
         return [found[name] for name in names]
 
     def _with_labels(self, name: str, by_row: Mapping[int, Sequence[Label | str]]) -> RowIndex:

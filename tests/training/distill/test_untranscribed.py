@@ -132,7 +132,7 @@ def test_labels_are_trained_on_mended_and_never_called_true(
     assert "val_agreement" in (columns := read_metrics(run)[0]) and not re.search(
         "wer|cer", " ".join(columns)
     )
-    assert not re.search("validation (WER|CER)", out + err)
+    assert not re.search("(?i)validation (WER|CER)", out + err + (run / "report.html").read_text("utf-8"))
     assert re.search(r"Agreement.*\nValidation", out) and "agreement with the teacher" in err
 
     view, again = (
