@@ -5,6 +5,7 @@ all in one pass. That pass also gathers what else a run needs of every row, and 
 """
 
 import hashlib
+import itertools
 import random
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -376,11 +377,28 @@ class _DefaultLanguage:
         return replace(row, cut=with_fields(row.cut, **{DETECTED_FIELD: True})) if self.is_detected else row
 
 
-def main_language(index: RowIndex, model: Model, detect_languages: LanguageDetector) -> str | None:
-    """The language of the rows that name none: the model's own, or what most of a sample of them speak."""
+def _sampled_starts(index: RowIndex, lacking: np.ndarray, model: Model) -> Iterator[np.ndarray]:
+    """The first window of some of the rows `lacking`."""
+    for place in random.Random(0).sample(range(len(lacking)), min(len(lacking), _NUM_CLIPS_TRIED)):
+        row = index[int(lacking[place])]
+        if _lacks_language(row, model.prompt) and not is_tokenized(row.cut):
+            with suppress(InputError):  # Reported when the row is used.
+                yield load_audio(row.cut)[: model.network.encoder.max_samples].copy()
+
+
+def main_language(
+    index: RowIndex,
+    model: Model,
+    detect_languages: LanguageDetector,
+    clips: Iterable[np.ndarray] | None = None,
+) -> str | None:
+    """The language of the rows that name none: the model's own, or what most of a sample of them speak.
+
+    The sample is the first of `clips`, or else the starts of some rows.
+    """
     if model.prompt.language_probe is None:
         return None
-    lacking, audio = np.flatnonzero(index.column("lacks_language")), []
+    lacking = np.flatnonzero(index.column("lacks_language"))
     rows = counted(len(lacking), "row")
     if len(lacking) and (saved := model.prompt.default_language):
         notice(
@@ -388,14 +406,8 @@ def main_language(index: RowIndex, model: Model, detect_languages: LanguageDetec
             f"{rows} with no language. Set data.language if that is wrong."
         )
         return saved
-    for place in random.Random(0).sample(range(len(lacking)), min(len(lacking), _NUM_CLIPS_TRIED)):
-        row = index[int(lacking[place])]
-        if _lacks_language(row, model.prompt) and not is_tokenized(row.cut):
-            with suppress(InputError):  # Reported when the row is used.
-                audio.append(load_audio(row.cut)[: model.network.encoder.max_samples].copy())
-        if len(audio) == _NUM_CLIPS_DETECTED:
-            break
-    if not audio:
+    clips = _sampled_starts(index, lacking, model) if clips is None else clips
+    if not (audio := list(itertools.islice(clips, _NUM_CLIPS_DETECTED))):
         return None
     votes = Counter(detect_languages(audio)).most_common()
     language, count = votes[0]

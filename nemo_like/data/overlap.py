@@ -17,7 +17,7 @@ from lhotse import AudioSource
 from lhotse.cut import Cut
 
 from nemo_like.data.cache import digest_of
-from nemo_like.data.cuts import Row, audio_sources, leaves, split_source, text_of
+from nemo_like.data.cuts import Row, audio_sources, is_from_teacher, leaves, split_source, text_of
 from nemo_like.data.loading import load_audio
 from nemo_like.errors import InputError
 from nemo_like.text.normalizers import basic
@@ -112,11 +112,14 @@ class AudioIndex:
         self._by_file: dict[tuple[int, bytes], list[tuple[_Excerpt, str]]] = defaultdict(list)
         # By milliseconds and sentence, so that only likely copies are decoded. A row with no text has 0.
         self._by_clip: dict[tuple[int, int], list[tuple[Cut, str]]] = defaultdict(list)
+        self._sentences_by_length: dict[int, set[int]] = defaultdict(set)
         self._decoded: dict[tuple[int, int], dict[bytes | None, str]] = {}
         for row in rows:
             if (cut := row.cut) is None:
                 continue
-            self._by_clip[_milliseconds(cut), sentence_hash(text_of(cut) or "")].append((cut, row.where))
+            length, sentence = _milliseconds(cut), sentence_hash(text_of(cut) or "")
+            self._by_clip[length, sentence].append((cut, row.where))
+            self._sentences_by_length[length].add(sentence)
             for excerpt in _excerpts(cut):
                 if (sample := self._sample(excerpt.audio)) is not None:
                     self._by_file[sample].append((excerpt, row.where))
@@ -140,7 +143,10 @@ class AudioIndex:
 
     def _with_same_samples(self, cut: Cut) -> str | None:
         length, sentences = _milliseconds(cut), {sentence_hash(text_of(cut) or ""), 0}
-        near = ((length + shift, sentence) for shift in (0, -1, 1) for sentence in sentences)
+        lengths = (length, length - 1, length + 1)
+        if is_from_teacher(cut):  # Its label need not be the true sentence.
+            sentences = sentences.union(*(self._sentences_by_length.get(own, ()) for own in lengths))
+        near = ((own, sentence) for own in lengths for sentence in sentences)
         keys = [key for key in near if key in self._by_clip]
         if not keys or (samples := _digest_samples(cut)) is None:
             return None

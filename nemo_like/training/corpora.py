@@ -152,6 +152,11 @@ def _take_val(corpus: Corpus, rows: np.ndarray, seed: int) -> tuple[np.ndarray, 
     places, unit = hold_out(*_groups(corpus, pool), seed, size)
     held = _truest(corpus, pool[places])
     left = rows[~np.isin(rows, held)]
+    # A teacher may have labelled the whole of a recording, of which these are transcribed segments.
+    labels = corpus.with_origin(left, "label", "mended")
+    if len(pool) < len(rows) and len(shared := _with_audio_of(corpus, labels, held)):
+        left, corpus.stats.filtered["data.val"] = np.setdiff1d(left, shared), len(shared)
+        notice(f"data.train: left out {counted(len(shared), 'label')} whose audio is validated on.")
     # Rows outside the pool can be of the same speaker or recording, and are too useful to leave out.
     is_shared = unit != "row" and len(pool) < len(rows) and _shares(corpus, unit, left, held).any()
     return left, Subset(corpus, held, "row" if is_shared else unit)
@@ -165,7 +170,10 @@ def _take_test(corpus: Corpus, rows: np.ndarray, share: float, seed: int) -> tup
     held = _truest(corpus, pool[places])
     kinds = ["clip", "copy", *[unit] * (unit != "row")]
     left = rows[~np.isin(rows, held) & ~np.any([_shares(corpus, kind, rows, held) for kind in kinds], axis=0)]
-    if not len(left):
+    suspects = np.union1d(
+        left[_shares(corpus, "recording", left, held)], corpus.with_origin(left, "label", "mended")
+    )
+    if not len(left := np.setdiff1d(left, _with_audio_of(corpus, suspects, held))):
         raise InputError("data.test_share leaves nothing to train on, as every row has the test's audio.")
     if num_shared := len(rows) - len(held) - len(left):
         corpus.stats.filtered["data.test_share"] = num_shared
@@ -193,6 +201,14 @@ def _shares(corpus: Corpus, kind: str, rows: np.ndarray, others: np.ndarray) -> 
     """Which of `rows` have the same key of this kind as one of `others`."""
     keys = corpus.overlap_column(kind)
     return np.isin(keys[rows], keys[others]) & (keys[rows] != 0)
+
+
+def _with_audio_of(corpus: Corpus, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Those of `rows` that have some of the audio of `others`. Unlike `_shares`, it opens their files."""
+    if not len(rows):
+        return rows
+    audio = AudioIndex(Subset(corpus, others))
+    return rows[[audio.find(row.cut) is not None for row in Subset(corpus, rows)]]
 
 
 def _require_divisible(corpus: Corpus, rows: np.ndarray, setting: str) -> None:

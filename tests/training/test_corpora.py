@@ -1,10 +1,11 @@
 """Which rows a run trains, validates and tests on."""
 
 import pytest
+import soundfile
 
 import nemo_like
 from nemo_like.errors import InputError
-from tests.helpers import make_rows, plain_data, read_data, read_jsonl, sound, write_rows, write_wav
+from tests.helpers import RATE, make_rows, plain_data, read_data, read_jsonl, sound, write_rows, write_wav
 from tests.training.runs import assert_same_run, crash
 
 
@@ -61,6 +62,27 @@ def test_a_copy_of_a_test_row_is_neither_trained_nor_validated_on(model, rows, t
     assert len(test) == 8 and not {*test % 40} & {*data.train_rows % 40, *data.val_rows % 40}
     assert data.train_corpus.filtered["data.test_share"] == 80 - 8 - len(data.train_rows) - len(data.val_rows)
     assert sum(len(batch.audio) for batch in data.test_dataloader()) == 8
+
+
+@pytest.mark.parametrize("name", ["val", "test"])
+def test_a_teachers_labels_of_held_out_audio_are_not_trained_on(model, tmp_path, name):
+    write_wav(tmp_path / "call.wav", sound(20, seed=1))
+    segment = {"audio_filepath": "call.wav", "duration": 0.5, "text": "yes", "lang": "en"}
+    own = [segment | {"offset": start} for start in range(19)]
+    labels = [segment | {"offset": start + 0.2, "teacher_text": "yes"} for start in range(19)]
+    manifest = write_rows(tmp_path / "call.jsonl", own + labels)
+    data = plain_data(model, manifest, test_share=0.1 * (name == "test"))
+    held = data.corpora.held_out[name].rows
+    assert held.max() < 19 and not {*held + 19} & {*data.train_rows}
+    assert len(data.train_rows) == 38 - 2 * sum(len(one.rows) for one in data.corpora.held_out.values())
+
+
+def test_a_label_of_test_audio_in_another_format_is_not_trained_on(model, rows, tmp_path):
+    for name in ("own3.wav", "test.flac"):
+        soundfile.write(tmp_path / name, (sound(0.4, seed=3) * 9_000).astype("int16"), RATE)
+    test = write_rows(tmp_path / "test.jsonl", [rows[3] | {"audio_filepath": "test.flac", "text": "no"}])
+    labels = write_rows(tmp_path / "labels.jsonl", [row | {"teacher_text": "yes"} for row in rows[:6]])
+    assert plain_data(model, labels, labels, test=test).train_rows.tolist() == [0, 1, 2, 4, 5]
 
 
 def test_there_is_one_test_set(model, manifest):

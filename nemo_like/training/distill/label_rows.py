@@ -29,7 +29,13 @@ from nemo_like.training.distill.transcriber import Label
 MANIFEST_NAME = "labels.jsonl"
 # What the viewer calls the first manifest that it makes of that one.
 _MENDED_NAME = "labels.mended.jsonl"
-_REASONS = {"doubtful": "doubtful", "looped": "looped", "cut_off": "cut off", "no_speech": "with no speech"}
+_REASONS = {
+    "doubtful": "doubtful",
+    "looped": "looped",
+    "cut_off": "cut off",
+    "no_speech": "with no speech",
+    "other_language": "in another language",
+}
 
 
 def why_dropped(label: Label, min_confidence: float) -> str | None:
@@ -104,6 +110,8 @@ def describe_teacher(teacher: Mapping[str, Any]) -> str:
     """`teacher` is that entry of report.json."""
     kept = f"{counted(teacher['num_labels'], 'label')} ({clock(teacher['seconds'])} of audio)"
     dropped = f" Dropped: {describe_dropped(teacher['dropped'])}." if teacher["dropped"] else ""
+    if "other_language" in teacher["dropped"]:
+        dropped += " To train on other languages too, name each source's or row's language."
     return f"The teacher, {teacher['pretrained']}, gave {kept}.{dropped}"
 
 

@@ -5,8 +5,10 @@ that a label is always the text of exactly the audio that is trained on.
 """
 
 import math
+import random
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -16,7 +18,7 @@ from lhotse.cut import Cut
 from nemo_like.audio import SAMPLE_RATE
 from nemo_like.audio.chunking import Window, cut_windows
 from nemo_like.audio.vad import quietest_point
-from nemo_like.data.cuts import text_of, without_text
+from nemo_like.data.cuts import slots_of, text_of, without_text
 from nemo_like.data.loading import load_audio
 from nemo_like.data.screening import has_speech
 from nemo_like.errors import InputError
@@ -24,6 +26,7 @@ from nemo_like.inference.batch_size import fitting_batch_size
 from nemo_like.inference.decode import WindowDecoder
 from nemo_like.inference.encode import decoding, encode
 from nemo_like.inference.hypothesis import WindowHypothesis, num_copied_words, rescored
+from nemo_like.inference.language import split_by_language
 from nemo_like.inference.nonspeech import is_nonspeech
 from nemo_like.inference.options import DecodeOptions
 from nemo_like.inference.prepare import prepare
@@ -33,6 +36,7 @@ from nemo_like.parallel import chunked
 from nemo_like.text.prompt import Slots
 from nemo_like.text.tokenizer import IncrementalDecoder
 from nemo_like.text.words import is_spoken, with_leading_space
+from nemo_like.training.distill.speech import clips_of
 from nemo_like.training.placement import within_memory
 
 # The longest piece of a long recording. Its text fits a model's tokens in any script, and is quick to mend.
@@ -40,6 +44,7 @@ _PIECE_SECONDS = 20
 # Where a recording is divided into stretches, the cut moves up to this far, to lie between words.
 _REACH_SECONDS = 2.0
 _LOOPED_WORDS = 10
+_NUM_CLIPS_TRIED = 100
 
 
 class Stretch(NamedTuple):
@@ -49,6 +54,8 @@ class Stretch(NamedTuple):
     offset: float
     duration: float
     slots: Slots
+    # Whether its language is only that of most of the corpus. Told the wrong one, a teacher translates.
+    is_language_assumed: bool = False
 
 
 class Label(NamedTuple):
@@ -61,7 +68,7 @@ class Label(NamedTuple):
     text: str = ""
     # The geometric mean of its tokens' probabilities, or 0 with a fault.
     confidence: float = 0.0
-    # `looped` or `cut_off`.
+    # `looped`, `cut_off` or `other_language`.
     fault: str | None = None
 
 
@@ -83,7 +90,7 @@ class Transcriber:
             except InputError as error:
                 found[place] = str(error)
         pieces.sort(key=lambda piece: -piece[2].seconds)
-        asked = [(offset, window, stretches[place].slots) for place, offset, window in pieces]
+        asked = [(offset, window, stretches[place]) for place, offset, window in pieces]
         size = fitting_batch_size(self._model, rows=self._decoder.options.beam)
         with decoding(self._model, "auto"):
             labels = [label for batch in chunked(asked, size) for label in within_memory(self._decode, batch)]
@@ -108,26 +115,33 @@ class Transcriber:
         for window in cut_windows([audio], (max(longest // 2, 2), longest), vad=True, seconds=None):
             yield start + window.span[0], Window(0, window.samples)
 
-    def _decode(self, batch: Sequence[tuple[float, Window, Slots]]) -> list[Label]:
-        decoder = self._decoder
+    def _decode(self, batch: Sequence[tuple[float, Window, Stretch]]) -> list[Label]:
+        decoder, labels = self._decoder, [Label(offset, window.seconds) for offset, window, _ in batch]
         encoded = encode(self._model, [window.samples for _, window, _ in batch], decoder.options.window)
-        hyps = {
-            place: hyp
-            for place, (_, window, slots) in enumerate(batch)
-            if not is_nonspeech(decoder, hyp := WindowHypothesis(window, slots, encoded[place]))
-        }
-        decoded = dict(zip(hyps, decoder.decode([*hyps.values()]), strict=True))
-        return [
-            self._judged(Label(offset, window.seconds), decoded.get(place, []))
-            for place, (offset, window, _) in enumerate(batch)
-        ]
+        hyps: list[tuple[int, WindowHypothesis]] = []
+        for place, (_, window, stretch) in enumerate(batch):
+            if is_nonspeech(decoder, whole := WindowHypothesis(window, stretch.slots, encoded[place])):
+                continue
+            parts = [whole]
+            if stretch.is_language_assumed and self._model.prompt.language_probe is not None:
+                parts = split_by_language(decoder, whole, slots_of(stretch.cut) | {"timestamp": False})
+            # It is not trained in that language, since a strong accent can pass for one.
+            if any(part.slots["source_lang"] != stretch.slots["source_lang"] for part in parts):
+                labels[place] = labels[place]._replace(fault="other_language")
+            hyps += [(place, part) for part in parts]
+        decoded: list[list[WindowHypothesis]] = [[] for _ in batch]
+        for (place, _), parts in zip(hyps, decoder.decode([hyp for _, hyp in hyps]), strict=True):
+            decoded[place] += parts
+        return [*map(self._judged, labels, decoded)]
 
     def _judged(self, label: Label, parts: Sequence[WindowHypothesis]) -> Label:
         """`parts` are those that decoding had to split the label's window into."""
         model = self._model
         texts = (with_leading_space(model.tokenizer.decode(part.tokens).strip()) for part in parts)
         if not is_spoken(text := "".join(texts).strip()):
-            return label
+            return label._replace(fault=None)
+        if label.fault:
+            return label._replace(text=text)
         tokens = [token for part in parts for token in part.tokens]
         if any(part.looped for part in parts) or num_copied_words(model, tokens) >= _LOOPED_WORDS:
             return label._replace(text=text, fault="looped")
@@ -151,6 +165,25 @@ class Transcriber:
             if not is_steered[end - 1 if piece else end]:
                 yield log_prob
         yield float(scores.end_log_probs[-1])
+
+
+def sampled_speech(stretches: Sequence[Stretch], max_seconds: float) -> Iterator[np.ndarray]:
+    """Clips from anywhere in the stretches, since a recording may open with music or silence.
+
+    Those with no clear speech come only if none has any, as when each is one short word.
+    """
+    spans = clips_of(np.array([one.duration for one in stretches]), max_seconds, math.inf, seed=0)
+    wordless, has_found_speech = [], False
+    for span in random.Random(0).sample(spans, min(len(spans), _NUM_CLIPS_TRIED)):
+        start = (stretch := stretches[span.row]).offset + span.offset
+        with suppress(InputError):  # Reported when it is labelled.
+            if has_speech(samples := _load(stretch.cut, start, start + span.duration)):
+                has_found_speech = True
+                yield samples
+            elif not has_found_speech:
+                wordless.append(samples)
+    if not has_found_speech:
+        yield from wordless
 
 
 def _load(cut: Cut, start: float, end: float) -> np.ndarray:

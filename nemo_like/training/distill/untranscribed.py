@@ -35,7 +35,7 @@ from nemo_like.training.distill.label_rows import describe_dropped, labelled_row
 from nemo_like.training.distill.labels import read_label_file
 from nemo_like.training.distill.shared_work import SharedWork
 from nemo_like.training.distill.speech import clips_of
-from nemo_like.training.distill.transcriber import Label, Stretch, Transcriber
+from nemo_like.training.distill.transcriber import Label, Stretch, Transcriber, sampled_speech
 from nemo_like.training.placement import model_on
 
 FORMAT_VERSION = 1
@@ -104,7 +104,10 @@ class Teacher:
         elif language is None:
             self.language = self._detect_language(student)
         self._stretches = [
-            one._replace(slots=self._checked_slots(place, one.slots, student))
+            one._replace(
+                slots=self._checked_slots(place, one.slots, student),
+                is_language_assumed=language is None and one.slots["source_lang"] is None,
+            )
             for place, one in zip(self._places, self._stretches, strict=True)
         ]
 
@@ -151,9 +154,13 @@ class Teacher:
             )
             return found
 
-        return next(
-            filter(None, (main_language(one, able[0], detect) for one in self._indexes.values())), None
-        )
+        for name, index in self._indexes.items():
+            own = zip(self._places, self._stretches, strict=True)
+            unnamed = [one for place, one in own if place[0] == name and one.slots["source_lang"] is None]
+            clips = sampled_speech(unnamed, self._max_seconds)
+            if unnamed and (language := main_language(index, able[0], detect, clips)):
+                return language
+        return None
 
     def _checked_slots(self, place: _Place, given: Slots, student: Model | None) -> Slots:
         """The teacher's resolved slots for a row. Both models must have its languages."""
@@ -315,6 +322,7 @@ def _described(stretch: Stretch, sound: str) -> list[object]:
     cut, slots = stretch.cut, stretch.slots
     times = [round(seconds, 3) for seconds in (cut.start, cut.duration, stretch.offset, stretch.duration)]
     asked = [slots["source_lang"], slots["target_lang"], slots["task"]]
+    asked += ["assumed"] * stretch.is_language_assumed
     return [sound, getattr(cut, "channel", None), times, asked, text_of(cut)]
 
 

@@ -22,7 +22,7 @@ from nemo_like.data.sources import read_rows
 from nemo_like.errors import InputError
 from nemo_like.inference.decode import WindowDecoder
 from nemo_like.training.distill import untranscribed
-from nemo_like.training.distill.transcriber import Transcriber
+from nemo_like.training.distill.transcriber import Stretch, Transcriber, sampled_speech
 from nemo_like.viewer.mend import mended_path, write_mended
 from tests.data.sequential import SequentialSource, write_sequential
 from tests.helpers import (
@@ -328,3 +328,22 @@ def test_a_long_recording_is_cut_at_its_pauses_and_hotwords_steer(tmp_path, monk
         pieces, read_rows(write_rows(tmp_path / "a.jsonl", lines), with_text=True), strict=True
     ):
         assert np.array_equal(load_audio(row.cut), load_audio(again.cut)) and again.fields["speaker"] == "a"
+
+
+def test_speech_in_another_language_is_dropped_and_not_translated(test_data, tmp_path):
+    english = [load_audio(row.cut) for row in read_rows(DEMO / "test.jsonl", with_text=True)[:3]]
+    for number, audio in enumerate(english):
+        write_wav(tmp_path / f"pile/{number}.wav", audio)
+    rows = read_rows(test_data / "speech/multilingual/transcribe.jsonl", with_text=True)
+    german = max((row.cut for row in rows if row.fields["lang"] == "de"), key=lambda cut: cut.duration)
+    write_wav(tmp_path / "pile/3.wav", load_audio(german))
+    labelled = rows_by("openai/whisper-tiny", tmp_path / "pile", "teacher.beam=1", language=None)
+    assert [row.portable.get("dropped") for row in labelled] == [None, None, None, "other_language"]
+
+
+def test_the_language_is_judged_on_speech_from_anywhere_in_a_recording(tmp_path):
+    [row, *_] = read_rows(DEMO / "test.jsonl", with_text=True)
+    write_wav(tmp_path / "talk.wav", np.concatenate([np.zeros(90 * RATE), load_audio(row.cut)]))
+    cut = Recording.from_file(tmp_path / "talk.wav").to_cut()
+    [clip] = sampled_speech([Stretch(cut, 0, 40, {}), Stretch(cut, 40, cut.duration - 40, {})], 30)
+    assert len(clip) <= 30 * RATE and clip[-RATE:].any()
