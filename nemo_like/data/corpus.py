@@ -36,7 +36,7 @@ from nemo_like.data.dataset import Tokens
 from nemo_like.data.index import RowIndex, portable_line
 from nemo_like.data.loading import load_audio
 from nemo_like.data.overlap import AudioIndex, find_shared, sample_file
-from nemo_like.data.screening import excluding_filter, require_usable, screen
+from nemo_like.data.screening import NO_TRANSCRIPT, excluding_filter, require_usable, screen
 from nemo_like.errors import InputError, Problem
 from nemo_like.files import read_json, to_json, write_json
 from nemo_like.logging import Progress, counted, is_first_process, notice, warn
@@ -343,9 +343,12 @@ class Corpus:
 
 def require_few_skipped(setting: str, skipped: Collection[Problem], num_read: int) -> None:
     if len(skipped) > _MAX_UNUSABLE_FRACTION * num_read:
+        first = next(iter(skipped))
+        may_be_labelled = setting == "data.train" and first.reason == NO_TRANSCRIPT
+        hint = " Or set teacher.pretrained=MODEL, and that model writes the text." * may_be_labelled
         raise InputError(
             f"{len(skipped):,} of the {counted(num_read, 'row')} in {setting} cannot be used, which is over "
-            f"{_MAX_UNUSABLE_FRACTION:.0%}. Mend or remove them. The first is {next(iter(skipped))}"
+            f"{_MAX_UNUSABLE_FRACTION:.0%}. Mend or remove them. The first is {first}{hint}"
         )
 
 

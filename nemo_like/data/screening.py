@@ -49,6 +49,8 @@ _OVERHANG_SECONDS = 0.5
 # No token is this long, so a longer text can be refused without the cost of tokenising it.
 _MAX_CHARS_PER_TOKEN = 64
 
+NO_TRANSCRIPT = 'it has no transcript. Give the row a "text" field, or put a .txt file beside its audio file.'
+
 
 def screen(cut: Cut, model: Model, *, for_training: bool) -> Tokens:
     """The cut's tokens. Raises InputError if it is unusable. A row that is only scored may be any length."""
@@ -71,10 +73,7 @@ def require_reference(cut: Cut) -> str:
     """The cut's transcript. Raises InputError if it has none that its audio can be compared with."""
     text = text_of(cut)
     if text is None:
-        raise InputError(
-            'it has no transcript. Give the row a "text" field, or put a .txt file beside its audio file.',
-            "missing_text",
-        )
+        raise InputError(NO_TRANSCRIPT, "missing_text")
     if not is_unicode(text):
         raise InputError(NOT_UNICODE)
     for supervision in cut.supervisions:

@@ -139,7 +139,7 @@ def test_labels_are_trained_on_mended_and_never_called_true(
         shlex.split(line)[1:] for line in out.splitlines() if re.match(" +nemo-like (view|train)", line)
     )
     assert view == ["view", str(run / "labels.jsonl"), "--output", str(run)]
-    dataset = dataset_of(run / "labels.jsonl")
+    dataset = dataset_of(run / "labels.jsonl", tmp_path / "edits.jsonl")
     entries = entries_of(dataset)
     assert [dataset.text_of(entry) for entry in entries] == [row["text"] for row in rows]
     dataset.correct(entries[0], "sun")
@@ -280,6 +280,7 @@ def test_no_clip_is_labelled_twice_by_ranks_after_a_kill_or_beside_a_new_one(tau
         ("teacher.pretrained=./nowhere", "nowhere"),
         ("teacher.hotwords=terms.txt", "terms.txt"),
         ("data.test={recordings}", "data.test cannot be used.* no transcript"),
+        ("teacher.pretrained=null", "no transcript.* Or set teacher.pretrained"),
         ("recipe=short_window", "Remove teacher.pretrained"),
         ("model.freeze=[nothing]", "nothing"),
     ],
