@@ -48,6 +48,13 @@ _INVISIBLE = regex.compile(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1f\x7f\xad\u200b\u20
 _MARK = r"\p{Sentence_Terminal}++[\p{Pe}\p{Pf}\"'“]*+"
 _SENTENCE_END = regex.compile(rf"{_MARK}(\s+|$|(?<![.!?\"')\]]))")
 _ENDS_WITH_MARK = regex.compile(rf"(?r){_MARK}$")
+# "Istio: a service mesh", with a dash for the colon, or with brackets. "Star Wars: Andor" is all term.
+_DEFINITION = regex.compile(
+    r"(?P<term>[^\s=]{1,40}( [^\s=]{1,40}){0,3}?)"
+    r"((:| [-–—]) (?P<definition>(\p{Ll}|\S+ \S+ ).*)| \((?P<definition>\p{Ll}[^()]*)\))"
+)
+_ACRONYM = regex.compile(r" \((\p{Lu}[\p{Lu}\d]+)\)$")
+_ENDS_WITH_SUFFIX = regex.compile(r"^[^,]+, (Inc|Ltd|LLC|Jr|Sr)\.?$")
 _STRESSED_SYLLABLE = regex.compile(r"(?<=-)\p{Lu}{2,}|\p{Lu}{2,}(?=-)")
 
 
@@ -61,11 +68,19 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Glossary:
-    """What a text file holds. `carriers` are the user's own sentences with a `SLOT` for a term."""
+    """What a text file holds. `carriers` are the user's own sentences with a `SLOT` for a term.
+
+    `headings` are those of `terms` that stand alone among sentences, and so may be no terms at all.
+    """
 
     terms: list[Entry]
     sentences: list[Entry]
     carriers: list[str]
+    headings: frozenset[str] = frozenset()
+
+    @property
+    def has_list(self) -> bool:
+        return any(term.written not in self.headings for term in self.terms)
 
 
 def read_glossary(path: Path, seed: int = 0) -> Glossary:
@@ -74,26 +89,35 @@ def read_glossary(path: Path, seed: int = 0) -> Glossary:
     terms: dict[str, Entry] = {}
     sentences: dict[str, str] = {}
     carriers: list[str] = []
-    for number, paragraph in _paragraphs(text):
+    # The terms of each line, and those whose line leaves no doubt that they are terms.
+    by_line: dict[int, list[Entry]] = {}
+    certain: set[str] = set()
+    for number, paragraph, definition in _without_definitions([*_paragraphs(text)]):
         where = f"{path} line {number}"
         if listed := _terms_of(paragraph, where):
-            for term in listed:
-                if term.written not in terms or term.spoken != term.written:
-                    terms[term.written] = term
-            continue
-        for sentence in filter(is_spoken, split_sentences(" ".join(paragraph.split()))):
+            by_line[number] = listed
+            if len(listed) > 1 or listed[0].written != paragraph or definition:
+                certain.update(term.written for term in listed)
+        for term in listed:
+            if term.written not in terms or term.spoken != term.written:
+                terms[term.written] = term
+        # A definition may be a respelling in brackets, which is nothing to train on.
+        prose = definition * (" " in definition) if listed else f"{paragraph} {definition}"
+        for sentence in filter(is_spoken, split_sentences(" ".join(prose.split()))):
             if SLOT in sentence:
                 carriers.append(sentence)
             else:
                 sentences.setdefault(sentence, where)
     if not terms and not sentences:
         raise InputError(f"{path} has no terms or sentences. Write one on each line.")
+    certain.update(own[0].written for at, own in by_line.items() if at - 1 in by_line or at + 1 in by_line)
     respellings = {term.written: term.spoken for term in terms.values() if term.spoken != term.written}
     kept = _sample(list(sentences), MAX_SENTENCES, "sentences", path, seed)
     return Glossary(
         [terms[written] for written in _sample(list(terms), MAX_TERMS, "terms", path, seed)],
         [*map(Entry, kept, _respelt(kept, respellings), map(sentences.__getitem__, kept))],
         list(dict.fromkeys(carriers)),
+        frozenset(terms.keys() - certain if sentences else ()),
     )
 
 
@@ -137,7 +161,7 @@ def _paragraphs(text: str) -> Iterator[tuple[int, str]]:
     # From the end, since only text that goes on to end a sentence is running text, and not a list.
     is_wrapped = [False] * len(lines)
     for place in reversed(range(len(lines) - 1)):
-        if _may_run_on(lines[place], following := lines[place + 1]):
+        if _may_run_on(lines[place - 1] if place else "", lines[place], following := lines[place + 1]):
             is_wrapped[place] = is_wrapped[place + 1] or _SENTENCE_END.search(following) is not None
     words = set(regex.findall(r"\p{L}+", text)) if "-\n" in text else set()
     first = 0
@@ -147,9 +171,12 @@ def _paragraphs(text: str) -> Iterator[tuple[int, str]]:
         first = last + 1
 
 
-def _may_run_on(line: str, following: str) -> bool:
+def _may_run_on(previous: str, line: str, following: str) -> bool:
     shortest = _MIN_WRAPPED_BEFORE_CAPITAL if following[:1].isupper() else _MIN_WRAPPED_CHARS
     if len(line) < shortest or not following or _BULLET.match(following) or _respelling(line):
+        return False
+    # What could be a term is running text only beside a line that could not.
+    if _is_short(line) and all(_is_short(other) or SLOT in other for other in (previous, following)):
         return False
     return not _ENDS_WITH_MARK.search(line) or _break_between(line, following) is Break.BOUND
 
@@ -167,11 +194,26 @@ def _unwrapped(lines: list[str], words: set[str]) -> Iterator[str]:
 # Terms
 
 
+def _without_definitions(paragraphs: list[tuple[int, str]]) -> Iterator[tuple[int, str, str]]:
+    """Adds each one's definition, which it then loses. "Note: it hurts." has one only among its like."""
+    found = [_DEFINITION.fullmatch(paragraph) for _, paragraph in paragraphs]
+    is_glossary = 2 * sum(map(bool, found)) > len(found) > 1
+    for (number, paragraph), match in zip(paragraphs, found, strict=True):
+        if match and SLOT not in paragraph and (is_glossary or not _ENDS_WITH_MARK.search(paragraph)):
+            yield number, match["term"], match["definition"]
+        else:
+            yield number, paragraph, ""
+
+
 def _respelling(line: str) -> tuple[str, str] | None:
-    """The two sides of "Siobhan = shiv-awn". One that is far longer than its term is a definition."""
+    """The two sides of "Siobhan = shiv-awn". What only says what a term stands for is no way to say it."""
     written, sign, spoken = (" ".join(part.split()) for part in line.partition("="))
-    is_short = len(written) <= _MAX_TERM_CHARS and len(spoken) <= 4 * len(written) + 16
-    return (written, spoken) if sign and written and is_short and _is_short(written) else None
+    is_sentence = len(line.split()) > _MAX_TERM_WORDS and _ENDS_WITH_MARK.search(line)
+    if not sign or not written or not _is_short(written) or is_sentence:
+        return None
+    words = regex.findall(r"\p{L}{4,}", spoken)
+    is_expansion = len(words) > 1 and "".join(word[0] for word in words).upper() == written
+    return written, "" if is_expansion or len(spoken) > 4 * len(written) + 16 else spoken
 
 
 def _terms_of(line: str, where: str) -> list[Entry]:
@@ -185,7 +227,7 @@ def _terms_of(line: str, where: str) -> list[Entry]:
         return [Entry(written, spoken or written, where)]
     if line.endswith(":") or _is_sentence(line):
         return []
-    listed = split_terms(line)
+    listed = [line] if _ENDS_WITH_SUFFIX.search(line) else split_terms(_ACRONYM.sub(r", \1", line))
     most = _MAX_TERM_WORDS if len(listed) == 1 else _MAX_TERM_WORDS // 2
     return [Entry(term, term, where) for term in listed] if all(_is_short(t, most) for t in listed) else []
 
@@ -199,7 +241,9 @@ def _is_sentence(line: str) -> bool:
     """Whether it ends as one does. "Acme Inc." and "Yahoo!" do not."""
     if not _ENDS_WITH_MARK.search(line) or not is_spoken(line) or regex.fullmatch(r"\p{LC}+!", line):
         return False
-    return len(line.split()) > _MAX_TERM_WORDS // 2 or _break_between(line, "Next") is Break.SENTENCE
+    words = line.split()
+    is_name = len(words) <= _MAX_TERM_WORDS and sum(word.islower() for word in words) < 2
+    return not is_name or _break_between(line, "Next") is Break.SENTENCE
 
 
 # Sentences

@@ -14,6 +14,7 @@ from nemo_like.training.checkpoint import BestModelCheckpoint
 from nemo_like.training.retention import FinalEvaluator, Retention, RetentionSuite, without_warnings
 from nemo_like.training.run_folder import RunFolder
 from nemo_like.training.sources import RunSources
+from nemo_like.training.spoken_text import real_only
 from nemo_like.training.term_report import TermTest
 
 FORMAT_VERSION = 1
@@ -177,7 +178,10 @@ def _changes(evaluator: FinalEvaluator, data: str, both: _Both) -> dict[str, Any
         drift = {"data": data, "measure": "drift", "verdict": "taught"}
         return compare(start, both[1], evaluator.normalizer, rate) | drift
     measure = corpora.test.measure if data == "test" and corpora.test is not None else corpora.val.measure
-    changes = compare(*both, evaluator.normalizer, rate) | {"data": data, "measure": measure}
+    # A gain on the spoken data.text must not hide a loss on real speech.
+    before, after = map(real_only, both)
+    changes = compare(*((before, after) if after else both), evaluator.normalizer, rate)
+    changes |= {"data": data, "measure": measure, "is_synthetic": bool(both[1]) and not after}
     return changes_as_agreement(changes) if measure == AGREEMENT else changes
 
 

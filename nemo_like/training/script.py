@@ -4,6 +4,7 @@ A model that only ever hears a term in a carrier's slot learns to write it for a
 also get *near misses*: words of the model's vocabulary that sound a little different.
 """
 
+import dataclasses
 import itertools
 import math
 import random
@@ -67,6 +68,19 @@ def vocabulary_words(model: Model) -> list[str]:
     return [text for text in texts if len(text) > 3 and text.isalpha()]
 
 
+def with_headings_as_sentences(glossary: Glossary, count_tokens: Callable[[str], int]) -> Glossary:
+    """A heading stays a term only if the model lacks a word of it. A page's number is left out."""
+    terms, sentences = [], list(glossary.sentences)
+    for term in glossary.terms:
+        words = _WORD.findall(term.written)
+        is_known = all(min(count_tokens(word), count_tokens(word.lower())) == 1 for word in words)
+        if term.written not in glossary.headings or not is_known:
+            terms.append(term)
+        elif regex.search(r"\p{L}", term.written):
+            sentences.append(term)
+    return dataclasses.replace(glossary, terms=terms, sentences=sentences)
+
+
 def write_script(
     glossary: Glossary,
     synthesizer: Synthesizer,
@@ -76,7 +90,11 @@ def write_script(
 ) -> Script:
     """Every sentence is trained on. With no term listed, the sentences' rare words are what is tested."""
     generator = random.Random(seed)
-    terms = glossary.terms or _rare_words(glossary.sentences, count_tokens, generator)
+    terms = glossary.terms
+    if not glossary.has_list:
+        listed = {term.written for term in terms}
+        rare = _rare_words(glossary.sentences, count_tokens, generator)
+        terms = [*terms, *(word for word in rare if word.written not in listed)]
     sounds = _SoundAlikes(synthesizer, vocabulary, terms)
     carriers = _deal([*shipped_carriers(synthesizer.language), *glossary.carriers])
     chosen = {

@@ -133,10 +133,7 @@ class RunSources:
         weight = _SPOKEN_WEIGHT * sum(one.source.spec.weight or 0 for one in own) or None
         if not own:
             self.language = self.language or spoken.language
-        return SyntheticSpeech(
-            RowIndex.open("data.train", {**spoken.train, "weight": weight}, None),
-            RowIndex.open("data.val", spoken.val, None),
-        )
+        return spoken.open(weight)
 
     def _open_teacher(self, student: Model | None) -> Teacher:
         self._folder.require_free(self._folder.label_manifest)

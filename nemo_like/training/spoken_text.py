@@ -24,7 +24,7 @@ from nemo_like.audio.synthesis import Synthesizer
 from nemo_like.data.augment import Augmentation
 from nemo_like.data.cache import cached_folder, digest_of
 from nemo_like.data.config import DataSettings
-from nemo_like.data.cuts import slots_of
+from nemo_like.data.cuts import WHERE_FIELD, slots_of, with_fields
 from nemo_like.data.index import RowIndex
 from nemo_like.data.loading import load_each
 from nemo_like.errors import InputError
@@ -36,10 +36,20 @@ from nemo_like.parallel import chunked
 from nemo_like.registry import SYNTHESIZERS
 from nemo_like.text.glossary import SLOT, Glossary, read_glossary
 from nemo_like.text.languages import guess_language, resolve_language
+from nemo_like.text.metrics import Utterance
 from nemo_like.text.normalizers import has_case_or_punctuation
 from nemo_like.training.build_model import default_language
 from nemo_like.training.config import Settings
-from nemo_like.training.script import PARTS, Line, Script, shipped_carriers, vocabulary_words, write_script
+from nemo_like.training.corpora import SyntheticSpeech
+from nemo_like.training.script import (
+    PARTS,
+    Line,
+    Script,
+    shipped_carriers,
+    vocabulary_words,
+    with_headings_as_sentences,
+    write_script,
+)
 
 FORMAT_VERSION = 1
 DESCRIPTION_FILE = "speech.json"
@@ -51,10 +61,12 @@ TEXT_ONLY_DEFAULTS: dict[str, Any] = {
     "trainer.val_check_interval": 1_000,
 }
 
+_VAL_ROW = "the spoken data.text, validation row "
 _CLIPS_PER_FOLDER = 150
 _MAX_SENTENCE_CHARS = 400
-_NUM_NAMED, _NUM_ROWS_SAMPLED = 10, 12
-_LANGUAGE_SAMPLE_CHARS = 2_000
+_NUM_NAMED, _NUM_SHOWN, _NUM_ROWS_SAMPLED = 10, 4, 12
+# To tell a language: the most text that is looked at, and what outweighs any list of terms.
+_LANGUAGE_SAMPLE_CHARS, _ENOUGH_CHARS = 2_000, 200
 _NOT_LATIN = regex.compile(r"((?!\p{Latin})\p{L}\p{M}*){2}")
 # Played faster or slower, a voice has another pitch and a throat of another size.
 _SPEED = (0.86, 1.16)
@@ -71,11 +83,20 @@ class SpokenText:
         self.folder, self.description = folder, read_json(folder / DESCRIPTION_FILE)
         require_version(self.description, FORMAT_VERSION, folder / DESCRIPTION_FILE)
         self.language: str = self.description["language"]
-        self.train = {"path": str(self.manifest("train")), "name": "data.text"}
-        self.val = {"path": str(self.manifest("val")), "name": "synthetic"}
 
     def manifest(self, part: str) -> Path:
         return self.folder / f"{part}.jsonl"
+
+    def open(self, weight: float | None) -> SyntheticSpeech:
+        """A checkpoint knows validation rows by name, so theirs is the same in the cache and in a run."""
+        train = {"path": str(self.manifest("train")), "name": "data.text", "weight": weight}
+        val = RowIndex.open("data.val", {"path": str(self.manifest("val")), "name": "synthetic"}, None)
+        rows = []
+        for number, row in enumerate(val, start=1):
+            cut = row.cut and with_fields(row.cut, **{WHERE_FIELD: f"{_VAL_ROW}{number}"})
+            rows.append(dataclasses.replace(row, where=f"{_VAL_ROW}{number}", cut=cut))
+        renamed = RowIndex("data.val", [val.sources[0].with_rows(rows, "renamed")])
+        return SyntheticSpeech(RowIndex.open("data.train", train, None), renamed)
 
     def keep(self, folder: Path) -> None:
         """Copies the clips and their manifests into a run's folder."""
@@ -89,6 +110,11 @@ class SpokenText:
                     row["audio_filepath"] = shutil.copyfile(clip, staging / clip.name).name
                 write_lines(staging / manifest.name, map(to_json, rows))
             write_json(staging / DESCRIPTION_FILE, self.description)
+
+
+def real_only(utterances: Sequence[Utterance]) -> list[Utterance]:
+    """A validation's utterances, without those of `data.text`."""
+    return [one for one in utterances if not one.where.startswith(_VAL_ROW)]
 
 
 class _Clip(NamedTuple):
@@ -120,12 +146,12 @@ class TextToSpeak:
         """`recordings` are those of `data.train`."""
         synthesizer = self._make_synthesizer(model, recordings)
         language = synthesizer.language
-        glossary = self._speakable(synthesizer)
-        self._announce(glossary, synthesizer)
 
         def count_tokens(word: str) -> int:
             return len(model.tokenizer.encode(word, language))
 
+        glossary = _speakable(with_headings_as_sentences(self._glossary, count_tokens), synthesizer)
+        self._announce(glossary, synthesizer)
         script = write_script(
             glossary, synthesizer, vocabulary_words(model), count_tokens, self._settings.seed
         )
@@ -136,7 +162,7 @@ class TextToSpeak:
             "voices": _voices_of("train", synthesizer.voices),
             "test_voice": synthesizer.voices[-1],
             "terms": script.terms,
-            "are_terms_listed": bool(glossary.terms),
+            "are_terms_listed": glossary.has_list,
         }
         rows = self._record(script, synthesizer)
 
@@ -169,37 +195,12 @@ class TextToSpeak:
         notice(f"data.text is taken to be in the language {found}. Set data.language if that is wrong.")
         return resolve_language(found, model.prompt.languages, f"The language of {self._path}")
 
-    def _speakable(self, synthesizer: Synthesizer) -> Glossary:
-        """Refuses the terms that the voices cannot say, and leaves out such sentences."""
-        glossary, language = self._glossary, synthesizer.language
-        if mute := [term for term in glossary.terms if not synthesizer.can_speak(term.spoken)]:
-            named = "; ".join(f"{term.spoken!r} ({term.where})" for term in mute[:_NUM_NAMED])
-            more = f"; and {len(mute) - _NUM_NAMED:,} more" * (len(mute) > _NUM_NAMED)
-            raise InputError(
-                f"The voices for {language} cannot speak {named}{more}. Respell each as it sounds, as in "
-                "'東京 = Tokyo', or remove it. If the text is in another language, set data.language."
-            )
-        is_said = {
-            one: len(one.spoken) <= _MAX_SENTENCE_CHARS and synthesizer.can_speak(one.spoken)
-            for one in glossary.sentences
-        }
-        sentences, mute = ([one for one in is_said if is_said[one] == wanted] for wanted in (True, False))
-        if mute:
-            fault = (
-                f"voices for {language} cannot speak {counted(len(mute), 'sentence')}, first "
-                f"{mute[0].written[:60]!r} ({mute[0].where}). Respell their foreign words on lines of their "
-                "own, as in '東京 = Tokyo', or set data.language."
-            )
-            if len(mute) > len(sentences) + len(glossary.terms):
-                raise InputError(f"The {fault}")
-            warn(f"the {fault} They are left out.")
-        carriers = [one for one in glossary.carriers if synthesizer.can_speak(one.replace(SLOT, ""))]
-        return dataclasses.replace(glossary, sentences=sentences, carriers=carriers)
-
     def _announce(self, glossary: Glossary, synthesizer: Synthesizer) -> None:
         *others, last = synthesizer.voices
+        first = "; ".join(" = ".join(dict.fromkeys(term[:2])) for term in glossary.terms[:_NUM_SHOWN])
+        first = first and f" ({first}{'; ...' * (len(glossary.terms) > _NUM_SHOWN)})"
         notice(
-            f"data.text has {counted(len(glossary.terms), 'term')} and "
+            f"data.text has {counted(len(glossary.terms), 'term')}{first} and "
             f"{counted(len(glossary.sentences), 'sentence')}. They are spoken by "
             + (f"{', '.join(others)}, and for the test by {last}." if others else f"{last}.")
         )
@@ -233,6 +234,34 @@ class TextToSpeak:
                     )
                 progress.advance(len(clips))
         return rows
+
+
+def _speakable(glossary: Glossary, synthesizer: Synthesizer) -> Glossary:
+    """Refuses the terms that the voices cannot say, and leaves out such sentences."""
+    language = synthesizer.language
+    if mute := [term for term in glossary.terms if not synthesizer.can_speak(term.spoken)]:
+        named = "; ".join(f"{term.spoken!r} ({term.where})" for term in mute[:_NUM_NAMED])
+        more = f"; and {len(mute) - _NUM_NAMED:,} more" * (len(mute) > _NUM_NAMED)
+        raise InputError(
+            f"The voices for {language} cannot speak {named}{more}. Respell each as it sounds, as in "
+            "'東京 = Tokyo', or remove it. If the text is in another language, set data.language."
+        )
+    is_said = {
+        one: len(one.spoken) <= _MAX_SENTENCE_CHARS and synthesizer.can_speak(one.spoken)
+        for one in glossary.sentences
+    }
+    sentences, mute = ([one for one in is_said if is_said[one] == wanted] for wanted in (True, False))
+    if mute:
+        fault = (
+            f"voices for {language} cannot speak {counted(len(mute), 'sentence')}, first "
+            f"{mute[0].written[:60]!r} ({mute[0].where}). Respell their foreign words on lines of their "
+            "own, as in '東京 = Tokyo', or set data.language."
+        )
+        if len(mute) > len(sentences) + len(glossary.terms):
+            raise InputError(f"The {fault}")
+        warn(f"the {fault} They are left out.")
+    carriers = [one for one in glossary.carriers if synthesizer.can_speak(one.replace(SLOT, ""))]
+    return dataclasses.replace(glossary, sentences=sentences, carriers=carriers)
 
 
 def _voices_of(part: str, voices: Sequence[str]) -> Sequence[str]:
@@ -291,7 +320,8 @@ def _main_language(recordings: RowIndex, model: Model) -> str | None:
 
 def _text_language(glossary: Glossary, models_own: str | None) -> str | None:
     """Names and jargon show no language but by their script, so they are in the model's, or in English."""
-    if sentences := [entry.written for entry in glossary.sentences] + glossary.carriers:
+    sentences = [entry.written for entry in glossary.sentences] + glossary.carriers
+    if sum(map(len, sentences)) > min(sum(len(term.written) for term in glossary.terms), _ENOUGH_CHARS):
         text = " ".join(sentences)[:_LANGUAGE_SAMPLE_CHARS]
         guess, second = guess_language(text), chardet.detect(text.encode())["language"]
         # Either alone takes a language for its neighbour too often.

@@ -166,7 +166,8 @@ def remarks(report: dict[str, Any], out: Path) -> Iterator[str]:
 
 def compared_rate(changes: Mapping[str, Any]) -> str:
     """What the verdict rests on, such as "test WER"."""
-    return f"{changes['data']} {_RATE_NAMES.get(changes['rate'], 'agreement with the teacher')}"
+    data = "synthetic " * changes.get("is_synthetic", False) + changes["data"]
+    return f"{data} {_RATE_NAMES.get(changes['rate'], 'agreement with the teacher')}"
 
 
 def _on_regressions(report: dict[str, Any]) -> Iterator[str]:

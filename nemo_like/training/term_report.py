@@ -12,7 +12,7 @@ from nemo_like.logging import counted, quietly
 from nemo_like.model import Model
 from nemo_like.text.metrics import Utterance, score_terms
 from nemo_like.training.retention import without_warnings
-from nemo_like.training.spoken_text import SpokenText
+from nemo_like.training.spoken_text import SpokenText, real_only
 from nemo_like.training.table import Table
 
 _NUM_NAMED = 20
@@ -28,7 +28,6 @@ class TermTest:
         self._description = spoken.description
         with quietly():
             self._rows = read_rows(spoken.manifest("test"), with_text=True)
-            self._synthetic = {row.where for row in read_rows(spoken.manifest("val"), with_text=True)}
         self._before = self._decode(start, "Testing the starting model on the terms")
 
     def _decode(self, model: Model, stage: str) -> list[Utterance]:
@@ -39,7 +38,7 @@ class TermTest:
         """report.json's `terms`. `scored` has the run's other decoded speech, by its setting."""
         sets = {"synthetic": (self._before, self._decode(model, "Testing the best model on the terms"))}
         for setting, pair in scored.items():
-            before, after = ([one for one in own if one.where not in self._synthetic] for own in pair)
+            before, after = map(real_only, pair)
             if after:
                 sets[setting] = before, after
         return {

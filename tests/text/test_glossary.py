@@ -61,7 +61,31 @@ def test_wrapped_text_is_split_into_sentences(read):
 
 def test_a_list_of_long_terms_is_not_taken_for_wrapped_text(read):
     terms = ["chronic obstructive pulmonary disease", "transient ischaemic attack", "atrial fibrillation"]
-    assert written(read("\n".join(terms)).terms) == terms
+    for last in ("", "{} was ruled out on Monday.", "vitamin K def. bleeding"):
+        assert written(read("\n".join([*terms, last])).terms)[:3] == terms
+
+
+def test_a_name_may_end_with_a_dot(read):
+    names = ["St. Jude Medical Inc.", "Banco Santander de Chile S.A.", "Acme, Inc.", "Star Wars: Andor"]
+    found = read("\n".join([*names, "She takes vitamin D."]))
+    assert written(found.terms) == names and not found.headings and len(found.sentences) == 1
+
+
+def test_a_definition_is_neither_a_part_of_its_term_nor_a_way_to_say_it(read):
+    found = read(
+        "Metformin: a drug for diabetes\nIstio - a service mesh\nSiobhan (shiv-awn)\nkidney disease (CKD)\n"
+        "MI = myocardial infarction\nk8s = kubernetes\nThe trial had n = 40 in each arm.\nNote: it hurts.\n"
+    )
+    said = {term: term for term in ("Metformin", "Istio", "Siobhan", "kidney disease", "CKD", "MI")}
+    assert dict(term[:2] for term in found.terms) == said | {"k8s": "kubernetes"}
+    sentences = [
+        "a drug for diabetes",
+        "a service mesh",
+        "The trial had n = 40 in each arm.",
+        "Note: it hurts.",
+    ]
+    assert written(found.sentences) == sentences
+    assert written(read("Helm: A package manager.\nIstio: A service mesh.\n").terms) == ["Helm", "Istio"]
 
 
 @settings(max_examples=60)

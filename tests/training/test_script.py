@@ -3,8 +3,14 @@ from collections import Counter
 import pytest
 
 from nemo_like import Synthesizer
-from nemo_like.text.glossary import SLOT, Entry, Glossary
-from nemo_like.training.script import CARRIERS_FOLDER, PARTS, shipped_carriers, write_script
+from nemo_like.text.glossary import SLOT, Entry, Glossary, read_glossary
+from nemo_like.training.script import (
+    CARRIERS_FOLDER,
+    PARTS,
+    shipped_carriers,
+    with_headings_as_sentences,
+    write_script,
+)
 
 VOCABULARY = ["Dinner", "Diner", "Dinar", "China", "Table"]
 
@@ -74,6 +80,20 @@ def test_sentences_are_trained_as_written_and_their_rare_words_are_tested():
     found = script(sentences=["so we go to kubectl", "Is it up?"])
     assert {line.written for line in found.lines["train"]} >= {"so we go to kubectl", "Is it up?"}
     assert found.terms == ["kubectl"] and mentions(found.lines["test"], "kubectl") >= 3
+
+
+def test_a_documents_headings_do_not_take_the_place_of_its_jargon(tmp_path):
+    (tmp_path / "notes.txt").write_text(
+        "Discharge summary\n\nIntroduction\nShe was given empagliflozin.\n\n12\n\nTirzepatide\n\nIt helped.\n"
+    )
+
+    def count_tokens(word):
+        return 4 if word.lower() in ("empagliflozin", "tirzepatide") else 1
+
+    glossary = with_headings_as_sentences(read_glossary(tmp_path / "notes.txt"), count_tokens)
+    found = write_script(glossary, Synthesizer("en", []), VOCABULARY, count_tokens, 0)
+    assert found.terms == ["Tirzepatide", "empagliflozin"]
+    assert [one.written for one in glossary.sentences][2:] == ["Discharge summary", "Introduction"]
 
 
 def test_the_seed_fixes_the_script():

@@ -58,7 +58,7 @@ def test_a_run_from_text_alone(from_text, taught, tmp_path, capsys):
     assert terms["sets"]["synthetic"]["before"]["num_occurrences"] == 6 and list(terms["sets"]) == [
         "synthetic"
     ]
-    assert "is synthetic" in printed and "Not learnt: Ng" in printed
+    assert "synthetic validation WER" in printed and "Not learnt: Ng" in printed
     assert all(
         part in (tmp_path / "run/report.html").read_text() for part in ("False alarms", "Not learnt: Ng")
     )
@@ -70,14 +70,15 @@ def test_a_run_from_text_alone(from_text, taught, tmp_path, capsys):
 
 
 def test_a_run_resumes_exactly_from_its_own_speech(from_text, at_step, tmp_path):
-    from_text(out="unbroken")
+    unbroken = from_text(out="unbroken")
     SPOKEN.clear()
     at_step(3, crash)
     with pytest.raises(ZeroDivisionError):
         from_text("checkpoint.every_n_steps=1")
     shutil.rmtree(tmp_path / "cache")
-    from_text()
+    resumed = from_text()
     assert_same_run(tmp_path)
+    assert all(resumed[key] and resumed[key] == unbroken[key] for key in ("joined", "terms", "changes"))
     with pytest.raises(InputError, match=r"holds another run: data\.text or its voices changed"):
         from_text(text="no\n")
     assert not SPOKEN
@@ -86,10 +87,11 @@ def test_a_run_resumes_exactly_from_its_own_speech(from_text, at_step, tmp_path)
 def test_it_combines_with_recordings_and_real_speech_is_scored(from_text, manifest, tmp_path, capsys):
     rows = [row | {"text": row["text"].upper()} for row in read_jsonl(manifest)]
     train, test = write_rows(manifest, rows[:16]), write_rows(tmp_path / "test.jsonl", rows[16:])
-    report = from_text(f"data.train={train}", f"data.test={test}")
+    report = from_text(f"data.train={train}", f"data.val={test}")
     spoken = read_jsonl(tmp_path / "run/speech/train.jsonl")
-    assert len(spoken) + 10 < report["num_train_rows"] < len(spoken) + 16 and report["is_restyled"]
-    assert report["terms"]["sets"]["data.test"]["after"]["num_occurrences"] == 1
+    assert report["num_train_rows"] == len(spoken) + 16 and report["is_restyled"]
+    assert report["terms"]["sets"]["data.val"]["after"]["num_occurrences"] == 1
+    assert report["changes"]["num_utterances"] == 4 and not report["changes"]["is_synthetic"]
     assert "No real speech" not in capsys.readouterr().out
     assert json.loads((tmp_path / "run/run.json").read_text())["settings"]["model.freeze"] == []
 
