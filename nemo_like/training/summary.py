@@ -149,7 +149,7 @@ def remarks(report: dict[str, Any], out: Path) -> Iterator[str]:
     if (changes := report.get("changes")) and changes["measure"] != "drift":
         yield conclusion(changes, compared_rate(changes))
         if changes["data"] == "validation" and changes["measure"] == "wer" and report["best_step"]:
-            yield "Validation chose the model, and so flatters it. data.test or data.test_share does not."
+            yield "Validation chose the model, and so flatters it. Give data.test for a fair figure."
     if not report["best_step"]:
         yield "No trained step did better on validation, so the model kept is the starting one."
         yield "Check that the texts match their audio, or try a lower optim.lr or more data."

@@ -16,7 +16,7 @@ from nemo_like.training.report_page import write_page
 from nemo_like.training.run_folder import RunFolder
 from tests.viewer.browser import chromium
 
-WIDE, NARROW, HEIGHT = 760, 380, 1_000
+WIDE, NARROW, HEIGHT = 800, 380, 1_000
 
 
 def main():
