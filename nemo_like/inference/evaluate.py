@@ -240,7 +240,7 @@ def why_other_data(matches: Sequence[tuple[Row, SavedResult]]) -> str | None:
         return "no row has the audio of any"
     by_name = itertools.filterfalse(lambda match: is_known_match(*match), matches)
     texts = filter(None, itertools.starmap(_both_references, by_name))
-    edits = [score_utterance(Utterance("", *both), "basic").counts("wer") for both in texts]
+    edits = [score_utterance(Utterance("", ours, theirs), "basic").counts("wer") for ours, theirs in texts]
     return "its rows have the same names, but other texts" if pooled_rate(edits) > _UNRELATED_TEXTS else None
 
 

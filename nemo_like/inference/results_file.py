@@ -15,7 +15,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeGuard
 
 from lhotse import MonoCut, SupervisionSegment
 from lhotse.cut import Cut
@@ -28,7 +28,7 @@ from nemo_like.data.sources.manifest import MANIFEST_SUFFIXES, json_rows, looks_
 from nemo_like.data.sources.paths import is_media
 from nemo_like.data.sources.segments import CLEARLY_SHORTER_SECONDS, seconds_in
 from nemo_like.errors import InputError, Problem
-from nemo_like.files import stamp
+from nemo_like.files import PathLike, stamp
 from nemo_like.inference.inputs import plain_source
 from nemo_like.inference.results import SCORE_FIELDS, SCORED_AS, TRANSCRIPT_FIELDS, Transcript
 from nemo_like.logging import counted, warn
@@ -41,7 +41,7 @@ _NUM_BLOCKS, _BLOCK_BYTES = 16, 1 << 14
 _ROW_NAME = re.compile(r"^.*? row \d+( segment \d+)?: ")
 
 
-def is_results_file(given: object) -> bool:
+def is_results_file(given: object) -> TypeGuard[PathLike]:
     """Whether what was given as a MODEL is a file of results."""
     if not isinstance(given, str | os.PathLike) or (path := Path(given).expanduser()).is_dir():
         return False

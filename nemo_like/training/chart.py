@@ -43,8 +43,9 @@ def chart(title: str, curves: Sequence[Curve], *, unit: str = "", ceiling: float
 
     marks = []
     for level in levels:
-        y = f"{place((0, level))[1]}%"
-        marks += [tag("line", x1=0, x2="100%", y1=y, y2=y), tag("text.level", f"{level:g}{unit}", x=-8, y=y)]
+        top = f"{place((0, level))[1]}%"
+        marks.append(tag("line", x1=0, x2="100%", y1=top, y2=top))
+        marks.append(tag("text.level", f"{level:g}{unit}", x=-8, y=top))
     for step in (step for step in ticks(last) if step <= last and step.is_integer()):
         marks.append(tag("text.step", f"{step:,.0f}", x=f"{place((step, 0))[0]}%", y="100%", dy=20))
     for curve, points in drawn:

@@ -86,7 +86,7 @@ class Corpora:
             val = make_scored(_joined("data.val", own_val, synthetic and synthetic.val))
             own_rows, synthetic_rows = _own_and_synthetic(val, own_val)
             rows = np.concatenate([_truest(val, own_rows), synthetic_rows])
-            self.val = Subset(val, rows, held and held.held_out_by)
+            self.val = Subset(val, rows, None if held is None else held.held_out_by)
             warn_of_validating_on(scored, val)
         self.test = self.held_out.get("test")
         if own_test is not None:

@@ -118,7 +118,7 @@ def _notes(report: dict[str, Any]) -> Iterator[str]:
         sizes.append(f"{general['after']['num_utterances']:,} of general speech")
     yield f"From {' and '.join(sizes)}. Normaliser: {validation['normalizer']}."
     if report.get("terms"):
-        yield "Validation has some of data.text, in synthetic speech, which is easier than real speech."
+        yield "Validation speaks data.text in a synthetic voice, which is easier than real speech."
     if report.get("other_languages"):
         yield "The other languages are synthetic too, in robotic voices: only a large change means anything."
     if report.get("is_restyled"):

@@ -10,7 +10,7 @@ from nemo_like.inference.evaluate import evaluate_rows
 from nemo_like.inference.options import DecodeOptions
 from nemo_like.logging import counted, quietly
 from nemo_like.model import Model
-from nemo_like.text.metrics import Utterance, score_terms
+from nemo_like.text.metrics import Terms, Utterance, score_terms
 from nemo_like.training.retention import without_warnings
 from nemo_like.training.spoken_text import SpokenText, real_only
 from nemo_like.training.table import Table
@@ -55,7 +55,7 @@ def compare_terms(terms: Sequence[str], sets: Mapping[str, BeforeAndAfter]) -> d
 
     A term is judged on the last of the sets in which it is spoken, so real speech comes after synthetic.
     """
-    listed = {(term,): term for term in terms}
+    listed: Terms = {(term,): term for term in terms}
     figures, is_learnt = {}, dict[str, bool]()
     for name, (before, after) in sets.items():
         old, new = score_terms(before, listed), score_terms(after, listed)

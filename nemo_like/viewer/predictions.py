@@ -310,7 +310,7 @@ class ScoredPrediction:
 
     @property
     def runs(self) -> list[AlignedSpan] | None:
-        return self.score and self.score.runs
+        return None if self.score is None else self.score.runs
 
     @property
     def num_errors(self) -> int:
@@ -346,10 +346,12 @@ class RowScorer:
     def scores(self, dataset: EditableDataset, entry: RowEntry) -> list[ScoredPrediction | None]:
         """One for each predictor. None for a model that has not yet transcribed the row."""
         known = (predictor.known(dataset, entry) for predictor in self.predictors)
-        return [
-            one and ScoredPrediction(one, one.utterance and _score(one.utterance, self.normalizer))
-            for one in known
-        ]
+        return [None if one is None else self._scored(one) for one in known]
+
+    def _scored(self, prediction: Prediction) -> ScoredPrediction:
+        if prediction.utterance is None:
+            return ScoredPrediction(prediction)
+        return ScoredPrediction(prediction, _score(prediction.utterance, self.normalizer))
 
     def comparable_scores(self, dataset: EditableDataset, entry: RowEntry) -> list[ScoredUtterance] | None:
         """None unless every predictor can be scored on the row, so that their figures can be compared."""

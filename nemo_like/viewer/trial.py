@@ -43,8 +43,8 @@ def add_try_tab(channel: EventChannel) -> None:
     def transcribe(_session: Session, _event: PageEvent, file: str, voice: str, language: str) -> Drawing:
         return partial(_steps, models, file or voice, language or None, has_player=bool(file))
 
-    inputs = [upload, recording, language]
-    channel.listen([control.change for control in inputs], transcribe, inputs, ["tried"])
+    changes = [upload.change, recording.change, language.change]
+    channel.listen(changes, transcribe, [upload, recording, language], ["tried"])
     upload.upload(None, None, recording, js="() => null")
     recording.start_recording(None, None, upload, js="() => null")
 

@@ -61,7 +61,8 @@ class Example:
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "Example":
-        return cls(**fields | {"spans": [Span(*span) for span in fields["spans"]]})
+        fields = fields | {"spans": [Span(*span) for span in fields["spans"]]}
+        return cls(**fields)
 
     @property
     def num_targets(self) -> int:

@@ -124,7 +124,7 @@ class Transcriber:
                 continue
             parts = [whole]
             if stretch.is_language_assumed and self._model.prompt.language_probe is not None:
-                parts = split_by_language(decoder, whole, slots_of(stretch.cut) | {"timestamp": False})
+                parts = split_by_language(decoder, whole, {**slots_of(stretch.cut), "timestamp": False})
             # It is not trained in that language, since a strong accent can pass for one.
             if any(part.slots["source_lang"] != stretch.slots["source_lang"] for part in parts):
                 labels[place] = labels[place]._replace(fault="other_language")

@@ -78,7 +78,11 @@ class Teacher:
         self._options = take_options({"hotwords": hotwords_of(settings), "beam": settings.teacher.beam})
         self._indexes = {name: indexes[name] for name in ("train", "val") if name in indexes}
         self._model = model = load_model(str(settings.teacher.pretrained))
-        limits = [model.max_seconds, student and student.max_seconds, settings.data.max_duration]
+        limits = [
+            model.max_seconds,
+            None if student is None else student.max_seconds,
+            settings.data.max_duration,
+        ]
         self._max_seconds = min([_MAX_ROW_SECONDS, *filter(None, limits)])
         for index in filter(None, map(indexes.get, ("train", "val", "test"))):
             self._require_mostly_usable(index)
@@ -213,7 +217,7 @@ class Teacher:
             digest_of([_described(one, contents[_files(one)]), model.prompt.encode(one.slots)])
             for one in self._stretches
         ]
-        stretches, found = dict(zip(names, self._stretches, strict=True)), {}
+        stretches, found = dict(zip(names, self._stretches, strict=True)), dict[str, Any]()
         transcriber = cache(
             lambda: Transcriber(model_on(self._device, model), self._options, self._max_seconds)
         )
@@ -277,7 +281,7 @@ class Teacher:
                 yield row.with_problem(InputError(label))
             elif label.text:
                 yield labelled_row(row, label, why_dropped(label, self._settings.min_confidence))
-            elif text_of(row.cut) == "" and row.cut.duration <= self._max_seconds:
+            elif row.cut is not None and text_of(row.cut) == "" and row.cut.duration <= self._max_seconds:
                 yield row  # The teacher agrees with its empty text.
 
     def _kept(self, labels: Sequence[Label | str]) -> list[Label]:
