@@ -82,7 +82,8 @@ class DataSettings(Section):
     replay_ratio: float | None = setting(
         None,
         "The seconds of replay for each second of a batch. Memory and time grow with it.",
-        null="1 for your own replay; for `auto`, 1 up to 10 minutes of training audio, falling to 0.4 at 15",
+        null="1 for your own replay; for `auto`, 1 up to 10 minutes of recordings, falling to 0.4 at 15; "
+        "0.8 with `data.text` alone",
         at_least=0.01,
     )
     general: Any = setting(

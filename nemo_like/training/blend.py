@@ -26,6 +26,8 @@ from nemo_like.training.retention import (
 from nemo_like.training.validation import Validation, merit
 
 ALPHAS = (1.0, 0.85, 0.7, 0.55, 0.4)
+# For a student. Where labels are often wrong the loss rewards doubt, and would give away half of the gain.
+_TAUGHT_ALPHA = 0.85
 # A blend's loss may be this much higher than the least, and may give up this much of the fall in loss.
 _MAX_RISE, _MAX_GAIN_SPENT = 0.12, 0.15
 # In nats a token. Beside a loss near zero, a rise this small is allowed whatever share of it that is.
@@ -75,16 +77,21 @@ class ModelSelector:
         if not self._best.step:
             yield self._best
             return
-        # Synthetic speech does not show what a blend costs real speech, so there it is a last resort.
-        has_real_speech = any((self._settings.data.train, self._settings.data.val))
-        goes_by_loss = asked == "auto" and has_real_speech
-        start_loss = self._evaluator.validation_loss(self._model(0)) if goes_by_loss else None
+        fixed = self._fixed_alpha() if asked == "auto" else asked
+        start_loss = self._evaluator.validation_loss(self._model(0)) if fixed is None else None
+        alphas = list(ALPHAS) if asked == "auto" else [asked]
         for step in self._steps():
-            if asked == "auto":
-                alphas, first = list(ALPHAS), preferred_alpha(partial(self._loss, step), start_loss)
-            else:
-                alphas, first = [asked], asked
+            first = preferred_alpha(partial(self._loss, step), start_loss) if fixed is None else fixed
             yield from learnt_blends(partial(self._validate, step), alphas, first, self._has_learnt)
+
+    def _fixed_alpha(self) -> float | None:
+        """The alpha to try first, where the validation loss would not show what a blend costs real speech."""
+        data, corpora = self._settings.data, self._evaluator.data.corpora
+        if not any((data.train, data.val)):  # There is only synthetic speech.
+            return 1.0
+        train = corpora.train
+        is_mostly_labelled = 2 * len(train.corpus.with_origin(train.rows, "label")) > len(train.rows)
+        return _TAUGHT_ALPHA if is_mostly_labelled or corpora.val.measure != "wer" else None
 
     def _steps(self) -> list[int]:
         """The steps that may be chosen, in order of preference."""

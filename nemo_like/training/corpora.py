@@ -78,6 +78,7 @@ class Corpora:
         if own_val is None and own_train is not None:
             rows, self.held_out["val"] = _take_val(corpus, rows, seed)
         self.train = Subset(corpus, np.concatenate([rows, synthetic_rows]))
+        self.recorded_seconds = float(corpus.index.column("duration")[rows].sum())
 
         if (held := self.held_out.get("val")) is not None and synthetic is None:
             self.val = held

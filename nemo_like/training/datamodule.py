@@ -164,7 +164,8 @@ class SpeechDataModule(LightningDataModule):
             )
         # Labelling is slow, so it comes after every check.
         self._restyle()
-        seconds = math.inf if self.is_sequential else float(self.train_durations.sum())
+        # Spoken text is left out: it repeats a few sentences, which are learnt by heart however long it is.
+        seconds = math.inf if self.is_sequential else self.corpora.recorded_seconds
         self.replay = self.distillation.label_replay(seconds)
         self._is_read = True
 

@@ -1,7 +1,8 @@
 """Writes what the voices say for `data.text`: each term in carrier sentences, and the text's own sentences.
 
 A model that only ever hears a term in a carrier's slot learns to write it for anything like it. So the slots
-also get *near misses*: words of the model's vocabulary that sound a little different.
+also get *near misses*: words of the model's vocabulary that sound a little different. It would still write a
+term for any rare word that starts as the term does, so they get invented words of that kind too.
 """
 
 import dataclasses
@@ -33,7 +34,9 @@ _MAX_VAL_TERMS = 100
 _CARRIER_PARTS = (*["train"] * 8, "val", "test")
 # With no carriers in its language, a term is said in a list.
 _LISTS = ["{}, {}.", "{}, {}, {}.", "{}."]
-_NEAR_MISSES_PER_TERM = 0.25
+_NEAR_MISSES_PER_TERM, _INVENTED_PER_TERM = 0.25, 0.25
+# An invented word has up to this many of a term's first letters, and this share of the term's sounds differ.
+_MAX_SHARED_LETTERS, _MIN_DIFFERENT_SHARE, _NUM_INVENTING_TRIES = 3, 0.4, 50
 _OTHER_READING_SHARE = 0.5
 _NUM_SHORTLISTED, _NUM_NEAR_MISSES = 60, 10
 # In phonemes. Speakers differ by one, so a word that is nearer than this is the term's homophone.
@@ -110,6 +113,9 @@ def write_script(
         fillers = [sounds.reading(term, share, generator) for term in mentions]
         near = generator.sample(mentions, round(len(mentions) * _NEAR_MISSES_PER_TERM))
         fillers += filter(None, (sounds.near_miss(term, generator) for term in near))
+        if part == "train":  # No one could know how they are spelt, so they are not scored.
+            like = generator.sample(mentions, round(len(mentions) * _INVENTED_PER_TERM))
+            fillers += filter(None, (sounds.invented(term, generator) for term in like))
         lines[part] = list(_fill(carriers[part], fillers, generator))
     sentences = [Line(entry.written, entry.spoken) for entry in glossary.sentences]
     # Voices take the lines in turn, so a sentence's repeats go to different ones.
@@ -195,6 +201,24 @@ class _SoundAlikes:
         sounds = self._phonemes(text)
         is_distinct = all(Levenshtein.distance(sounds, own) >= _MIN_DISTANCE for own in self._term_sounds)
         return Line(text, text) if is_distinct and self._synthesizer.can_speak(text) else None
+
+    def invented(self, term: Entry, generator: random.Random) -> Line | None:
+        """The start of a word of the term, joined at a shared letter to the end of some other word."""
+        if not (words := _WORD.findall(term.written)) or not self._words:
+            return None
+        start = (word := generator.choice(words))[: generator.randint(1, _MAX_SHARED_LETTERS)].lower()
+        for other in generator.choices(self._folded, k=_NUM_INVENTING_TRIES):
+            end = other.partition(start[-1])[2]
+            text = (start + end).capitalize() if generator.random() < 0.5 else start + end
+            if len(end) < 3 or not self._synthesizer.can_speak(text):
+                continue
+            sounds = self._phonemes(text)
+            if all(
+                Levenshtein.distance(sounds, own) >= max(_MIN_DISTANCE, _MIN_DIFFERENT_SHARE * len(own))
+                for own in (self._phonemes(word), *self._term_sounds)
+            ):
+                return Line(text, text)
+        return None
 
     def reading(self, term: Entry, share: float, generator: random.Random) -> Line:
         """With the chance `share`, a term that has no respelling is read in another way."""

@@ -57,6 +57,7 @@ DESCRIPTION_FILE = "speech.json"
 # Those are mastered long before real ones, so validating on them often would pick too early a step.
 TEXT_ONLY_DEFAULTS: dict[str, Any] = {
     "model.freeze": ["encoder"],
+    "data.replay_ratio": 0.8,
     "optim.target_steps": 120,
     "trainer.val_check_interval": 1_000,
 }

@@ -1,3 +1,4 @@
+import re
 from collections import Counter
 
 import pytest
@@ -58,6 +59,20 @@ def test_near_misses_are_trained_as_themselves_but_never_a_homophone():
         word for line in script(["Dinah"]).lines["train"] for word in VOCABULARY if word in line.written
     )
     assert words["China"] and words["Dinner"] and not words["Dinar"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_invented_words_start_as_a_term_does_and_sound_unlike_it(seed):
+    glossary = Glossary([Entry("Lake Timaeus", "Lake Timaeus", "")], [], [])
+    vocabulary = ["stable", "climaxes", "animals", "optimaus", "clothes", "blake"]
+    lines = write_script(glossary, Synthesizer("xx", []), vocabulary, len, seed).lines
+    known = {"lake", "timaeus", *vocabulary}
+    train, val, test = (
+        {word for line in lines[part] for word in re.findall(r"\w+", line.written.lower())} - known
+        for part in PARTS
+    )
+    assert len(train) >= 3 and not val and not test
+    assert all(word[0] in "lt" and word != "timaus" for word in train)
 
 
 def test_no_other_reading_is_an_ordinary_word_or_is_tested():

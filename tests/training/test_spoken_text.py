@@ -6,9 +6,11 @@ import pytest
 
 import nemo_like
 from nemo_like.audio import piper
+from nemo_like.data.sources import read_rows
 from nemo_like.errors import InputError
 from nemo_like.text.metrics import Utterance
 from nemo_like.training import script
+from nemo_like.training.distill.distillation import Distillation
 from nemo_like.training.term_report import compare_terms
 from tests.helpers import RATE, read_jsonl, sound, write_rows
 from tests.training.runs import assert_same_run, crash
@@ -94,6 +96,20 @@ def test_it_combines_with_recordings_and_real_speech_is_scored(from_text, manife
     assert report["changes"]["num_utterances"] == 4 and not report["changes"]["is_synthetic"]
     assert "No real speech" not in capsys.readouterr().out
     assert json.loads((tmp_path / "run/run.json").read_text())["settings"]["model.freeze"] == []
+
+
+def test_spoken_text_does_not_weaken_the_replay(from_text, manifest, monkeypatch):
+    def label_replay(_, train_seconds):
+        raise ZeroDivisionError(train_seconds)
+
+    monkeypatch.setattr(Distillation, "label_replay", label_replay)
+    rows = read_jsonl(manifest)
+    train, val = write_rows(manifest, rows[:16]), write_rows(manifest.with_name("val.jsonl"), rows[16:])
+    recorded = sum(row.cut.duration for row in read_rows(train, with_text=True))
+    for overrides, seconds in (([], 0), ([f"data.train={train}", f"data.val={val}"], recorded)):
+        with pytest.raises(ZeroDivisionError) as raised:
+            from_text(*overrides)
+        assert raised.value.args[0] == pytest.approx(seconds)
 
 
 @pytest.mark.parametrize(

@@ -126,6 +126,7 @@ def test_labels_are_trained_on_mended_and_never_called_true(
     used = read_jsonl(run / "split/train.jsonl") + read_jsonl(run / "split/val.jsonl")
     assert sorted(map(number_of, used)) == sorted(map(number_of, rows[3:]))
 
+    assert report["blend"]["tried"][0]["share"] == 0.85
     against_labels = {name: report[name] for name in ("validation", "history", "blend", "joined", "changes")}
     assert not [key for key in keys_in(against_labels) if re.search("wer|cer", key)]
     assert report["metric"] == report["validation"]["measure"] == "agreement"
