@@ -83,6 +83,8 @@ def users_folder(tmp_path, monkeypatch):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     rows = make_rows(tmp_path, 12)
     write_rows(tmp_path / "train.jsonl", rows)
+    write_rows(tmp_path / "all.jsonl", rows)
+    shutil.copytree(tmp_path, "recordings", ignore=lambda _, names: {n for n in names if n[-4:] != ".wav"})
     write_rows(tmp_path / "twi.jsonl", [row | {"lang": "tw"} for row in rows])
     for name, seconds in (("test", 0.41), ("general", 0.42), ("podcasts", 0.423)):
         rows = make_rows(tmp_path / name, 4, seconds=seconds)
@@ -114,6 +116,10 @@ def manual_commands():
                 yield pytest.param(name, arguments, id=f"{page.stem}-{name}")
 
 
+def train_briefly(model, *settings):
+    nemo_like.train(f"model.pretrained={model}", "trainer.max_steps=1", *settings, out="run")
+
+
 @pytest.mark.parametrize(("name", "arguments"), list(manual_commands()))
 def test_a_command_of_the_manual(name, arguments, cli, users_folder, tiny, taught, request):
     """Training starts from a tiny model, and takes two steps."""
@@ -123,6 +129,12 @@ def test_a_command_of_the_manual(name, arguments, cli, users_folder, tiny, taugh
         nemo_like.export(source, "canary.nemo", to="nemo", check=False)
     if {"whisper.cpp", "openai"} & set(arguments):  # These take only the released vocabularies.
         random_stock_whisper("random.pt").save("run")
+    elif "run/split/test.jsonl" in arguments:
+        train_briefly(taught, "data.train=all.jsonl", "data.test_share=0.1")
+        arguments = [argument.replace("OTHER_MODEL", str(taught)) for argument in arguments]
+    elif "run/config.yaml" in arguments:  # It trains again on a teacher's labels, once they are mended.
+        train_briefly(taught, "data.train=recordings", f"teacher.pretrained={taught}")
+        shutil.copyfile("run/labels.jsonl", "run/labels.mended.jsonl")
     elif name != "train":
         shutil.copytree(source, "run")
         if name == "evaluate":
@@ -133,9 +145,7 @@ def test_a_command_of_the_manual(name, arguments, cli, users_folder, tiny, taugh
         arguments = [re.sub(r"openai/whisper-[\w-]+", str(taught), argument) for argument in arguments]
         arguments += ["trainer.max_steps=2"]
         if arguments[0] == "out=run":  # It continues a run.
-            nemo_like.train(
-                f"model.pretrained={taught}", "data.train=train.jsonl", "trainer.max_steps=1", out="run"
-            )
+            train_briefly(taught, "data.train=train.jsonl")
     if "trainer=ddp" in arguments:  # Lightning starts the other ranks with this process's own command.
         subprocess.run([sys.executable, "-m", "nemo_like", name, *arguments], check=True)
         assert Path("run/report.json").exists()

@@ -22,7 +22,7 @@ def test_a_blend_lies_between_the_two_models_and_an_extended_run_blends_once(ada
         )
         assert report["best_step"] == steps
         assert_close(blend - start, 0.25 * (trained - start), 1e-3)
-    assert "Synthetic general before" in capsys.readouterr().out and report["general"]["is_synthetic"]
+    assert "Synthetic general  before" in capsys.readouterr().out and report["general"]["is_synthetic"]
 
 
 def test_an_adapter_is_blended_as_its_model_is(default_run, tmp_path):

@@ -148,7 +148,8 @@ def test_a_task_that_nobody_comes_to_meet_transcribes_alone(slurm, monkeypatch, 
     assert code == 0 and out.strip() and "works alone" in err
 
 
-WARNED = "trap 'kill $!; exit {}' USR1; sleep 60 & kill -USR1 $PPID; wait"
+# It waits first, as a real warning does, until the script has noted its process.
+WARNED = "trap 'kill $!; exit {}' USR1; sleep 3; sleep 60 & kill -USR1 $PPID; wait"
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs bash")

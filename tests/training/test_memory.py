@@ -155,7 +155,7 @@ def test_a_checkpoint_that_memory_cannot_hold_is_not_taken_for_damaged(train, mo
 
 
 def test_a_wrong_path_shows_before_the_model_is_loaded(train, monkeypatch):
-    monkeypatch.setattr("nemo_like.training.run.starting_model", crash)
+    monkeypatch.setattr("nemo_like.training.sources.starting_model", crash)
     for name in ("val", "test", "general", "replay", "noise"):
         with pytest.raises(InputError, match="missing"):
             train(f"data.{name}=missing")
