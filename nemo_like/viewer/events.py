@@ -166,7 +166,7 @@ def _with_reply(part: str, job: Callable[[], Replying]) -> Steps:
 
 def html_part(name: str, value: str = "", **layout: Any) -> gr.HTML:
     """A part of the screen. Its `click` event is the press of a button in it."""
-    script = f"viewer.attach('{name}', element, props, trigger);"
+    script = f"viewer.attach('{name}', element, props, trigger, watch);"
     return gr.HTML(
         value, elem_id=name, elem_classes="own", js_on_load=script, apply_default_css=False, **layout
     )

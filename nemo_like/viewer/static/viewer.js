@@ -45,11 +45,17 @@ class Viewer {
     // What Gradio calls
 
     // From each `html_part`, when its tab is first opened.
-    attach(name, element, props, trigger) {
+    attach(name, element, props, trigger, watch) {
         const own = {heading: this.#editor.heading, editor: this.#editor.element, dock: this.#dock}[name];
         if (own) return element.prepend(own);
         this.#drawers[name] = (content) => { props.value = content; };
-        if (name in this.#contents) this.#draw({[name]: this.#contents[name]});
+        const restore = () => {
+            const content = this.#contents[name];
+            if (content !== undefined && content !== props.value) this.#draw({[name]: content});
+        };
+        restore();
+        // While it opens a tab, Gradio can put back the value that a part had before a quick answer came.
+        watch('value', restore);
         element.addEventListener('click', ({target, detail}) => {
             if (target.closest('tr[data-row]')) this.choose(target.closest('tr[data-row]'));
             // The first click of a double click may have put another button under the mouse.
