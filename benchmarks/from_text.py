@@ -56,17 +56,16 @@ def main() -> None:
         return
     keep_freed_memory()
     terms = [term.written for term in read_glossary(arguments.terms).terms]
-    listed = {(term,): term for term in terms}
     holding, others = [], []
     for clip in read(arguments.manifest):
-        is_holding = score_terms([Utterance("", clip.text, "", clip.language)], listed)["num_occurrences"]
+        is_holding = score_terms([Utterance("", clip.text, "", clip.language)], terms)["num_occurrences"]
         (holding if is_holding else others).append(clip)
     clips = holding + others[:: arguments.every]
     print(f"{len(holding)} rows with a term, and {len(clips) - len(holding)} with none")
     for way in arguments.ways:
         pairs = zip(clips, texts_of(way, clips, terms, arguments), strict=True)
         utterances = [Utterance("", clip.text, text, clip.language) for clip, text in pairs]
-        found = score_terms(utterances, listed)
+        found = score_terms(utterances, terms)
         print(
             f"{way}: {found['num_occurrences'] - found['num_missed']} of {found['num_occurrences']} terms, "
             f"{found['num_false_alarms']} false alarms, WER {score(utterances, 'auto')['wer']:.2f}. Missed: "

@@ -48,7 +48,7 @@ def main() -> None:
     for length in arguments.words:
         generator = random.Random(0)
         words = " ".join(generator.choices(sentences, k=length)).split()[:length]
-        terms = {(word,): word for word in generator.sample(words, 100)}
+        terms = generator.sample(words, 100)
         for name, written in predictions(words, generator).items():
             utterance = Utterance("", " ".join(words), " ".join(written), "en")
             started = time.process_time()

@@ -8,11 +8,11 @@ from nemo_like.inference.breakdown import group_rows
 from nemo_like.inference.evaluate import Evaluation
 from nemo_like.text.comparison import Pair, changes, paired_test
 from nemo_like.text.intervals import pooled_rate, rate_interval
-from nemo_like.text.metrics import Terms, score_terms, score_translations, score_utterance
+from nemo_like.text.metrics import score_terms, score_translations, score_utterance
 
 
 def explained_scores(
-    own: Evaluation, other: Evaluation | None, column: str | None, terms: Terms | None
+    own: Evaluation, other: Evaluation | None, column: str | None, terms: list[str] | None
 ) -> dict[str, Any]:
     """The object of `evaluate --json`. `other` is of the same rows as `own`."""
     scores, pairs = dict(own.scores), None

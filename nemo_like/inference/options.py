@@ -96,7 +96,7 @@ def _read_hotwords(hotwords: Any) -> tuple[str, ...]:
     terms: list[str] = []
     for item in [hotwords] if isinstance(hotwords, str | os.PathLike) else hotwords or ():
         is_file = isinstance(item, os.PathLike)
-        terms += read_terms(Path(item).expanduser()).values() if is_file else split_terms(str(item))
+        terms += read_terms(Path(item).expanduser()) if is_file else split_terms(str(item))
     return tuple(dict.fromkeys(terms))
 
 

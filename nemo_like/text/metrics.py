@@ -224,10 +224,10 @@ _TERM_SEPARATOR = re.compile(r"[\n\t;、，]|(?<!\d),|,(?!\d)")
 Terms = dict[tuple[str, ...], str]
 
 
-def read_terms(path: Path) -> Terms:
+def read_terms(path: Path) -> list[str]:
     if not (terms := _by_words(split_terms(read_text(path)), None)):
         raise InputError(f"{path} lists no terms. Write one word or phrase on each line.")
-    return terms
+    return list(terms.values())
 
 
 def split_terms(text: str) -> list[str]:
@@ -235,13 +235,13 @@ def split_terms(text: str) -> list[str]:
     return [term for term in terms if term]
 
 
-def score_terms(utterances: Sequence[Utterance], terms: Terms) -> dict[str, Any]:
+def score_terms(utterances: Sequence[Utterance], terms: Sequence[str]) -> dict[str, Any]:
     """A term in a reference is missed unless the prediction has all its words, in place and unbroken."""
     by_language: dict[str | None, tuple[Terms, set[int]]] = {}
     spoken, written, correct = Counter[str](), Counter[str](), Counter[str]()
     for utterance in utterances:
         if (language := _language_of(utterance)) not in by_language:
-            own = _by_words(terms.values(), language)
+            own = _by_words(terms, language)
             by_language[language] = own, {len(words) for words in own}
         own, lengths = by_language[language]
         reference, prediction = (

@@ -187,6 +187,13 @@ class _SoundAlikes:
     def _distance(self, text: str, other: str) -> int:
         return Levenshtein.distance(self._phonemes(text), self._phonemes(other))
 
+    def _sounds_unlike(self, text: str, others: Iterable[str], share: float = 0.0) -> bool:
+        """Whether it is no homophone of any of these sounds, and differs in `share` of each."""
+        sounds = self._phonemes(text)
+        return all(
+            Levenshtein.distance(sounds, one) >= max(_MIN_DISTANCE, share * len(one)) for one in others
+        )
+
     def _find_near(self, word: str) -> list[str]:
         distinct = [other for other in self._spelt_like(word) if self._distance(word, other) >= _MIN_DISTANCE]
         return sorted(distinct, key=lambda other: self._distance(word, other))[:_NUM_NEAR_MISSES]
@@ -198,8 +205,7 @@ class _SoundAlikes:
         if not (near := self._near(word := generator.choice(words))):
             return None
         text = term.written.replace(word, generator.choice(near), 1)
-        sounds = self._phonemes(text)
-        is_distinct = all(Levenshtein.distance(sounds, own) >= _MIN_DISTANCE for own in self._term_sounds)
+        is_distinct = self._sounds_unlike(text, self._term_sounds)
         return Line(text, text) if is_distinct and self._synthesizer.can_speak(text) else None
 
     def invented(self, term: Entry, generator: random.Random) -> Line | None:
@@ -212,11 +218,7 @@ class _SoundAlikes:
             text = (start + end).capitalize() if generator.random() < 0.5 else start + end
             if len(end) < 3 or not self._synthesizer.can_speak(text):
                 continue
-            sounds = self._phonemes(text)
-            if all(
-                Levenshtein.distance(sounds, own) >= max(_MIN_DISTANCE, _MIN_DIFFERENT_SHARE * len(own))
-                for own in (self._phonemes(word), *self._term_sounds)
-            ):
+            if self._sounds_unlike(text, [self._phonemes(word), *self._term_sounds], _MIN_DIFFERENT_SHARE):
                 return Line(text, text)
         return None
 

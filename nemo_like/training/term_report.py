@@ -10,7 +10,7 @@ from nemo_like.inference.evaluate import evaluate_rows
 from nemo_like.inference.options import DecodeOptions
 from nemo_like.logging import counted, quietly
 from nemo_like.model import Model
-from nemo_like.text.metrics import Terms, Utterance, score_terms
+from nemo_like.text.metrics import Utterance, score_terms
 from nemo_like.training.retention import without_warnings
 from nemo_like.training.spoken_text import SpokenText, real_only
 from nemo_like.training.table import Table
@@ -55,14 +55,13 @@ def compare_terms(terms: Sequence[str], sets: Mapping[str, BeforeAndAfter]) -> d
 
     A term is judged on the last of the sets in which it is spoken, so real speech comes after synthetic.
     """
-    listed: Terms = {(term,): term for term in terms}
     figures, is_learnt = {}, dict[str, bool]()
     for name, (before, after) in sets.items():
-        old, new = score_terms(before, listed), score_terms(after, listed)
+        old, new = score_terms(before, terms), score_terms(after, terms)
         figures[name] = {"before": _with_found(old), "after": _with_found(new)}
         # Silence misses every term that is spoken.
         silence = [Utterance(one.where, one.reference, "", one.language) for one in after]
-        is_learnt |= {entry["term"]: True for entry in score_terms(silence, listed)["missed"]}
+        is_learnt |= {entry["term"]: True for entry in score_terms(silence, terms)["missed"]}
         is_learnt |= {one["term"]: 2 * one["num_missed"] < one["num_occurrences"] for one in new["missed"]}
     return {"sets": figures, "not_learnt": [term for term in terms if not is_learnt.get(term, True)]}
 
